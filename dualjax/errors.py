@@ -1,0 +1,41 @@
+"""What dualjax raises, and warns of, when the fault is in its input."""
+
+import difflib
+import numbers
+from collections.abc import Iterable
+from typing import Any
+
+
+class InputError(ValueError):
+    """A file, argument or flag that cannot be used. The message is one line, fit to show."""
+
+
+class EventError(InputError):
+    """A bad value in one event. Readers turn `event` into a row of the user's file."""
+
+    def __init__(self, event: int, cause: str) -> None:
+        super().__init__(event, cause)
+        self.event, self.cause = event, cause
+
+    def __str__(self) -> str:
+        return f"event {self.event}: {self.cause}"
+
+
+class DualjaxWarning(UserWarning):
+    """A result was produced, but there is a reason to doubt it."""
+
+
+def check_choice(what: str, value: Any, choices: Iterable[str]) -> None:
+    """Refuses a name that is not among `choices`, suggesting the nearest."""
+    choices = list(choices)
+    if isinstance(value, str) and value in choices:
+        return
+    near = difflib.get_close_matches(str(value).lower(), choices, n=1)
+    hint = f"did you mean {near[0]!r}? " if near else ""
+    raise InputError(f"unknown {what} {value!r}; {hint}choose from: {', '.join(choices) or 'none'}")
+
+
+def check_count(what: str, value: Any, low: int = 1, high: int = 2**31 - 1) -> None:
+    """Refuses anything but a whole number from `low` to `high`."""
+    if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        raise InputError(f"{what} must be a whole number from {low:,} to {high:,}, not {value!r}")

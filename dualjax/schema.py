@@ -1,0 +1,31 @@
+"""What the columns of a context matrix mean, so that a policy can read another log's."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The meaning of a context's columns. Values are raw: scaling is the policy's business.
+
+    Attributes:
+        kind: `views`: column j counts the user's views of the item named `numeric[j]`.
+            `table`: the `numeric` columns, then a 0/1 column for each level of each
+            `categorical` column. `tokens`: named sparse features, where absent means 0.
+    """
+
+    kind: Literal["views", "table", "tokens"]
+    numeric: tuple[str, ...] = ()
+    categorical: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+    @property
+    def columns(self) -> list[tuple[str, str | None]]:
+        """(name, level) of each column of the matrix; the level of a number is None."""
+        numbers: list[tuple[str, str | None]] = [(name, None) for name in self.numeric]
+        return numbers + [
+            (name, level) for name, levels in self.categorical.items() for level in levels
+        ]
+
+    @property
+    def width(self) -> int:
+        return len(self.numeric) + sum(map(len, self.categorical.values()))
