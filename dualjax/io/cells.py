@@ -1,0 +1,147 @@
+"""Cells as numbers, labels, times and lists, however they were typed."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dualjax.io.sheet import Sheet, show
+
+_MISSING = ["", "na", "n/a", "nan", "null", "none", "<na>", "#n/a", "-", "?", r"\n"]
+_TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+_EITHER = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"  # 1,234 may be a little over one, or over a thousand
+_NUMBER = r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)"
+_WRITTEN = {  # numbers by their decimal mark, with or without groups of thousands
+    ".": r"[-+]?([1-9]\d{0,2}([, ']\d{3})+(\.\d*)?|\d*\.\d+(e[-+]?\d+)?)",
+    ",": r"[-+]?([1-9]\d{0,2}([. ']\d{3})+(,\d*)?|\d*,\d+(e[-+]?\d+)?)",
+}
+
+
+class Labels(NamedTuple):
+    """A column of names, each distinct one stored once."""
+
+    codes: np.ndarray  # [rows] index into `names`, or -1 where the cell is empty
+    names: pd.Index  # of strings, in order of first appearance
+
+    def spread(self, per_name: np.ndarray, empty: float) -> np.ndarray:
+        """[rows] a value for each name, put in the rows that hold that name."""
+        return np.append(per_name, np.array(empty, per_name.dtype))[self.codes]
+
+
+def is_text(cells: pa.ChunkedArray) -> bool:
+    return cells.type in (pa.string(), pa.large_string(), pa.string_view())
+
+
+def is_number(cells: pa.ChunkedArray) -> bool:
+    tests = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
+    return any(test(cells.type) for test in tests)
+
+
+def labels(cells: pa.ChunkedArray) -> Labels:
+    """The cells as written. Only an empty one is missing: `NA` is a name."""
+    if pa.types.is_dictionary(cells.type):
+        cells = cells.cast(cells.type.value_type)
+    if pa.types.is_nested(cells.type):
+        cells = pa.chunked_array([[str(cell or "") for cell in cells.to_pylist()]], pa.string())
+    if cells.type in (pa.null(), pa.float16()):
+        cells = cells.cast(pa.float32())
+    distinct = pc.unique(cells).drop_null()
+    codes = pc.index_in(cells, distinct).fill_null(-1).to_numpy()
+    if is_text(cells) or pa.types.is_integer(cells.type):
+        text = distinct.cast(pa.large_string()).to_pandas()
+    else:
+        text = pd.Series([_spell(value) for value in distinct.to_pylist()], dtype=str)
+    merged, names = pd.factorize(text.mask(text == ""))
+    return Labels(np.append(merged, -1).astype(np.int32)[codes], pd.Index(names, dtype=str))
+
+
+def _spell(value: object) -> str:
+    if isinstance(value, float):  # pandas turns a column of integers with gaps into floats
+        return "" if np.isnan(value) else str(int(value) if value.is_integer() else value)
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+def required_labels(sheet: Sheet, column: str) -> Labels:
+    found = labels(sheet[column])
+    sheet.refuse(found.codes < 0, f"{show(column)} is empty")
+    return found
+
+
+def decimal_mark(text: pd.Series) -> str:
+    """The mark that these cells prove to be their decimal one, or "" if they prove none or both."""
+    clear = text[~text.str.fullmatch(_EITHER)]
+    point, comma = (clear.str.fullmatch(_WRITTEN[mark], case=False) for mark in ".,")
+    found = {".": (point & ~comma).any(), ",": (comma & ~point).any()}
+    return "" if found["."] == found[","] else max(found, key=lambda mark: found[mark])
+
+
+def try_numbers(sheet: Sheet, column: str) -> tuple[np.ndarray, np.ndarray]:
+    """[rows] the numbers, NaN where there is none; and whether the cell holds something else."""
+    cells = sheet[column]
+    if is_number(cells) or (is_text(cells) and sheet.decimal != ","):
+        try:
+            filled = pc.if_else(pc.equal(cells, ""), None, cells) if is_text(cells) else cells
+            return filled.cast(pa.float64(), safe=False).to_numpy(), np.zeros(len(cells), bool)
+        except pa.ArrowException:
+            pass  # not plain numbers: look at each distinct spelling
+    found = labels(cells)
+    text = pd.Series(found.names).str.strip().str.lower().str.replace("\u2212", "-")
+    missing = text.isin(_MISSING).to_numpy()
+    if (text.isin(list(_TRUTH)) | missing).all():
+        return found.spread(text.map(_TRUTH).to_numpy(float), np.nan), np.zeros(len(cells), bool)
+    percent = text.str.endswith("%").to_numpy()
+    text = text.str.removesuffix("%").str.replace("[\u00a0\u202f]", " ", regex=True).str.strip()
+    mark = decimal_mark(text)
+    if not mark:
+        # A comma is decimal where the rest of the file says so. A lone 1.234 is then in doubt.
+        doubt = text.str.fullmatch(_EITHER) & text.str.contains(
+            "." if sheet.decimal == "," else ",", regex=False
+        )
+        cause = "could have a decimal mark or a thousands separator; save it without separators"
+        sheet.refuse(found.spread(doubt.to_numpy(), False), cause, column)
+        mark = sheet.decimal or "."
+    plain = text.str.replace("[, ']" if mark == "." else "[. ']", "", regex=True)
+    text = text.mask(text.str.fullmatch(_WRITTEN[mark]), plain.str.replace(",", "."))
+    good = text.str.fullmatch(_NUMBER).to_numpy()
+    values = pa.array(text.where(good), from_pandas=True).cast(pa.float64())
+    scaled = np.asarray(values, float) / np.where(percent, 100, 1)
+    return found.spread(scaled, np.nan), found.spread(~good & ~missing, False)
+
+
+def numbers(sheet: Sheet, column: str) -> np.ndarray:
+    """[rows] float64, NaN where the cell is empty."""
+    values, other = try_numbers(sheet, column)
+    sheet.refuse(other, "is not a number", column)
+    return values
+
+
+def times(sheet: Sheet, column: str) -> np.ndarray:
+    """[rows] numbers that sort as the column's times do."""
+    cells = sheet[column]
+    if pa.types.is_temporal(cells.type) or pa.types.is_integer(cells.type):
+        sheet.refuse(cells.is_null().to_numpy(), f"{show(column)} is empty")
+        return pc.rank(cells, tiebreaker="dense").to_numpy()
+    values, other = try_numbers(sheet, column)
+    if other.any():
+        found = labels(cells)
+        # Only ISO 8601: 01/02/2024 has two readings, which order events differently.
+        stamps = pd.to_datetime(found.names, format="ISO8601", utc=True, errors="coerce")
+        values = found.spread(stamps.to_series().rank(method="dense").to_numpy(), np.nan)
+    cause = "is neither a number nor a time like 2024-01-31 09:30; ignore= it to keep the row order"
+    sheet.refuse(np.isnan(values) & (other if other.any() else True), cause, column)
+    sheet.refuse(np.isnan(values), f"{show(column)} is empty")
+    return values
+
+
+def is_list(cells: pa.ChunkedArray) -> bool:
+    tests = (pa.types.is_list, pa.types.is_large_list, pa.types.is_fixed_size_list)
+    return any(test(cells.type) for test in tests)
+
+
+def unnest(lists: pa.Array | pa.ChunkedArray) -> tuple[np.ndarray, pa.ChunkedArray]:
+    """The length of each list, and all their entries end to end."""
+    entries = pc.list_flatten(lists)
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    return lengths, entries if isinstance(entries, pa.ChunkedArray) else pa.chunked_array([entries])

@@ -1,0 +1,171 @@
+"""The catalogue, and the columns that hold a list per row: allowed items and `ps-a`."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy import sparse
+
+from dualjax.io import cells
+from dualjax.io.cells import Labels
+from dualjax.io.sheet import Sheet, gist, show
+from dualjax.log import MAX_ITEMS
+
+_INTEGER = r"0|-?[1-9][0-9]{0,17}"  # survives int() and str() unchanged, and fits in 64 bits
+_LABELS_HINT = "if the ids are labels, pass item_labels=True"
+
+
+class Mention(NamedTuple):
+    """Item ids as they occur in one column."""
+
+    sheet: Sheet
+    ids: Labels
+    rows: np.ndarray | None = None  # the row of each id, where rows hold several
+
+    def refuse(self, bad_name: np.ndarray, cause: str) -> None:
+        bad = self.ids.spread(bad_name, False)
+        if bad.any():
+            at = int(bad.argmax())
+            name = show(self.ids.names[self.ids.codes[at]])
+            row = at if self.rows is None else int(self.rows[at])
+            raise self.sheet.error(f"item id {name} {cause}", row)
+
+    def index(self, items: np.ndarray) -> np.ndarray:
+        """The position of each id in `items`, or -1."""
+        known = pd.Index(items.astype(str)).get_indexer(self.ids.names)
+        return self.ids.spread(known.astype(np.int32), -1)
+
+
+def integers(names: pd.Index) -> np.ndarray | None:
+    """The ids as integers, if writing those gives the same ids back."""
+    if not np.all(names.str.fullmatch(_INTEGER)):
+        return None
+    return np.asarray(pa.array(names, pa.large_string()).cast(pa.int64()))
+
+
+def all_names(mentions: list[Mention]) -> pd.Index:
+    return mentions[0].ids.names.append([m.ids.names for m in mentions[1:]]).unique()
+
+
+def positions(mentions: list[Mention], n_items: int | None) -> np.ndarray:
+    """Items 0 to n - 1, for ids that are positions."""
+    limit = n_items or MAX_ITEMS
+    hint = "" if n_items else f"; {_LABELS_HINT}"
+    largest = 0
+    for mention in mentions:
+        names = mention.ids.names
+        values = np.asarray(names.where(names.str.fullmatch(_INTEGER), "-1").astype(np.int64))
+        mention.refuse((values < 0) | (values >= limit), f"is outside 0 to {limit - 1:,}{hint}")
+        largest = max(largest, values.max(initial=0))
+    return np.arange(n_items or largest + 1)
+
+
+def catalogue(mentions: list[Mention], item_labels: bool) -> np.ndarray:
+    """The ids that occur, in order: integers if they all are, or else strings."""
+    names = all_names(mentions)
+    if len(names) > MAX_ITEMS:
+        raise mentions[0].sheet.error(f"{len(names):,} items exceed the limit of {MAX_ITEMS:,}")
+    if len(names) and (longest := np.max(names.str.len())) * len(names) > 250_000_000:
+        raise mentions[0].sheet.error(f"item ids of up to {longest:,} characters are too long")
+    values = integers(names)
+    if values is None:
+        return np.sort(names.to_numpy(str))
+    items = np.sort(values)
+    if not item_labels and _ends_in_outlier(items):
+        cause = f"is far above all the others (at most {items[-2]:,}); {_LABELS_HINT}"
+        for mention in mentions:
+            mention.refuse(mention.ids.names == str(items[-1]), cause)
+    return items
+
+
+def _ends_in_outlier(items: np.ndarray) -> bool:
+    """Whether one huge id stands among small ones, as a damaged cell or a placeholder would."""
+    return len(items) > 1 and items[-2] < MAX_ITEMS <= items[-1] and items[-1] > 100 * items[-2]
+
+
+class Lists(NamedTuple):
+    """A list of items for each row, each distinct list stored once."""
+
+    codes: np.ndarray  # [rows] which list the row has
+    lengths: np.ndarray  # [lists]
+    mention: Mention  # the lists' ids, end to end
+
+    def matrix(self, items: np.ndarray) -> sparse.csr_array:
+        """[lists, items] bool. Ids that are not among `items` are passed over."""
+        column = self.mention.index(items)
+        row = np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.lengths)
+        known = column >= 0
+        return sparse.csr_array(
+            (known[known], (row[known], column[known])), shape=(len(self.lengths), len(items))
+        )
+
+
+def item_lists(sheet: Sheet, column: str, known: pd.Index) -> Lists:
+    """Real lists, or text such as `a b`, `a|b`, `a;b`, `a,b` and `["a", "b"]`."""
+    values = sheet[column]
+    if cells.is_list(values):
+        codes, (lengths, entries) = np.arange(sheet.n_rows), cells.unnest(values)
+    else:
+        codes, texts = cells.labels(values)
+        lengths, entries = cells.unnest(_split(texts, known))
+        entries = pc.utf8_trim(entries, " \t\r\n'\"")
+    sheet.refuse(np.append(lengths, 0)[codes] == 0, f"{show(column)} lists no item")
+    first_row = np.unique(codes, return_index=True)[1]
+    mention = Mention(sheet, cells.labels(entries), np.repeat(first_row, lengths))
+    return Lists(codes, lengths, mention)
+
+
+def _split(texts: pd.Index, known: pd.Index) -> pa.Array:
+    """Splits at one separator for the whole column, and never inside a `known` id."""
+    inner = texts.where(texts.isin(known), texts.str.replace(r"^[\[({]|[\])}]$", "", regex=True))
+    several = inner[~inner.isin(known)]
+    array = pc.utf8_trim_whitespace(pa.array(inner, pa.large_string()))
+    for mark in "|;,":
+        if np.any(several.str.contains(mark, regex=False)):
+            return pc.split_pattern(array, mark)
+    if np.any(known.str.contains(r"\s")):
+        return pc.split_pattern(array, "\0")  # ids with spaces, and no separator: one to a row
+    return pc.utf8_split_whitespace(array)
+
+
+class Distributions(NamedTuple):
+    """The logger's probabilities of all items, each distinct vector stored once."""
+
+    codes: np.ndarray  # [rows]
+    matrix: sparse.csr_array  # [vectors, items]
+
+
+def distributions(sheet: Sheet, column: str) -> Distributions | str:
+    """RecoGym's `ps-a`, or the reason why it is of no use."""
+    values = sheet[column]
+    if cells.is_list(values):
+        codes, lists = np.arange(sheet.n_rows), values
+    else:
+        codes, texts = cells.labels(values)
+        if np.any(texts.str.contains("...", regex=False)):
+            return "NumPy shortened it with ... when it was saved"
+        text = texts.str.replace(r"^array|dtype=\w+|[\[\](),]", " ", regex=True).str.strip()
+        lists = pc.utf8_split_whitespace(pa.array(text.where(text != ""), pa.large_string()))
+    lengths, entries = cells.unnest(lists)
+    per_row = np.append(lengths, 0)[codes]
+    if not per_row.all():
+        return "some rows lack it" if per_row.any() else "it is empty"
+    width = int(per_row[0])
+    sheet.refuse(
+        per_row != width, f"{show(column)} does not hold {width} numbers, as the first did"
+    )
+    try:
+        flat = entries.cast(pa.float32(), safe=False).to_numpy()
+    except pa.ArrowException as error:
+        bad = pd.to_numeric(entries.to_pandas().astype(str), errors="coerce").isna().to_numpy()
+        row = int(np.argmax(codes == bad.argmax() // width))
+        raise sheet.error(f"{show(column)} is not a list of numbers ({gist(error)})", row) from None
+    return Distributions(codes, sparse.csr_array(flat.reshape(-1, width)))
+
+
+def same_rows(matrix: sparse.csr_array) -> np.ndarray:
+    """[rows] a code that rows share only if they are equal, from two random projections."""
+    mixed = matrix @ np.random.default_rng(0).random((matrix.shape[1], 2))
+    return pd.factorize(mixed[:, 0] + 1j * mixed[:, 1], use_na_sentinel=False)[0]

@@ -1,0 +1,132 @@
+"""Named columns from any source, able to say where in that source a row is."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dualjax.errors import EventError, InputError
+from dualjax.log import MAX_EVENTS
+
+MAX_COLUMNS = 100_000
+_UNNAMED = re.compile(r"|unnamed: ?\d+(\.\d+)?|__index_level_\d+__", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A table whose columns are fetched one at a time, so that a large file is never held twice."""
+
+    name: str  # what messages call the source
+    format: str
+    columns: tuple[str, ...]
+    n_rows: int
+    fetch: Callable[[int], pa.ChunkedArray]  # by the column's position
+    place: Callable[[int], str]  # where the user finds a row: "line 7"
+    decimal: str = ""  # the decimal mark, where a text file shows which it uses
+    notes: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.n_rows > MAX_EVENTS:
+            raise self.error(f"{self.n_rows:,} rows are more than the limit of {MAX_EVENTS:,}")
+        if len(self.columns) > MAX_COLUMNS:
+            raise self.error(f"there are more columns than the limit of {MAX_COLUMNS:,}")
+        named = pd.Index([name for name in self.columns if not is_unnamed(name)])
+        if named.has_duplicates:
+            raise self.error(f"two columns are named {show(named[named.duplicated()][0])}")
+
+    def __getitem__(self, column: str) -> pa.ChunkedArray:
+        return self.fetch(self.columns.index(column))
+
+    def find(self, name: str) -> str | None:
+        """The column of this name, or else the one that differs only in case and punctuation."""
+        if name in self.columns:
+            return name
+        found = [column for column in self.columns if key(column) == key(name)]
+        if len(found) > 1:
+            raise self.error(f"{show(name)} could be any of the columns {listing(found)}")
+        return found[0] if found else None
+
+    def take(self, rows: np.ndarray) -> "Sheet":
+        """Some rows, which still know their places."""
+        return replace(
+            self,
+            n_rows=len(rows),
+            fetch=lambda j: self.fetch(j).take(rows),
+            place=lambda row: self.place(int(rows[row])),
+        )
+
+    def error(self, cause: str, row: int | None = None) -> InputError:
+        where = "" if row is None else f", {self.place(row)}"
+        return InputError(f"{self.name}{where}: {cause}")
+
+    def refuse(self, bad: np.ndarray, cause: str, column: str | None = None) -> None:
+        """Raises at the first bad row. The cell of `column` is quoted before the cause."""
+        if bad.any():
+            row = int(bad.argmax())
+            cell = "" if column is None else f"{show(self[column][row].as_py())} in {show(column)} "
+            raise self.error(cell + cause, row)
+
+
+@contextmanager
+def located(name: str, place: Callable[[int], str]) -> Iterator[None]:
+    """Puts the file, and the row in place of the event, into what `Log` objects to."""
+    try:
+        yield
+    except EventError as error:
+        raise InputError(f"{name}, {place(error.event)}: {error.cause}") from None
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+
+
+def from_frame(frame: pd.DataFrame) -> Sheet:
+    """A DataFrame's columns, and those levels of its index that have names of their own."""
+    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    flat = frame.reset_index(levels) if levels else frame
+    return Sheet(
+        name="DataFrame",
+        format="DataFrame",
+        columns=tuple(str(name).strip() for name in flat.columns),
+        n_rows=len(flat),
+        fetch=lambda j: to_arrow(flat.iloc[:, j]),
+        place=lambda row: f"row {row}",
+    )
+
+
+def to_arrow(values: pd.Series) -> pa.ChunkedArray:
+    """The column as it is or, if it mixes types, as text."""
+    try:
+        array = pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError, TypeError, ValueError):
+        array = pa.array(values.map(str, na_action="ignore"), pa.large_string(), from_pandas=True)
+    return array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
+
+
+def key(name: str) -> str:
+    """A column name without its case and separators: `Item ID` is `item_id`."""
+    return re.sub(r"[\s_.-]+", "", name.casefold())
+
+
+def is_unnamed(column: str) -> bool:
+    return _UNNAMED.fullmatch(column) is not None
+
+
+def show(value: Any) -> str:
+    """A value quoted for a one-line message."""
+    text = "" if value is None else str(value)
+    return repr(text if len(text) <= 40 else text[:37] + "...")
+
+
+def listing(names: Sequence[str], most: int = 8) -> str:
+    shown = ", ".join(" ".join(name.split())[:40] or "(unnamed)" for name in names[:most])
+    return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def gist(error: BaseException) -> str:
+    """Another library's message, on one short line."""
+    text = " ".join(str(error).split())[:120]
+    return "".join(c if c.isprintable() else "?" for c in text)
