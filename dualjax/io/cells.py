@@ -63,6 +63,14 @@ def _spell(value: object) -> str:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
+def whole(found: Labels) -> Labels:
+    """`7.0` as `7` if all names are like it, as when pandas saves integers that have gaps."""
+    if not np.all(found.names.str.fullmatch(r"-?\d+[.,]0")):
+        return found
+    merged, names = pd.factorize(found.names.str[:-2])
+    return Labels(found.spread(merged.astype(np.int32), -1), names)
+
+
 def required_labels(sheet: Sheet, column: str) -> Labels:
     found = labels(sheet[column])
     sheet.refuse(found.codes < 0, f"{show(column)} is empty")

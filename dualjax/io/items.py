@@ -1,6 +1,7 @@
 """The catalogue, and the columns that hold a list per row: allowed items and `ps-a`."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -8,11 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
+from dualjax.errors import InputError
 from dualjax.io import cells
 from dualjax.io.cells import Labels
 from dualjax.io.sheet import Sheet, gist, show
 from dualjax.log import MAX_ITEMS
 
+MAX_ALLOWED = 200_000_000  # allowed items, summed over all rows
 _INTEGER = r"0|-?[1-9][0-9]{0,17}"  # survives int() and str() unchanged, and fits in 64 bits
 _LABELS_HINT = "if the ids are labels, pass item_labels=True"
 
@@ -32,10 +35,14 @@ class Mention(NamedTuple):
             row = at if self.rows is None else int(self.rows[at])
             raise self.sheet.error(f"item id {name} {cause}", row)
 
-    def index(self, items: np.ndarray) -> np.ndarray:
+    def among(self, items: np.ndarray) -> np.ndarray:
         """The position of each id in `items`, or -1."""
         known = pd.Index(items.astype(str)).get_indexer(self.ids.names)
         return self.ids.spread(known.astype(np.int32), -1)
+
+
+def mention(sheet: Sheet, column: str) -> Mention:
+    return Mention(sheet, cells.whole(cells.required_labels(sheet, column)))
 
 
 def integers(names: pd.Index) -> np.ndarray | None:
@@ -49,35 +56,45 @@ def all_names(mentions: list[Mention]) -> pd.Index:
     return mentions[0].ids.names.append([m.ids.names for m in mentions[1:]]).unique()
 
 
-def positions(mentions: list[Mention], n_items: int | None) -> np.ndarray:
+def positions(mentions: list[Mention], n_items: int | None, at_least: int = 1) -> np.ndarray:
     """Items 0 to n - 1, for ids that are positions."""
     limit = n_items or MAX_ITEMS
     hint = "" if n_items else f"; {_LABELS_HINT}"
-    largest = 0
-    for mention in mentions:
-        names = mention.ids.names
+    for found in mentions:
+        names = found.ids.names
         values = np.asarray(names.where(names.str.fullmatch(_INTEGER), "-1").astype(np.int64))
-        mention.refuse((values < 0) | (values >= limit), f"is outside 0 to {limit - 1:,}{hint}")
-        largest = max(largest, values.max(initial=0))
-    return np.arange(n_items or largest + 1)
+        found.refuse((values < 0) | (values >= limit), f"is outside 0 to {limit - 1:,}{hint}")
+        at_least = max(at_least, values.max(initial=0) + 1)
+    return np.arange(n_items or at_least)
+
+
+def check_catalogue(names: pd.Index, error: Callable[[str], InputError]) -> None:
+    if len(names) > MAX_ITEMS:
+        raise error(f"{len(names):,} items exceed the limit of {MAX_ITEMS:,}")
+    # NumPy gives every id the room of the longest.
+    if (longest := np.max(names.str.len())) * len(names) > 250_000_000:
+        raise error(f"ids of up to {longest:,} characters are too long for {len(names):,} items")
 
 
 def catalogue(mentions: list[Mention], item_labels: bool) -> np.ndarray:
     """The ids that occur, in order: integers if they all are, or else strings."""
     names = all_names(mentions)
-    if len(names) > MAX_ITEMS:
-        raise mentions[0].sheet.error(f"{len(names):,} items exceed the limit of {MAX_ITEMS:,}")
-    if len(names) and (longest := np.max(names.str.len())) * len(names) > 250_000_000:
-        raise mentions[0].sheet.error(f"item ids of up to {longest:,} characters are too long")
+    check_catalogue(names, mentions[0].sheet.error)
     values = integers(names)
     if values is None:
         return np.sort(names.to_numpy(str))
     items = np.sort(values)
     if not item_labels and _ends_in_outlier(items):
         cause = f"is far above all the others (at most {items[-2]:,}); {_LABELS_HINT}"
-        for mention in mentions:
-            mention.refuse(mention.ids.names == str(items[-1]), cause)
+        for found in mentions:
+            found.refuse(found.ids.names == str(items[-1]), cause)
     return items
+
+
+def describe(items: np.ndarray, mentions: list[Mention]) -> str:
+    if unseen := len(items) - len(all_names(mentions)):
+        return f"items: 0 to {len(items) - 1:,}, {unseen:,} of them not in the log"
+    return f"items: the {len(items):,} ids in the log"
 
 
 def _ends_in_outlier(items: np.ndarray) -> bool:
@@ -92,9 +109,16 @@ class Lists(NamedTuple):
     lengths: np.ndarray  # [lists]
     mention: Mention  # the lists' ids, end to end
 
-    def matrix(self, items: np.ndarray) -> sparse.csr_array:
-        """[lists, items] bool. Ids that are not among `items` are passed over."""
-        column = self.mention.index(items)
+    def matrix(self, items: np.ndarray, rows: Any = slice(None)) -> sparse.csr_array:
+        """[rows, items] bool. Ids that are not among `items` are passed over."""
+        if self.lengths[self.codes[rows]].sum() > MAX_ALLOWED:
+            cause = f"the allowed items of all rows exceed the limit of {MAX_ALLOWED:,}"
+            raise self.mention.sheet.error(cause)
+        return self.distinct(items)[self.codes[rows]]
+
+    def distinct(self, items: np.ndarray) -> sparse.csr_array:
+        """[lists, items] bool."""
+        column = self.mention.among(items)
         row = np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.lengths)
         known = column >= 0
         return sparse.csr_array(
@@ -113,8 +137,8 @@ def item_lists(sheet: Sheet, column: str, known: pd.Index) -> Lists:
         entries = pc.utf8_trim(entries, " \t\r\n'\"")
     sheet.refuse(np.append(lengths, 0)[codes] == 0, f"{show(column)} lists no item")
     first_row = np.unique(codes, return_index=True)[1]
-    mention = Mention(sheet, cells.labels(entries), np.repeat(first_row, lengths))
-    return Lists(codes, lengths, mention)
+    ids = cells.whole(cells.labels(entries))
+    return Lists(codes, lengths, Mention(sheet, ids, np.repeat(first_row, lengths)))
 
 
 def _split(texts: pd.Index, known: pd.Index) -> pa.Array:
@@ -151,7 +175,7 @@ def distributions(sheet: Sheet, column: str) -> Distributions | str:
     lengths, entries = cells.unnest(lists)
     per_row = np.append(lengths, 0)[codes]
     if not per_row.all():
-        return "some rows lack it" if per_row.any() else "it is empty"
+        return "some rows lack it" if per_row.any() else "empty"
     width = int(per_row[0])
     sheet.refuse(
         per_row != width, f"{show(column)} does not hold {width} numbers, as the first did"

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from dualjax.errors import InputError, check_count
+from dualjax.io import cells
 from dualjax.io.sheet import Sheet, key, listing, show
 from dualjax.log import MAX_ITEMS
 
@@ -113,6 +115,12 @@ def require(sheet: Sheet, roles: Roles, *parts: str) -> None:
             f"this is no log: it has no {' or '.join(missing)} column, only "
             f"{listing(sheet.columns)}; if it has another name, give it as {missing[0]}="
         )
+
+
+def event_values(sheet: Sheet, roles: Roles) -> dict[str, Any]:
+    """The numbers that the rows have, under the names by which `Log.from_arrays` takes them."""
+    parts = [part for part in ("reward", "propensity", "weight") if part in roles]
+    return {part: cells.numbers(sheet, roles[part]) for part in parts}
 
 
 def describe(roles: Roles) -> list[str]:

@@ -1,10 +1,12 @@
 """Named columns from any source, able to say where in that source a row is."""
 
+import io
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,6 +17,21 @@ from dualjax.log import MAX_EVENTS
 
 MAX_COLUMNS = 100_000
 _UNNAMED = re.compile(r"|unnamed: ?\d+(\.\d+)?|__index_level_\d+__", re.IGNORECASE)
+
+
+class Text(NamedTuple):
+    """A text file's content."""
+
+    name: str
+    data: bytes  # UTF-8
+    notes: tuple[str, ...]
+
+    def lines(self) -> Iterator[str]:
+        """The lines as an editor counts them, with their ends."""
+        return io.TextIOWrapper(io.BytesIO(self.data), "utf-8", newline="")
+
+    def error(self, cause: str, line: int | None = None) -> InputError:
+        return InputError(f"{self.name}{'' if line is None else f', line {line}'}: {cause}")
 
 
 @dataclass(frozen=True)
@@ -39,14 +56,25 @@ class Sheet:
         if named.has_duplicates:
             raise self.error(f"two columns are named {show(named[named.duplicated()][0])}")
 
+    @cached_property
+    def _position(self) -> dict[str, int]:
+        return {name: j for j, name in enumerate(self.columns)}
+
+    @cached_property
+    def _alike(self) -> dict[str, list[str]]:
+        alike: dict[str, list[str]] = {}
+        for name in self._position:
+            alike.setdefault(key(name), []).append(name)
+        return alike
+
     def __getitem__(self, column: str) -> pa.ChunkedArray:
-        return self.fetch(self.columns.index(column))
+        return self.fetch(self._position[column])
 
     def find(self, name: str) -> str | None:
         """The column of this name, or else the one that differs only in case and punctuation."""
-        if name in self.columns:
+        if name in self._position:
             return name
-        found = [column for column in self.columns if key(column) == key(name)]
+        found = self._alike.get(key(name), [])
         if len(found) > 1:
             raise self.error(f"{show(name)} could be any of the columns {listing(found)}")
         return found[0] if found else None
@@ -59,6 +87,13 @@ class Sheet:
             fetch=lambda j: self.fetch(j).take(rows),
             place=lambda row: self.place(int(rows[row])),
         )
+
+    def renamed(self, columns: Sequence[str]) -> "Sheet":
+        return replace(self, columns=tuple(columns))
+
+    def require_rows(self) -> None:
+        if not self.n_rows:
+            raise self.error("there are column names, but no rows")
 
     def error(self, cause: str, row: int | None = None) -> InputError:
         where = "" if row is None else f", {self.place(row)}"

@@ -1,13 +1,10 @@
 """Streams of views and recommendations, RecoGym's among them."""
 
-import re
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from dualjax.io import cells, items, roles
-from dualjax.io.cells import Labels
 from dualjax.io.items import Mention
 from dualjax.io.roles import Options, Roles
 from dualjax.io.sheet import Sheet, key, listing, located, show
@@ -27,25 +24,37 @@ class History(NamedTuple):
     view_rows: np.ndarray  # [views] sorted by user, then time
     viewed: Mention  # [views] in that order
 
-    def views(self, item: np.ndarray, rows: np.ndarray) -> Views:
-        """The views, with one context for what the user had seen at each of `rows`."""
-        user = self.user[self.view_rows]
-        return Views(user, item, np.searchsorted(user, self.user[rows]), self.seen[rows])
-
 
 def stream_roles(sheet: Sheet, options: Options) -> Roles | None:
     """The parts of a stream's columns, or None if the sheet has one row per recommendation."""
     parts = roles.assign(sheet, options, stream=True)
-    if "kind" in parts and not any(map(np.any, _kinds(sheet, parts["kind"])[:1])):
-        if not is_recogym(parts):
-            del parts["kind"]  # some other `type` or `z`
-    if "kind" in parts or options.view is not None:
+    parts.pop("position", None)
+    if "kind" in parts and (is_recogym(parts) or _tells_kind(sheet, parts)):
         return parts
-    if "view" in parts and "action" in parts:
-        viewed, shown = (cells.labels(sheet[parts[p]]).codes >= 0 for p in ("view", "action"))
-        if (viewed & ~shown).any():
-            return parts
+    parts.pop("kind", None)
+    if options.view is not None:
+        return parts
+    if (
+        "view" in parts
+        and "action" in parts
+        and not (shown := _filled(sheet, parts["action"])).all()
+    ):
+        return parts if (_filled(sheet, parts["view"]) & ~shown).any() else None
     return None
+
+
+def _tells_kind(sheet: Sheet, parts: Roles) -> bool:
+    """Whether the column tells views from recommendations, and is not some other `type`."""
+    view, shown = _kinds(sheet, parts["kind"])
+    if not view.any():
+        return "view" in parts and bool(shown.any())
+    if shown.any() or "reward" not in parts:
+        return True
+    return bool(np.isnan(cells.try_numbers(sheet, parts["reward"])[0][view]).all())
+
+
+def _filled(sheet: Sheet, column: str) -> np.ndarray:
+    return cells.labels(sheet[column]).codes >= 0
 
 
 def is_recogym(parts: Roles) -> bool:
@@ -68,20 +77,14 @@ def view_mask(sheet: Sheet, parts: Roles) -> np.ndarray:
         cause = "is neither a view (view, organic) nor a recommendation (recommendation, bandit)"
         sheet.refuse(~view & ~shown, cause, parts["kind"])
         return view
-    view = cells.labels(sheet[parts["view"]]).codes >= 0
+    view = _filled(sheet, parts["view"])
     if "action" in parts:
-        shown = cells.labels(sheet[parts["action"]]).codes >= 0
+        shown = _filled(sheet, parts["action"])
         both = f"{show(parts['view'])} and {show(parts['action'])}"
         sheet.refuse(view == shown, f"exactly one of {both} must be filled")
+    else:
+        sheet.refuse(~view, f"{show(parts['view'])} is empty")
     return view
-
-
-def _mention(sheet: Sheet, column: str) -> Mention:
-    codes, names = cells.required_labels(sheet, column)
-    if np.all(names.str.fullmatch(r"-?\d+[.,]0")):  # the column's gaps made pandas write floats
-        merged, names = pd.factorize(names.str[:-2])
-        codes = merged[codes]
-    return Mention(sheet, Labels(codes, names))
 
 
 def _users(sheet: Sheet, parts: Roles, view: np.ndarray, time: np.ndarray | None) -> np.ndarray:
@@ -106,22 +109,18 @@ def read_history(sheet: Sheet, parts: Roles, view: np.ndarray) -> History:
     seen = np.empty(sheet.n_rows, np.int64)
     seen[order] = np.cumsum(view[order])
     view_rows = order[view[order]]
-    viewed = _mention(sheet.take(view_rows), parts.get("view") or parts["action"])
+    viewed = items.mention(sheet.take(view_rows), parts.get("view") or parts["action"])
     return History(user, seen, view_rows, viewed)
 
 
 def _catalogue(
     mentions: list[Mention], n_items: int | None, recogym: bool, item_labels: bool
-) -> tuple[np.ndarray, str]:
-    """The items, and a note. RecoGym's ids are positions; others' ids in its layout are not."""
-    names = items.all_names(mentions)
-    ids = items.integers(names)
+) -> np.ndarray:
+    """RecoGym's ids are positions. Words or barcodes in its layout are not."""
+    ids = items.integers(items.all_names(mentions))
     if n_items or (recogym and not item_labels and ids is not None and ids.min() < 1000):
-        found = items.positions(mentions, n_items)
-        unseen = f", of which {len(found) - len(names):,} never appear" * (len(found) > len(names))
-        return found, f"items: 0 to {len(found) - 1:,}{unseen}"
-    found = items.catalogue(mentions, item_labels)
-    return found, f"items: the {len(found):,} ids that appear"
+        return items.positions(mentions, n_items)
+    return items.catalogue(mentions, item_labels)
 
 
 def _stated_n_items(sheet: Sheet, column: str) -> int:
@@ -136,79 +135,73 @@ def read_stream(sheet: Sheet, parts: Roles, options: Options) -> Log:
     usable = set(vars(options)) - {"features", "categorical"}
     options.accept_only(sheet.name, "a stream, whose features are the view counts", *usable)
     roles.require(sheet, parts, "action", "reward", "user")
-    parts = {part: column for part, column in parts.items() if part != "position"}
+    sheet.require_rows()
     view = view_mask(sheet, parts)
     rows = np.flatnonzero(~view)
     if not len(rows):
         raise sheet.error("this is no log: it holds views, but no recommendations")
     history, events = read_history(sheet, parts, view), sheet.take(rows)
-    shown = _mention(events, parts["action"])
+    shown = items.mention(events, parts["action"])
     mentions, notes = [shown, history.viewed], []
+    if unused := [column for column in sheet.columns if column not in parts.values()]:
+        notes.append(f"left out (a stream's features are its view counts): {listing(unused)}")
 
     n_items = options.n_items
     if n_items is None and "n_items" in parts:
         n_items = _stated_n_items(sheet, parts["n_items"])
     logging = items.distributions(events, parts["logging"]) if "logging" in parts else None
     if isinstance(logging, str):
-        notes.append(f"left out {parts.pop('logging')}: {logging}")
-        logging = None
+        notes.append(f"left out ({logging}): {parts['logging']}")
+        logging, parts = None, {part: name for part, name in parts.items() if part != "logging"}
     elif logging is not None and is_recogym(parts) and not options.item_labels:
-        n_items = n_items or logging.matrix.shape[1]
+        numbered = items.integers(items.all_names(mentions)) is not None
+        n_items = n_items or (logging.matrix.shape[1] if numbered else None)
     lists = None
     if "allowed" in parts:
         lists = items.item_lists(events, parts["allowed"], items.all_names(mentions))
         mentions.append(lists.mention)
-    catalogue, note = _catalogue(mentions, n_items, is_recogym(parts), options.item_labels)
+    catalogue = _catalogue(mentions, n_items, is_recogym(parts), options.item_labels)
+    if logging is not None and (width := logging.matrix.shape[1]) != len(catalogue):
+        cause = f"{show(parts['logging'])} holds {width:,} numbers for {len(catalogue):,} items"
+        raise events.error(cause, 0)
 
-    tables = {}  # name -> (each event's row, the rows)
+    keys = [history.user[rows], history.seen[rows]]
     if lists is not None:
-        tables["allowed"] = (lists.codes, lists.matrix(catalogue))
+        keys.append(items.same_rows(lists.distinct(catalogue))[lists.codes])
     if logging is not None:
-        if (width := logging.matrix.shape[1]) != len(catalogue):
-            cause = f"{show(parts['logging'])} holds {width:,} numbers for {len(catalogue):,} items"
-            raise events.error(cause, 0)
-        tables["logging"] = logging
-    keys = [items.same_rows(matrix)[codes] for codes, matrix in tables.values()]
-    context, first = _groups([history.user[rows], history.seen[rows], *keys])
-    views = history.views(history.viewed.index(catalogue), rows[first])
-    if (total := int((views.stop - views.start).sum())) > MAX_HISTORY:
+        keys.append(items.same_rows(logging.matrix)[logging.codes])
+    context, first = _groups(keys)
+    views = _views(sheet, history, catalogue, rows[first])
+    values = roles.event_values(events, parts)
+    allowed = None if lists is None else lists.matrix(catalogue, first)
+    what = "RecoGym log" if is_recogym(parts) else "stream of views and recommendations"
+    used = (*roles.describe(parts), items.describe(catalogue, mentions))
+    with located(sheet.name, events.place):
+        return Log.from_arrays(
+            views.counts(len(catalogue)),
+            shown.among(catalogue),
+            context=context,
+            user=history.user[rows],
+            allowed=allowed,
+            logging=None if logging is None else logging.matrix[logging.codes[first]],
+            items=catalogue,
+            schema=Schema("views", tuple(catalogue.astype(str).tolist())),
+            views=views,
+            notes=(f"format: {what} ({sheet.format})", *used, *notes, *sheet.notes),
+            **values,
+        )
+
+
+def _views(sheet: Sheet, history: History, catalogue: np.ndarray, rows: np.ndarray) -> Views:
+    """The views, with one context for what the user had seen at each of `rows`."""
+    user = history.user[history.view_rows]
+    start, stop = np.searchsorted(user, history.user[rows]), history.seen[rows]
+    if (total := int((stop - start).sum())) > MAX_HISTORY:
         raise sheet.error(
             f"the histories before its recommendations add up to {total:,} views, above the limit "
             f"of {MAX_HISTORY:,}; split very long histories into sessions"
         )
-
-    if unused := [c for c in sheet.columns if c not in parts.values() and not _told(c, notes)]:
-        notes.append(f"left out (a stream's features are its view counts): {listing(unused)}")
-    what = "RecoGym log" if is_recogym(parts) else "stream of views and recommendations"
-    values = {
-        part: cells.numbers(events, parts[part]) if part in parts else None
-        for part in ("reward", "propensity", "weight")
-    }
-    with located(sheet.name, events.place):
-        return Log.from_arrays(
-            views.counts(len(catalogue)),
-            shown.index(catalogue),
-            values["reward"],
-            values["propensity"],
-            context=context,
-            user=history.user[rows],
-            weight=values["weight"],
-            items=catalogue,
-            schema=Schema("views", tuple(catalogue.astype(str).tolist())),
-            views=views,
-            notes=(
-                f"format: {what} ({sheet.format})",
-                *roles.describe(parts),
-                note,
-                *notes,
-                *sheet.notes,
-            ),
-            **{name: matrix[codes[first]] for name, (codes, matrix) in tables.items()},
-        )
-
-
-def _told(column: str, notes: list[str]) -> bool:
-    return any(re.match(f"left out {re.escape(column)}:", note) for note in notes)
+    return Views(user, history.viewed.among(catalogue), start, stop)
 
 
 def _groups(keys: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

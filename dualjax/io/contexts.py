@@ -1,0 +1,215 @@
+"""Contexts to serve a policy on, in the columns that it was trained with."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from dualjax.errors import DualjaxWarning
+from dualjax.io import cells, features, roles, stream, vw
+from dualjax.io.cells import Labels
+from dualjax.io.delimited import HEADERLESS
+from dualjax.io.features import Feature
+from dualjax.io.files import open_source, reading
+from dualjax.io.items import item_lists
+from dualjax.io.roles import Options, Roles
+from dualjax.io.sheet import Sheet, Text, is_unnamed, key, listing
+from dualjax.log import HostMatrix, Views
+from dualjax.schema import Schema
+
+_CLEAR = 5  # so many different ids in a row are a header, not counts that happen to equal them
+
+
+class Contexts(NamedTuple):
+    """What a policy needs to know of each row."""
+
+    matrix: HostMatrix  # [rows, schema.width] float32, raw
+    allowed: HostMatrix | None  # [rows, items] sparse bool
+    views: Views | None  # the views behind `matrix`, where the source was a stream
+
+
+Unknown = dict[str, Sequence[str]]  # what the policy never saw in training, by where it stood
+
+
+def read_contexts(source: Any, schema: Schema, items: Any) -> Contexts:
+    """Reads the rows to recommend for, from a path or a DataFrame.
+
+    `schema` and `items` are those of the training log. What that log did not hold (a category,
+    a token, an item) is passed over, with one warning for the whole call.
+
+    >>> schema = Schema("table", ("age",), {"country": ("de", "fr")})
+    >>> read_contexts(pd.DataFrame({"Country": ["fr"], "age": [30]}), schema, [0, 1]).matrix
+    array([[30.,  0.,  1.]], dtype=float32)
+    """
+    items = np.asarray(items)
+    with reading(source):
+        if schema.kind == "views":
+            opened = open_source(source, schema.numeric, partial(_is_header, ids=schema.numeric))
+        else:
+            names = (*schema.numeric, *schema.categorical) if schema.kind == "table" else ()
+            opened = open_source(source, names)
+        if isinstance(opened, Text) != (schema.kind == "tokens"):
+            needed = "Vowpal Wabbit text" if schema.kind == "tokens" else "a table"
+            raise opened.error(f"the contexts must be {needed}, like the policy's training log")
+        if isinstance(opened, Text):
+            contexts, unknown = _from_vw(opened, schema, items)
+        else:
+            opened.require_rows()
+            read = _from_table if schema.kind == "table" else _from_views
+            contexts, unknown = read(opened, schema, items)
+    if found := [f"{where} {listing(names, 3)}" for where, names in unknown.items() if len(names)]:
+        message = f"{opened.name}: passed over what training never saw: {'; '.join(found)}"
+        warnings.warn(message, DualjaxWarning, stacklevel=2)
+    return contexts
+
+
+def _from_vw(text: Text, schema: Schema, items: np.ndarray) -> tuple[Contexts, Unknown]:
+    examples, _ = vw.read_examples(text, adf=items.dtype.kind not in "iu")
+    matrix, tokens = vw.token_matrix(text, examples, schema.numeric)
+    allowed, ids = vw.allowed_matrix(text, examples, items)
+    if allowed is not None and (empty := np.diff(allowed.indptr) == 0).any():
+        raise text.error("the policy knows none of these items", examples[empty.argmax()].number)
+    return Contexts(matrix, allowed, None), {"features": tokens, "items": ids}
+
+
+def _allowed(
+    sheet: Sheet, schema: Schema, items: np.ndarray
+) -> tuple[sparse.csr_array | None, Unknown]:
+    taken = {key(name) for name in (*schema.numeric, *schema.categorical)}
+    found = (sheet.find(name) for name in roles.NAMES["allowed"] if key(name) not in taken)
+    if (column := next(filter(None, found), None)) is None:
+        return None, {}
+    known = pd.Index(items.astype(str))
+    lists = item_lists(sheet, column, known)
+    matrix = lists.matrix(items)
+    sheet.refuse(np.diff(matrix.indptr) == 0, "holds no item that the policy knows", column)
+    return matrix, {"allowed items": list(lists.mention.ids.names.difference(known))}
+
+
+def _from_table(sheet: Sheet, schema: Schema, items: np.ndarray) -> tuple[Contexts, Unknown]:
+    found: dict[str, Feature] = {}
+    allowed, unknown = _allowed(sheet, schema, items)
+    leaves = _feature_columns(sheet, [*schema.numeric, *schema.categorical])
+    if "position" in schema.categorical and "position" not in leaves:
+        levels = pd.Index(schema.categorical["position"])
+        found["position"] = Labels(np.zeros(sheet.n_rows, np.int32), levels)
+    if missing := [n for n in (*schema.numeric, *schema.categorical) if n not in leaves | found]:
+        there = listing(sheet.columns)
+        raise sheet.error(
+            f"the policy needs the column {listing(missing)}, but there is only {there}"
+        )
+    for name, (leaf, column) in leaves.items():
+        if name not in schema.categorical:
+            found[name] = features.finite(leaf, column, cells.numbers(leaf, column))
+            continue
+        given, levels = cells.labels(leaf[column]), pd.Index(schema.categorical[name])
+        if not given.names.isin(levels).any():
+            given = cells.whole(given)
+        level = levels.get_indexer(given.names)
+        codes = given.spread(level, levels.get_indexer([""])[0])
+        found[name] = Labels(codes, levels)
+        empty = ["(empty)"] if (codes[given.codes < 0] < 0).any() else []
+        unknown[f"{name} ="] = [*given.names[level < 0], *empty]
+    return Contexts(features.to_matrix(found, schema, sheet.n_rows), allowed, None), unknown
+
+
+def _feature_columns(sheet: Sheet, names: list[str]) -> dict[str, tuple[Sheet, str]]:
+    """The sheet and column that hold each feature, which may be part of a vector or an object."""
+    wanted = set(names)
+    # A column that is exactly one feature does not also stand in for a similar one.
+    found = {
+        name: (sheet, column)
+        for name in names
+        if (column := sheet.find(name)) is not None and (column == name or column not in wanted)
+    }
+    lacking = {key(name): name for name in names if name not in found}
+    roots = {re.split(r"[.\[]", name)[0] for name in lacking.values()}
+    for column in filter(None, map(sheet.find, roots - wanted)):
+        for leaf in features.leaves(sheet, column):
+            if name := lacking.get(key(leaf.columns[0]), ""):
+                found[name] = (leaf, leaf.columns[0])
+    return found
+
+
+def _is_header(row: list[str], ids: Sequence[str]) -> bool:
+    """Whether the top row of a table of counts names the columns."""
+    if len(row) != len(ids) or row == list(ids):
+        return True
+    if pd.to_numeric(pd.Series(row).str.replace(",", "."), errors="coerce").isna().any():
+        return True
+    names = set(row)
+    if len(names) < len(row):
+        return False
+    return names == set(ids) or (len(row) >= _CLEAR and 2 * len(names & set(ids)) > len(row))
+
+
+def _from_views(sheet: Sheet, schema: Schema, items: np.ndarray) -> tuple[Contexts, Unknown]:
+    ids = list(schema.numeric)
+    if sheet.format == HEADERLESS:
+        sheet = sheet.renamed(ids)
+    elif set(ids) <= set(sheet.columns):
+        _refuse_doubtful_header(sheet, ids)
+    elif (parts := _stream_roles(sheet)) is not None:
+        return _from_stream(sheet, parts, np.array(ids))
+    else:
+        sheet = sheet.renamed(_without_prefix(sheet, ids))
+    columns = []
+    for name in ids:
+        counts = features.finite(sheet, name, cells.numbers(sheet, name))
+        sheet.refuse(counts < 0, "is a negative count", name)
+        columns.append((np.flatnonzero(counts).astype(np.int32), counts[counts != 0]))
+    rows, values = (np.concatenate(part) for part in zip(*columns, strict=True))
+    bounds = np.cumsum([0, *(len(row) for row, _ in columns)], dtype=np.int32)
+    matrix = sparse.csc_array((values, rows, bounds), shape=(sheet.n_rows, len(ids))).tocsr()
+    allowed, unknown = _allowed(sheet, schema, items)
+    return Contexts(matrix, allowed, None), unknown
+
+
+def _refuse_doubtful_header(sheet: Sheet, ids: list[str]) -> None:
+    small = len(sheet.columns) == len(ids) < _CLEAR and set(ids) <= set("0123456789")
+    if small and "SV" in sheet.format and list(sheet.columns) != ids:
+        raise sheet.error(
+            f"the top row could be item ids or counts; begin with the header {','.join(ids)}"
+        )
+
+
+def _without_prefix(sheet: Sheet, ids: list[str]) -> list[str]:
+    """The columns' names, with `item_3` as `3`, or in the case that the ids have."""
+    names = [c if is_unnamed(c) else re.sub(r"^[A-Za-z_ ]+(?=\d+$)", "", c) for c in sheet.columns]
+    by_key = {key(name): name for name in ids}
+    for found in (names, [by_key.get(key(column), column) for column in sheet.columns]):
+        if set(ids) <= set(found):
+            return found
+    missing = pd.Index(ids).difference(sheet.columns, sort=False)
+    raise sheet.error(
+        f"needs a column of view counts for each of {len(ids):,} items (none for "
+        f"{listing(list(missing), 3)}), or the columns user and view of a stream"
+    )
+
+
+def _stream_roles(sheet: Sheet) -> Roles | None:
+    """The parts of a log's stream, or of a plain list of views: a user and an item to a row."""
+    parts = stream.stream_roles(sheet, Options())
+    if parts is None:
+        parts = roles.assign(sheet, Options(), stream=True)
+        if "view" not in parts and "reward" in parts:
+            return None
+        viewed = parts.get("view") or parts.get("action")
+        parts = {p: parts[p] for p in ("user", "time") if p in parts}
+        parts |= {"view": viewed} if viewed else {}
+    return parts if "user" in parts and ("view" in parts or "action" in parts) else None
+
+
+def _from_stream(sheet: Sheet, parts: Roles, ids: np.ndarray) -> tuple[Contexts, Unknown]:
+    history = stream.read_history(sheet, parts, stream.view_mask(sheet, parts))
+    item = history.viewed.among(ids)
+    user, item = history.user[history.view_rows][item >= 0], item[item >= 0]
+    bounds = np.searchsorted(user, np.arange(history.user.max() + 2))
+    views = Views(user, item, bounds[:-1], bounds[1:])
+    unknown = list(history.viewed.ids.names.difference(ids))
+    return Contexts(views.counts(len(ids)), None, views), {"views of": unknown}

@@ -1,0 +1,85 @@
+"""One entrance to every format of log."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import pandas as pd
+
+from dualjax.io.files import open_source, reading
+from dualjax.io.obp import read_feedback
+from dualjax.io.roles import Options
+from dualjax.io.sheet import Text
+from dualjax.io.stream import read_stream, stream_roles
+from dualjax.io.table import read_table
+from dualjax.io.vw import read_vw
+from dualjax.log import Log
+
+
+def read_log(
+    source: str | os.PathLike[str] | pd.DataFrame | Mapping[str, Any] | Log,
+    *,
+    action: str | None = None,
+    reward: str | None = None,
+    propensity: str | None = None,
+    user: str | None = None,
+    weight: str | None = None,
+    allowed: str | None = None,
+    view: str | None = None,
+    features: Sequence[str] | None = None,
+    ignore: Sequence[str] | None = None,
+    categorical: Sequence[str] | None = None,
+    n_items: int | None = None,
+    item_labels: bool = False,
+) -> Log:
+    """Reads a log, whose format is told from its content. `Log.notes` says what was used.
+
+    Args:
+        source: A path, a DataFrame, Open Bandit Pipeline's feedback dict, or a `Log`, which is
+            returned as it is.
+        action, reward, propensity, user, weight, allowed: The names of these columns, where
+            they are not the usual ones.
+        view: The column of viewed items, in a stream of views and recommendations.
+        features: The feature columns. By default all others, except ids and timestamps.
+        ignore: Columns to leave out.
+        categorical: Columns whose values are names, even if they look like numbers or ids.
+        n_items: Says that item ids are positions in a catalogue of this size.
+        item_labels: Says that item ids are only labels, however large or far apart.
+
+    Raises:
+        InputError: With one line that names the file, the row and the cause.
+
+    >>> frame = pd.DataFrame({"item": ["007", "7"], "click": [1, 0], "age": [30, 40]})
+    >>> read_log(frame).items.tolist()
+    ['007', '7']
+    """
+    if isinstance(source, Log):
+        return source
+    columns = [action, reward, propensity, user, weight, allowed, view]
+    action, reward, propensity, user, weight, allowed, view = (
+        None if name is None else str(name) for name in columns
+    )
+    options = Options(
+        *(action, reward, propensity, user, weight, allowed, view),
+        features=None if features is None else _names(features),
+        ignore=_names(ignore),
+        categorical=_names(categorical),
+        n_items=n_items,
+        item_labels=bool(item_labels),
+    )
+    with reading(source):
+        if isinstance(source, Mapping):
+            return read_feedback(source, options)
+        wanted = [*filter(None, columns), *(options.features or ()), *options.categorical]
+        opened = open_source(source, map(str, wanted))
+        if isinstance(opened, Text):
+            return read_vw(opened, options)
+        parts = stream_roles(opened, options)
+        return read_table(opened, options) if parts is None else read_stream(opened, parts, options)
+
+
+def _names(given: Any) -> tuple[str, ...]:
+    """Column names from a list, or from one name alone."""
+    if given is None:
+        return ()
+    return tuple(map(str, given)) if pd.api.types.is_list_like(given) else (str(given),)

@@ -1,0 +1,95 @@
+"""Tables with one row per recommendation, the Open Bandit Dataset's among them."""
+
+import numpy as np
+
+from dualjax.io import cells, features, items, roles
+from dualjax.io.features import Feature
+from dualjax.io.roles import Options, Roles
+from dualjax.io.sheet import Sheet, key, listing, located
+from dualjax.log import Log
+
+_OPEN_BANDIT = {"action": "itemid", "reward": "click", "propensity": "propensityscore"}
+
+
+def read_table(sheet: Sheet, options: Options) -> Log:
+    parts = roles.assign(sheet, options, stream=False)
+    roles.require(sheet, parts, "action", "reward")
+    sheet.require_rows()
+    position = _position(sheet, parts["position"]) if "position" in parts else None
+    if position is None:
+        parts.pop("position", None)
+    open_bandit = "position" in parts and all(
+        key(parts.get(part, "")) == name for part, name in _OPEN_BANDIT.items()
+    )
+
+    shown = items.mention(sheet, parts["action"])
+    lists = None
+    if "allowed" in parts:
+        lists = items.item_lists(sheet, parts["allowed"], shown.ids.names)
+    mentions = [shown] if lists is None else [shown, lists.mention]
+    # The Open Bandit Dataset has a column for each item, so a part of it still shows how many.
+    at_least = sum(key(name).startswith("useritemaffinity") for name in sheet.columns) * open_bandit
+    if options.n_items or (at_least and not options.item_labels):
+        catalogue = items.positions(mentions, options.n_items, at_least)
+    else:
+        catalogue = items.catalogue(mentions, options.item_labels)
+
+    values = roles.event_values(sheet, parts)
+    user = cells.required_labels(sheet, parts["user"]).codes if "user" in parts else None
+    found, left_out = read_features(sheet, parts, options)
+    schema = features.schema_of(found)
+    contexts = features.to_matrix(found, schema, sheet.n_rows)
+    del found
+    notes = (
+        f"format: {'Open Bandit Dataset' if open_bandit else 'table'} ({sheet.format})",
+        *roles.describe(parts),
+        items.describe(catalogue, mentions),
+        *features.describe(schema),
+        *left_out,
+        *sheet.notes,
+    )
+    allowed = None if lists is None else lists.matrix(catalogue)
+    with located(sheet.name, sheet.place):
+        return Log.from_arrays(
+            contexts,
+            shown.among(catalogue),
+            user=user,
+            position=position,
+            allowed=allowed,
+            items=catalogue,
+            schema=schema,
+            notes=notes,
+            **values,
+        )
+
+
+def _position(sheet: Sheet, column: str) -> np.ndarray | None:
+    """[rows] slots from 0, or None if the column holds something else, such as `top` or 0.37."""
+    values, other = cells.try_numbers(sheet, column)
+    present = values[~np.isnan(values)]
+    if other.any() or not len(present) or ((present < 0) | (present != present.round())).any():
+        return None
+    return values - (present.min() > 0)
+
+
+def read_features(
+    sheet: Sheet, parts: Roles, options: Options
+) -> tuple[dict[str, Feature], list[str]]:
+    """The features that the options ask for, or else the columns that play no other part."""
+    ignored = roles.named(sheet, "ignore", options.ignore)
+    categorical = roles.named(sheet, "categorical", options.categorical)
+    asked = roles.named(sheet, "features", options.features or ()) + categorical
+    slot = parts.get("position")
+    for part, column in parts.items():
+        if column in asked and part not in ("user", "position"):
+            raise sheet.error(f"{column!r} is the {part} column, so it cannot be a feature")
+    if both := [column for column in asked if column in ignored]:
+        raise sheet.error(f"{both[0]!r} is both asked for as a feature and ignored")
+    free = [c for c in sheet.columns if c == slot or c not in {*parts.values(), *ignored}]
+    columns = list(dict.fromkeys(asked if options.features is not None else free + asked))
+    found, notes = features.choose(sheet, [c for c in columns if c != slot], asked, categorical)
+    if slot in columns:
+        found["position"] = features.category(sheet, slot)
+    if rest := ignored + sorted(set(free) - set(columns), key=free.index):
+        notes.append(f"left out (as asked): {listing(rest)}")
+    return found, notes
