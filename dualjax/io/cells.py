@@ -1,11 +1,13 @@
 """Cells as numbers, labels, times and lists, however they were typed."""
 
+import warnings
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
+from pandas.tseries.api import guess_datetime_format
 
 from dualjax.io.sheet import Sheet, show
 
@@ -132,15 +134,33 @@ def times(sheet: Sheet, column: str) -> np.ndarray:
         sheet.refuse(cells.is_null().to_numpy(), f"{show(column)} is empty")
         return pc.rank(cells, tiebreaker="dense").to_numpy()
     values, other = try_numbers(sheet, column)
-    if other.any():
+    if other.sum() > np.count_nonzero(~np.isnan(values)):
         found = labels(cells)
-        # Only ISO 8601: 01/02/2024 has two readings, which order events differently.
-        stamps = pd.to_datetime(found.names, format="ISO8601", utc=True, errors="coerce")
-        values = found.spread(stamps.to_series().rank(method="dense").to_numpy(), np.nan)
-    cause = "is neither a number nor a time like 2024-01-31 09:30; ignore= it to keep the row order"
-    sheet.refuse(np.isnan(values) & (other if other.any() else True), cause, column)
-    sheet.refuse(np.isnan(values), f"{show(column)} is empty")
+        values = found.spread(_date_ranks(sheet, column, found.names), np.nan)
+    cause = "is not a time like the rest; mend it, or ignore= the column to keep the rows' order"
+    sheet.refuse(~np.isfinite(values), cause, column)
     return values
+
+
+def _date_ranks(sheet: Sheet, column: str, names: pd.Index) -> np.ndarray:
+    """The order of written dates, NaN for what is none. 01/02/2024 is read both ways."""
+
+    def ranks(form: str) -> np.ndarray:
+        stamps = pd.to_datetime(names, format=form, utc=True, errors="coerce")
+        return stamps.to_series().rank(method="dense").to_numpy()
+
+    if not np.isnan((iso := ranks("ISO8601"))[0]):
+        return iso
+    with warnings.catch_warnings(action="ignore"):  # that a date can only be read the other way
+        forms = {guess_datetime_format(names[0], dayfirst=first) for first in (True, False)}
+    readings = [iso, *map(ranks, sorted(filter(None, forms)))]
+    whole_ones = [reading for reading in readings if not np.isnan(reading).any()]
+    if len(whole_ones) > 1 and not np.array_equal(*whole_ones):
+        raise sheet.error(
+            f"dates like {show(names[0])} in {show(column)} could have the day or the month first; "
+            "write them as 2024-01-31"
+        )
+    return min(readings, key=lambda reading: np.isnan(reading).sum())
 
 
 def is_list(cells: pa.ChunkedArray) -> bool:

@@ -138,19 +138,20 @@ def _feature_columns(sheet: Sheet, names: list[str]) -> dict[str, tuple[Sheet, s
 
 def _is_header(row: list[str], ids: Sequence[str]) -> bool:
     """Whether the top row of a table of counts names the columns."""
-    if len(row) != len(ids) or row == list(ids):
-        return True
+    row = [re.sub(r"(?<=\d)\.0+$", "", cell) for cell in row]
     if pd.to_numeric(pd.Series(row).str.replace(",", "."), errors="coerce").isna().any():
         return True
     names = set(row)
     if len(names) < len(row):
         return False
-    return names == set(ids) or (len(row) >= _CLEAR and 2 * len(names & set(ids)) > len(row))
+    if len(row) != len(ids) or names == set(ids):
+        return True
+    return len(row) >= _CLEAR and 2 * len(names & set(ids)) > len(row)
 
 
 def _from_views(sheet: Sheet, schema: Schema, items: np.ndarray) -> tuple[Contexts, Unknown]:
     ids = list(schema.numeric)
-    if sheet.format == HEADERLESS:
+    if sheet.format == HEADERLESS and len(sheet.columns) == len(ids):
         sheet = sheet.renamed(ids)
     elif set(ids) <= set(sheet.columns):
         _refuse_doubtful_header(sheet, ids)
@@ -161,7 +162,7 @@ def _from_views(sheet: Sheet, schema: Schema, items: np.ndarray) -> tuple[Contex
     columns = []
     for name in ids:
         counts = features.finite(sheet, name, cells.numbers(sheet, name))
-        sheet.refuse(counts < 0, "is a negative count", name)
+        sheet.refuse((counts < 0) | (counts != counts.round()), "is not a count of views", name)
         columns.append((np.flatnonzero(counts).astype(np.int32), counts[counts != 0]))
     rows, values = (np.concatenate(part) for part in zip(*columns, strict=True))
     bounds = np.cumsum([0, *(len(row) for row, _ in columns)], dtype=np.int32)
@@ -179,8 +180,10 @@ def _refuse_doubtful_header(sheet: Sheet, ids: list[str]) -> None:
 
 
 def _without_prefix(sheet: Sheet, ids: list[str]) -> list[str]:
-    """The columns' names, with `item_3` as `3`, or in the case that the ids have."""
-    names = [c if is_unnamed(c) else re.sub(r"^[A-Za-z_ ]+(?=\d+$)", "", c) for c in sheet.columns]
+    """The columns' names, with `item_3` or `3.0` as `3`, or in the case that the ids have."""
+    names = [
+        c if is_unnamed(c) else re.sub(r"^[A-Za-z_ ]+(?=\d+$)|\.0+$", "", c) for c in sheet.columns
+    ]
     by_key = {key(name): name for name in ids}
     for found in (names, [by_key.get(key(column), column) for column in sheet.columns]):
         if set(ids) <= set(found):

@@ -23,8 +23,11 @@ _DENSE_WIDTH = 64
 _ID = re.compile(r"(?i:(^|[\s_.-])(id|uuid|guid)|^(index|row|level_0))$|[a-z](Id|ID)$")
 _ID_KEYS = {"sessionid", "eventid", "requestid", "impressionid", "rowid", "orderid"}
 _TIME = re.compile(r"(^|[\s_.-])(time|date|ts|at)$|timestamp|datetime", re.IGNORECASE)
-_DAY = r"\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d"
-_DATE = rf"({_DAY})([ T,].*)?|\d\d?:\d\d:\d\d.*"
+_MONTH = r"(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
+_DATE = (
+    r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d|"
+    rf"\d\d?[ -]{_MONTH}[ -]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})([ T,].*)?|\d\d?:\d\d:\d\d.*"
+)
 _OUTCOMES = {key(name) for part in ("action", "reward", "propensity") for name in NAMES[part]}
 
 Feature = np.ndarray | Labels  # [rows] float32, or a category with its levels in order

@@ -63,12 +63,15 @@ def open_source(
     if data.startswith(_PARQUET):
         return read_parquet(name, lambda: io.BytesIO(data))
     text = _decode(name, data)
-    if re.match(rb"\s*(\[\s*)?\{", text.data):
+    # A stray line at the top should be named by the reader of the rest, not hide the format.
+    if re.match(rb'\s*(\[\s*)?\{|([^"\n]*\n){1,5}\{"', text.data):
         return read_json_lines(text)
     known = usual_names() | {key(column) for column in wanted}
     # A header of `|`-separated names may begin with a bar, too.
     first = _VW_START.match(text.data)
     if first and sum(key(part) in known for part in first[0].decode().split("|")) < 2:
+        return text
+    if re.match(rb"([^|\n]*\n){1,5}(shared|\d+:\S+:\S+) \|", text.data[:2000]):
         return text
     return read_delimited(text, known, is_header)
 
@@ -135,7 +138,7 @@ def _decode(name: str, data: bytes) -> Text:
             raise InputError(f"{name}, line {line}: {cause}") from None
         data = data.decode("cp1252", "replace").encode()
         notes = ("the file is not UTF-8: read as Windows-1252",)
-    if not data or data.isspace():
+    if not re.search(rb"[^\s,;]", data):
         raise InputError(f"{name}: the file is empty")
     if (zero := data.find(b"\0")) >= 0:
         line = data.count(b"\n", 0, zero) + 1

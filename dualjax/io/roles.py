@@ -101,7 +101,7 @@ def assign(sheet: Sheet, options: Options, stream: bool) -> Roles:
         if part in roles:
             continue
         # Asking for `weight` as a feature says that it is in kilograms.
-        busy = taken if part in ("action", "user", "position") else taken.union(claimed)
+        busy = taken if part in ("action", "reward", "user", "position") else taken.union(claimed)
         found = (column for name in names if (column := sheet.find(name)) and column not in busy)
         if column := next(found, None):
             roles[part] = column

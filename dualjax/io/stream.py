@@ -47,10 +47,14 @@ def _tells_kind(sheet: Sheet, parts: Roles) -> bool:
     """Whether the column tells views from recommendations, and is not some other `type`."""
     view, shown = _kinds(sheet, parts["kind"])
     if not view.any():
-        return "view" in parts and bool(shown.any())
-    if shown.any() or "reward" not in parts:
-        return True
-    return bool(np.isnan(cells.try_numbers(sheet, parts["reward"])[0][view]).all())
+        return "view" in parts and bool(shown.any()) and not _filled(sheet, parts["view"]).any()
+
+    def of_views(part: str) -> np.ndarray:
+        return cells.try_numbers(sheet, parts[part])[0][view] if part in parts else np.array(np.nan)
+
+    if ((propensity := of_views("propensity")) > 0).all() and (propensity < 1).any():
+        return False  # "organic" traffic, say, to which something was recommended
+    return bool(shown.any() or np.isnan(of_views("reward")).all())
 
 
 def _filled(sheet: Sheet, column: str) -> np.ndarray:

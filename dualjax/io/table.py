@@ -67,7 +67,7 @@ def _position(sheet: Sheet, column: str) -> np.ndarray | None:
     """[rows] slots from 0, or None if the column holds something else, such as `top` or 0.37."""
     values, other = cells.try_numbers(sheet, column)
     present = values[~np.isnan(values)]
-    if other.any() or not len(present) or ((present < 0) | (present != present.round())).any():
+    if other.any() or not len(present) or not np.isin(present, np.arange(10_000)).all():
         return None
     return values - (present.min() > 0)
 

@@ -38,7 +38,7 @@ class Example(NamedTuple):
 def _parse(text: Text, number: int, line: str) -> Line:
     label, bar, rest = line.partition("|")
     if not bar:
-        raise text.error("a VW example needs a '|'; is the line cut off?", number)
+        raise text.error("this line has no '|', so it is no VW example, or is cut off", number)
     words = label.split()
     shared = words[:1] == ["shared"]
     # The last word is a tag if it is quoted or touches the bar.
@@ -79,10 +79,11 @@ def _is_adf(blocks: list[list[Line]]) -> bool:
     lines = [line for block in blocks for line in block]
     if any(line.shared for line in lines):
         return True
-    if len(blocks) == 1:  # --cb counts its actions from 1
-        return {line.outcome[0] for line in lines if line.outcome} == {0}
-    labels = [sum(line.outcome is not None for line in b) for b in blocks if len(b) > 1]
-    return 2 * labels.count(1) + 2 * labels.count(0) > len(labels) and 1 in labels
+    if {line.outcome[0] for line in lines if line.outcome} == {0}:
+        return True  # --cb counts its actions from 1
+    labels = [(sum(line.outcome is not None for line in b), len(b)) for b in blocks]
+    like_adf = [count == 1 < size for count, size in labels if count]
+    return len(blocks) > 1 and 2 * sum(like_adf) > len(like_adf)
 
 
 def _cb_example(line: Line) -> Example:

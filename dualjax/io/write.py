@@ -109,7 +109,9 @@ def _id_lists(allowed: Any, ids: pa.Array) -> pa.Array:
 
 
 def _write_csv(blocks: Iterable[pa.Table], file: Any, quote: bool) -> None:
-    options = pyarrow.csv.WriteOptions(False, quoting_style="needed" if quote else "none")
+    options = pyarrow.csv.WriteOptions(
+        include_header=False, quoting_style="needed" if quote else "none"
+    )
     for number, block in enumerate(blocks):
         if not number:
             file.write(",".join(block.column_names).encode() + b"\n")
