@@ -49,9 +49,11 @@ def labels(cells: pa.ChunkedArray) -> Labels:
         cells = pa.chunked_array([[str(cell or "") for cell in cells.to_pylist()]], pa.string())
     if cells.type in (pa.null(), pa.float16()):
         cells = cells.cast(pa.float32())
-    distinct = pc.unique(cells).drop_null()
-    codes = pc.index_in(cells, distinct).fill_null(-1).to_numpy()
-    if is_text(cells) or pa.types.is_integer(cells.type):
+    encoded = pc.dictionary_encode(cells).combine_chunks()
+    distinct, codes = encoded.dictionary, np.array(encoded.indices.fill_null(-1))
+    if pa.types.is_integer(cells.type):
+        return Labels(codes, pd.Index(distinct.cast(pa.large_string()).to_pandas(), dtype=str))
+    if is_text(cells):
         text = distinct.cast(pa.large_string()).to_pandas()
     else:
         text = pd.Series([_spell(value) for value in distinct.to_pylist()], dtype=str)
@@ -93,6 +95,7 @@ def try_numbers(sheet: Sheet, column: str) -> tuple[np.ndarray, np.ndarray]:
     if is_number(cells) or (is_text(cells) and sheet.decimal != ","):
         try:
             filled = pc.if_else(pc.equal(cells, ""), None, cells) if is_text(cells) else cells
+            filled[:100].cast(pa.float64(), safe=False)  # failing on a whole column is slow
             return filled.cast(pa.float64(), safe=False).to_numpy(), np.zeros(len(cells), bool)
         except pa.ArrowException:
             pass  # not plain numbers: look at each distinct spelling
@@ -155,7 +158,7 @@ def _date_ranks(sheet: Sheet, column: str, names: pd.Index) -> np.ndarray:
         forms = {guess_datetime_format(names[0], dayfirst=first) for first in (True, False)}
     readings = [iso, *map(ranks, sorted(filter(None, forms)))]
     whole_ones = [reading for reading in readings if not np.isnan(reading).any()]
-    if len(whole_ones) > 1 and not np.array_equal(*whole_ones):
+    if len(whole_ones) > 1 and not np.array_equal(whole_ones[0], whole_ones[1]):
         raise sheet.error(
             f"dates like {show(names[0])} in {show(column)} could have the day or the month first; "
             "write them as 2024-01-31"

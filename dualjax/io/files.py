@@ -90,7 +90,7 @@ def reading(source: Any) -> Iterator[None]:
         yield
     except MemoryError:
         raise InputError(f"{source_name(source)}: too large for this machine's memory") from None
-    except pa.ArrowException as error:
+    except (pa.ArrowException, UnicodeError) as error:
         raise InputError(f"{source_name(source)}: cannot be read ({gist(error)})") from None
 
 
