@@ -39,3 +39,8 @@ def check_count(what: str, value: Any, low: int = 1, high: int = 2**31 - 1) -> N
     """Refuses anything but a whole number from `low` to `high`."""
     if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
         raise InputError(f"{what} must be a whole number from {low:,} to {high:,}, not {value!r}")
+
+
+def check_fraction(what: str, value: Any) -> None:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
+        raise InputError(f"{what} must be a number from 0 to 1, not {value!r}")

@@ -170,15 +170,14 @@ class Log:
 
     def select(self, events: Any) -> "Log":
         """The log of some events (a mask, indices or a slice), with their users' views alone."""
-        used = np.zeros(self.contexts.shape[0], bool)
-        used[self.context[events]] = True
-        if not used.any():
+        rows, context = np.unique(self.context[events], return_inverse=True)
+        if not len(rows):
             raise InputError("the selection holds no events")
 
         def pick(array: Any, rows: Any) -> Any:
             return None if array is None else array[rows]
 
-        views, rows = self.views, np.flatnonzero(used)
+        views = self.views
         if views is not None and self.user is not None:
             kept = np.isin(views.user, self.user[events])
             before = np.concatenate([[0], np.cumsum(kept)])
@@ -187,7 +186,7 @@ class Log:
         per_event = ("action", "reward", "propensity", "user", "weight", "position")
         return replace(
             self,
-            context=(np.cumsum(used, dtype=np.int32) - 1)[self.context[events]],
+            context=context.astype(np.int32),
             views=views,
             **{name: pick(getattr(self, name), events) for name in per_event},
             **{n: pick(getattr(self, n), rows) for n in ("contexts", "allowed", "logging")},

@@ -1,0 +1,23 @@
+"""What differs between a CPU and an accelerator."""
+
+import os
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def cores() -> int:
+    """The cores that this process may use. PJRT_NPROC is XLA's own way to take fewer."""
+    if os.environ.get("PJRT_NPROC", "").isdigit():
+        return max(1, int(os.environ["PJRT_NPROC"]))
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def matmul(left: Any, right: Any) -> jax.Array:
+    """A full float32 product: GPUs would otherwise round the factors to 10 bits."""
+    return jnp.matmul(left, right, precision=jax.lax.Precision.HIGHEST)

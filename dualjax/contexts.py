@@ -1,0 +1,91 @@
+"""Whatever a caller gives a policy, as checked contexts in that policy's own columns."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from dualjax import io
+from dualjax.errors import DualjaxWarning, InputError
+from dualjax.features import recent_counts
+from dualjax.log import HostMatrix, Log, as_matrix, bad_rows
+from dualjax.schema import Schema
+
+
+def as_contexts(
+    source: Any, allowed: Any, schema: Schema, items: np.ndarray, decay: float
+) -> tuple[HostMatrix, HostMatrix | None]:
+    """[rows, features], and the allowed items as a sparse [rows or 1, items] mask or None."""
+    own = None
+    if isinstance(source, Log):
+        matrix = aligned_contexts(source, schema, decay)[source.context]
+        if source.allowed is not None:
+            own = source.allowed[source.context] @ _matching(_ids(source.items), _ids(items))
+    elif isinstance(source, str | os.PathLike | pd.DataFrame):
+        matrix, own, views = io.read_contexts(source, schema, items)
+        if views is not None and decay != 1:
+            matrix = views.counts(schema.width, decay)
+    else:
+        matrix = _rows(source, "contexts")
+    if matrix.shape[1] != schema.width:
+        raise InputError(
+            f"contexts have {matrix.shape[1]} columns; the policy reads {schema.width}"
+        )
+    if (bad := bad_rows(matrix)).any():
+        raise InputError(f"contexts, row {bad.argmax()}: a value is NaN or infinite")
+    if (allowed := own if allowed is None else allowed) is None:
+        return matrix, None
+    mask = sparse.csr_array(_rows(allowed, "allowed"), dtype=bool)
+    if mask.shape not in ((1, len(items)), (matrix.shape[0], len(items))):
+        raise InputError(f"allowed has shape {mask.shape}, not {(matrix.shape[0], len(items))}")
+    if (empty := mask.sum(axis=1) == 0).any():
+        raise InputError(f"row {empty.argmax()} allows none of the policy's items")
+    return matrix, mask
+
+
+def aligned_contexts(log: Log, schema: Schema, decay: float = 1.0) -> HostMatrix:
+    """[log's contexts, schema's columns], matched by name."""
+    matrix = recent_counts(log, decay)
+    have, want = log.schema.columns, schema.columns
+    if log.schema.kind != schema.kind:
+        raise InputError(f"the policy reads {schema.kind} contexts; the log has {log.schema.kind}")
+    if have == want:
+        return matrix
+    if schema.kind == "table":
+        have, want = ([(name.casefold(), level) for name, level in cs] for cs in (have, want))
+        present = {(name, level is None) for name, level in have}
+        for name, level in want:
+            if (name, level is None) not in present:
+                kind = "numeric" if level is None else "categorical"
+                raise InputError(f"the policy needs the {kind} feature {name!r}; the log has none")
+    known, names = set(want), {name for name, _ in want}
+    unseen = [c for c in have if c not in known and (schema.kind != "table" or c[0] in names)]
+    if unseen:
+        example = "=".join(part for part in unseen[0] if part is not None)
+        message = f"features that training never saw are ignored: {len(unseen)}, such as {example}"
+        warnings.warn(message, DualjaxWarning, stacklevel=2)
+    return matrix @ _matching(have, want)
+
+
+def _rows(values: Any, name: str) -> HostMatrix:
+    """A lone vector counts as one row."""
+    is_vector = getattr(values, "ndim", None) == 1 or (
+        isinstance(values, list | tuple) and len(values) > 0 and np.isscalar(values[0])
+    )
+    return as_matrix(np.reshape(values, (1, -1)) if is_vector else values, name)
+
+
+def _ids(items: np.ndarray) -> list[str]:
+    return items.astype(str).tolist()
+
+
+def _matching(have: Sequence[Any], want: Sequence[Any]) -> sparse.csr_array:
+    """[have, want] 1 where the names are equal."""
+    place = {name: column for column, name in enumerate(want)}
+    pairs = np.array([(row, place[n]) for row, n in enumerate(have) if n in place], np.int32)
+    ones = np.ones(len(pairs), np.float32)
+    return sparse.csr_array((ones, tuple(pairs.reshape(-1, 2).T)), shape=(len(have), len(want)))

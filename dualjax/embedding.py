@@ -1,0 +1,112 @@
+"""Low-dimensional pictures of users and items, learnt without looking at a reward."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dualjax.errors import InputError
+from dualjax.log import HostMatrix, Log
+from dualjax.losses import log_cb
+from dualjax.models import LowRank
+from dualjax.options import Options
+from dualjax.training import Problem, train
+
+FULL_SOFTMAX_UP_TO = 256  # items
+FULL_BATCH_SCORES = 3_000_000  # contexts x items: a few thousand numbers need no more data
+NEGATIVES = 256
+
+
+class Embedding(NamedTuple):
+    """Users have a total variance of 1, and viewed items a variance of 1 along every axis."""
+
+    encoder: np.ndarray  # [features, rank]: a user is `scaled context @ encoder`
+    items: np.ndarray | None = None  # [items, rank]: user . item ranks the next organic view
+    popularity: np.ndarray | None = None  # [items] the average user's appetite, standardised
+
+
+def learn_embedding(log: Log, rank: int, seed: int = 0) -> Embedding:
+    """From predicting each user's next views, or from principal axes if the log has no views.
+
+    `log.contexts` are already scaled.
+    """
+    if log.n_features == 0:
+        raise InputError("the log has no features to embed")
+    axes, pairs = principal_axes(log.contexts, rank, seed), _next_views(log)
+    if pairs is None:
+        return Embedding(axes)
+    views = np.bincount(pairs.action, minlength=log.n_items)
+    level = np.log(views + 0.5, dtype=np.float32)
+    start = LowRank(axes, np.zeros((axes.shape[1], log.n_items), np.float32), level - level.mean())
+    if log.n_items <= FULL_SOFTMAX_UP_TO:
+        n_folds = -(-pairs.contexts.shape[0] * log.n_items // FULL_BATCH_SCORES)
+        pairs = pairs.select(pairs.folds(n_folds, seed) == 0)
+        options = Options(solver="lbfgs", max_iterations=100)
+    else:
+        options = Options(
+            seed=seed, negatives=NEGATIVES, epochs=8, batch_size=4096, holdout=0.03,
+            learning_rate=0.02,
+        )  # fmt: skip
+    model = train([Problem(pairs, start)], log_cb, [{"prior": 1.0}], options)[0][0].params
+    return _balanced(model, _sample(log.contexts), views)
+
+
+def pretrained(start: LowRank, log: Log, seed: int) -> LowRank:
+    """A low-rank model whose encoder starts as the embedding of the log's users."""
+    learnt = learn_embedding(log, start.encoder.shape[1], seed).encoder
+    return start._replace(encoder=np.hstack([learnt, start.encoder[:, learnt.shape[1] :]]))
+
+
+def principal_axes(x: HostMatrix, rank: int, seed: int = 0) -> np.ndarray:
+    """[features, rank] the directions in which the rows vary most, by subspace iteration."""
+    x = _sample(x)
+    mean = np.asarray(x.mean(axis=0), np.float32)
+    basis = np.random.default_rng(seed).normal(size=(x.shape[1], min(2 * rank, x.shape[1])))
+    for _ in range(5):
+        axes = np.linalg.qr(basis)[0].astype(np.float32)
+        projected = x @ axes - mean @ axes
+        basis = x.T @ projected
+    leading = np.linalg.eigh(projected.T @ projected)[1][:, ::-1][:, :rank]
+    return _unit_variance(axes @ leading, x)
+
+
+def _next_views(log: Log) -> Log | None:
+    """The log in which each context 'clicks' the items that its user viewed next."""
+    if (views := log.views) is None or not len(views.item):
+        return None
+    seen = np.flatnonzero(views.stop > views.start)
+    stops, first = np.unique(views.stop[seen], return_index=True)
+    latest = np.searchsorted(stops, np.arange(len(views.item)), "right") - 1
+    usable = np.flatnonzero(latest >= 0)
+    usable = usable[views.user[stops[latest[usable]] - 1] == views.user[usable]]
+    if not len(usable):
+        return None
+    ones = np.ones(len(usable))
+    return Log.from_arrays(
+        log.contexts, views.item[usable], ones, ones,
+        context=seen[first[latest[usable]]], user=views.user[usable], items=log.n_items,
+    )  # fmt: skip
+
+
+def _balanced(model: LowRank, x: HostMatrix, views: np.ndarray) -> Embedding:
+    """Moves all scale to the users' side, so that an axis which predicts little is small."""
+    trust = views / (views + 30.0)  # the factors of a rarely viewed item are mostly noise
+    trust /= trust.sum()
+    items = model.weights.T - trust @ model.weights.T
+    variance, axes = np.linalg.eigh((items.T * trust) @ items)
+    spread = np.sqrt(np.maximum(variance, 1e-6 * variance.max() + 1e-30))
+    appetite = model.bias + np.asarray(x.mean(axis=0)) @ model.encoder @ model.weights
+    appetite = appetite - trust @ appetite
+    return Embedding(
+        _unit_variance(model.encoder @ axes * spread, x),
+        items @ axes / spread,
+        appetite / (np.sqrt(trust @ appetite**2) or 1),
+    )
+
+
+def _unit_variance(encoder: np.ndarray, x: HostMatrix) -> np.ndarray:
+    spread = np.sqrt((x @ encoder.astype(float)).var(axis=0).sum())
+    return (encoder / (spread if spread > 1e-12 else 1)).astype(np.float32)
+
+
+def _sample(x: HostMatrix) -> HostMatrix:
+    return x[:: max(1, x.shape[0] // 100_000)]

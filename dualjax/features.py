@@ -1,0 +1,84 @@
+"""From raw contexts to a model's input: the same code in training, simulation and serving."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+import numpy as np
+from scipy import sparse
+
+from dualjax.errors import InputError
+from dualjax.log import HostMatrix, Log, bad_rows
+
+SCALES = ("raw", "share", "sqrt", "log", "standard")
+COUNT_SCALES = ("share", "sqrt", "log")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Features:
+    """`(scale(x) - shift) * factor @ embedding`, on NumPy, SciPy or JAX matrices.
+
+    `decay` acts before all this, when views are counted.
+    """
+
+    scale: str = field(default="raw", metadata={"static": True})
+    decay: float = field(default=1.0, metadata={"static": True})
+    shift: Any = None  # [features]
+    factor: Any = None  # [features]
+    embedding: Any = None  # [features, k]
+
+    def __call__(self, x: Any) -> Any:
+        if self.scale in ("share", "sqrt"):
+            total = x.sum(axis=1)
+            x = x * (1 / (total + (total == 0)))[:, None]
+        if self.scale == "sqrt":
+            x = x.sqrt() if sparse.issparse(x) else x.__array_namespace__().sqrt(x)
+        if self.scale == "log":
+            x = x.log1p() if sparse.issparse(x) else x.__array_namespace__().log1p(x)
+        if self.shift is not None:
+            x = (x.toarray() if sparse.issparse(x) else x) - self.shift
+        if self.factor is not None:
+            x = x * self.factor[None]
+        if sparse.issparse(x):
+            x = x.tocsr()
+        return x if self.embedding is None else x @ self.embedding
+
+    def check(self, contexts: HostMatrix) -> None:
+        if self.scale in COUNT_SCALES and bad_rows(contexts, lambda x: x >= 0).any():
+            raise InputError(f"scale={self.scale!r} is for counts, and a feature is negative")
+
+    def encode(self, log: Log) -> Log:
+        """The log with the model's inputs as its contexts."""
+        return replace(log, contexts=self(recent_counts(log, self.decay)))
+
+
+def learn_features(log: Log, scale: str, decay: float = 1.0) -> Features:
+    if decay != 1 and log.views is None:
+        raise InputError("decay needs the order of each user's views, and this log has none")
+    features = Features(scale, float(decay))
+    features.check(log.contexts)
+    if scale != "standard":
+        return features
+    x, n_numeric = recent_counts(log, decay), len(log.schema.numeric)
+    if sparse.issparse(x):
+        # Centring would fill in the zeros, and a rare column's deviation says little of its size.
+        squares = np.bincount(x.indices, x.data.astype(float) ** 2, x.shape[1])
+        mean, spread = (
+            None,
+            np.sqrt(squares / np.maximum(np.bincount(x.indices, None, x.shape[1]), 1)),
+        )
+    else:
+        sample = x[:: max(1, len(x) // 200_000)].astype(float)
+        mean, spread = sample.mean(0).astype(np.float32), sample.std(0)
+        spread[spread <= 1e-6 * np.abs(mean)] = 0
+    spread[n_numeric:] = 1  # categories stay a unit apart, however rare
+    factor = 1 / np.where(spread > 1e-30, spread, np.inf)  # a constant column tells nothing
+    return replace(features, shift=mean, factor=factor.astype(np.float32))
+
+
+def recent_counts(log: Log, decay: float) -> HostMatrix:
+    """The log's contexts, with older views weighted down if `decay` asks for it."""
+    if decay == 1 or log.views is None:
+        return log.contexts
+    return log.views.counts(log.n_features, decay)

@@ -1,0 +1,49 @@
+"""The policies of a grid search."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dualjax.display import Table
+from dualjax.policy import Policy
+
+
+class Grid(Table, Sequence[Policy]):
+    """A sequence of policies: log by log, with the last axis changing fastest.
+
+    Attributes:
+        axes: the values along each axis; the first is `log` if a list of logs was given.
+    """
+
+    def __init__(self, axes: dict[str, list[Any]], policies: Sequence[Policy]) -> None:
+        self.axes, self._policies = axes, tuple(policies)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(map(len, self.axes.values()))
+
+    @property
+    def loss(self) -> np.ndarray:
+        """The final training losses, in the grid's shape."""
+        return np.array([policy.loss for policy in self], float).reshape(self.shape)
+
+    @property
+    def status(self) -> np.ndarray:
+        return np.array([policy.status for policy in self]).reshape(self.shape)
+
+    def __len__(self) -> int:
+        return len(self._policies)
+
+    def __getitem__(self, index: Any) -> Any:
+        """By position in the sequence, or by a position on each axis: `grid[2, 0]`."""
+        if isinstance(index, tuple):
+            index = np.arange(len(self)).reshape(self.shape)[index]
+        return self._policies[index]
+
+    def _rows(self) -> list[dict[str, Any]]:
+        return [
+            {name: values[j] for (name, values), j in zip(self.axes.items(), place, strict=True)}
+            | {"loss": policy.loss, "iterations": policy.iterations, "status": policy.status}
+            for place, policy in zip(np.ndindex(self.shape), self, strict=True)
+        ]

@@ -1,0 +1,17 @@
+"""Learning, from a log and a fit's options, what the model's inputs will be."""
+
+from dataclasses import replace
+
+from dualjax.embedding import learn_embedding
+from dualjax.features import Features, learn_features
+from dualjax.log import Log
+from dualjax.options import Options
+
+
+def learn_inputs(log: Log, options: Options) -> Features:
+    assert options.scale is not None
+    features = learn_features(log, options.scale, options.decay)
+    if not options.embedding:
+        return features
+    embedding = learn_embedding(features.encode(log), options.embedding, options.seed)
+    return replace(features, embedding=embedding.encoder)

@@ -1,0 +1,62 @@
+"""Two learners in closed form. Neither needs propensities."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from scipy import linalg, sparse
+
+from dualjax.batch import MAX_LINEAR_WEIGHTS
+from dualjax.errors import InputError
+from dualjax.features import Features
+from dualjax.inputs import learn_inputs
+from dualjax.log import Log
+from dualjax.merge import merge_events
+from dualjax.models import LowerBound, LowRank
+from dualjax.options import Options
+from dualjax.policy import Policy, Scorer
+
+SMOOTHING_CLICKS = 10
+
+
+def best_item(log: Log, options: Options, hparams: Mapping[str, float]) -> Policy:
+    """Shows everyone the item of best mean reward, smoothed by ten clicks' worth of the average."""
+    extra = SMOOTHING_CLICKS / np.average(log.reward != 0, weights=log.weight)
+    total = np.bincount(log.action, log.count * log.reward, log.n_items) + extra * log.mean_reward
+    rate = total / (np.bincount(log.action, log.count, log.n_items) + extra)
+    nothing = np.zeros((log.n_features, 0), np.float32), np.zeros((0, log.n_items), np.float32)
+    params = LowRank(*nothing, rate.astype(np.float32))
+    return Policy(Scorer(Features(), params), log.items, log.schema)
+
+
+def pessimistic_ridge(log: Log, options: Options, hparams: Mapping[str, float]) -> Policy:
+    """Per item, x.t - pessimism * sqrt(x' A^-1 x), where A = X'X + ridge I and t = A^-1 X'r.
+
+    x is the counts scaled to sum 1, and a constant (Jeunen and Goethals 2021). The default
+    `pessimism` is the rewards' standard deviation, which deducts one standard error.
+    """
+    deviation = np.sqrt(np.average((log.reward - log.mean_reward) ** 2, weights=log.weight))
+    settings = {"ridge": 100.0, "pessimism": float(deviation), **hparams}
+    width = (options.embedding or log.n_features) + 1
+    if log.n_items * width**2 > MAX_LINEAR_WEIGHTS:
+        raise InputError(
+            f"pessimistic_ridge would keep {log.n_items * width**2:,} numbers, and the limit is "
+            f"{MAX_LINEAR_WEIGHTS:,}; give it an embedding, or use auto"
+        )
+    if log.schema.kind == "views":
+        options = replace(options, scale=options.scale or "share")
+    features = learn_inputs(log, options.resolved(log))
+    merged = merge_events(features.encode(log))[0]
+    order = np.argsort(merged.action, kind="stable")
+    cuts = np.cumsum(np.bincount(merged.action, minlength=log.n_items))[:-1]
+    coefficients, roots = [], []
+    for rows in np.split(order, cuts):
+        x = merged.contexts[merged.context[rows]]
+        x = np.column_stack([x.toarray() if sparse.issparse(x) else x, np.ones(len(rows))])
+        weighted = x.T * merged.count[rows]
+        factor = linalg.cholesky(weighted @ x + settings["ridge"] * np.eye(width))
+        coefficients.append(linalg.cho_solve((factor, False), weighted @ merged.reward[rows]))
+        roots.append(settings["pessimism"] * linalg.solve_triangular(factor, np.eye(width)))
+    theta = np.stack(coefficients, axis=1, dtype=np.float32)
+    params = LowerBound(theta[:-1], theta[-1], np.stack(roots, axis=1, dtype=np.float32))
+    return Policy(Scorer(features, params), log.items, log.schema, hparams=settings)

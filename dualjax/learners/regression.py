@@ -1,0 +1,159 @@
+"""A Bayesian regression of reward on context for each item, with a prior that the log sets.
+
+Item a has coefficients theta[a] ~ N(ties[a] @ shared, diag(variance)), the first its intercept.
+The variances, one for each group of coefficients, maximise the evidence under a Laplace
+approximation (MacKay 1992). Rewards from 0 to 1 get a logistic link; any others are Gaussian.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from dualjax.log import Log
+from dualjax.models import Linear
+
+TYPICAL_EFFECT = 0.3  # the spread of scores that a group is assumed to cause, until shown otherwise
+BELIEF = 2.0  # how many well-measured coefficients that assumption is worth
+MAX_PASSES = 30
+BLOCK = 65_536
+
+
+class Prior(NamedTuple):
+    group: np.ndarray  # [features] which variance each feature's coefficients share, from 1
+    ties: np.ndarray  # [items, 1 + features, traits] directions in which an item's traits move it
+
+
+class Posterior(NamedTuple):
+    model: Linear  # the mode
+    spread: np.ndarray  # [groups] of scores between items, from the intercepts and each group
+    ties: np.ndarray  # [traits] the weight of each
+    evidence: float  # the log marginal likelihood
+    converged: bool
+
+
+def is_logistic(log: Log) -> bool:
+    return bool(log.reward.min() >= 0 and log.reward.max() <= 1)
+
+
+def regress(log: Log, prior: Prior, logistic: bool, effect: float | None = None) -> Posterior:
+    """`log.contexts` are dense and centred. `effect` fixes every group's spread."""
+    n_items, width = log.n_items, log.n_features + 1
+    mean = log.mean_reward
+    if logistic:
+        unit, total = 1.0, log.count.sum()
+        level = special.logit((mean * total + 0.5) / (total + 1))
+        target = log.reward
+    else:
+        unit = np.sqrt(np.average((log.reward - mean) ** 2, weights=log.weight)) or 1.0
+        level, target = mean / unit, log.reward / unit
+    rows = _by_item(log, target)
+    sample = log.contexts[log.context[:: max(1, len(log) // 100_000)]]
+    power = np.append(1, np.mean(sample.astype(float) ** 2, axis=0))
+    group = np.unique(np.append(0, prior.group), return_inverse=True)[1]
+    group_power = np.maximum(np.bincount(group, power), 1e-12)
+    typical = (effect or TYPICAL_EFFECT) ** 2 / group_power
+    ties = np.concatenate([np.broadcast_to(np.eye(width), (n_items, width, width)), prior.ties], 2)
+
+    theta, variance, converged = np.zeros((n_items, width)), typical, False
+    for _ in range(MAX_PASSES):
+        hessian, gradient, likelihood = _expand(log.contexts, rows, theta, level, logistic)
+        pull = gradient + np.einsum("aij,aj->ai", hessian, theta)
+        for _ in range(1 if effect else 3):
+            fit = _combine(hessian, pull, variance[group], ties)
+            if not effect:
+                size = np.bincount(group, fit.squares) + BELIEF * typical
+                variance = size / (np.bincount(group, fit.freedom) + BELIEF)
+        move = fit.theta - theta
+        change = np.sqrt(move**2 @ power)  # about how far each item's scores move
+        theta = theta + move / np.maximum(change if logistic else 0 * change, 1)[:, None]
+        if converged := change.max() < 0.01:
+            break
+    weights, bias = unit * theta[:, 1:].T, unit * (theta[:, 0] + level)
+    return Posterior(
+        Linear(weights.astype(np.float32), bias.astype(np.float32)),
+        unit * np.sqrt(variance * group_power),
+        fit.shared[width:],
+        likelihood - fit.complexity,
+        bool(converged),
+    )
+
+
+class _Rows(NamedTuple):
+    item: int
+    context: np.ndarray
+    count: np.ndarray
+    reward: np.ndarray  # summed over the events of this context and item
+    squares: float
+
+
+def _by_item(log: Log, target: np.ndarray) -> list[_Rows]:
+    n_contexts = log.contexts.shape[0]
+    keys, row = np.unique(
+        log.action.astype(np.int64) * n_contexts + log.context, return_inverse=True
+    )
+    count, reward, squares = (np.bincount(row, log.count * target**j) for j in range(3))
+    item, context = np.divmod(keys, n_contexts)
+    starts = np.union1d(np.flatnonzero(np.diff(item)) + 1, np.arange(0, len(keys), BLOCK))
+    return [
+        _Rows(item[a], context[a:b], count[a:b], reward[a:b], squares[a:b].sum())
+        for a, b in zip(starts, [*starts[1:], len(keys)], strict=True)
+    ]
+
+
+def _expand(
+    contexts: np.ndarray, rows: list[_Rows], theta: np.ndarray, level: float, logistic: bool
+) -> tuple[np.ndarray, np.ndarray, float]:
+    """The log-likelihood at `theta`, with each item's gradient and negative Hessian."""
+    hessian, gradient = np.zeros((*theta.shape, theta.shape[1])), np.zeros(theta.shape)
+    value, events = 0.0, 0.0
+    for item, context, count, reward, squares in rows:
+        x = np.ones((len(context), theta.shape[1]))
+        x[:, 1:] = contexts[context]
+        score = x @ theta[item] + level
+        if logistic:
+            mean = special.expit(score)
+            curvature = count * mean * (1 - mean)
+            value += reward @ score - count @ np.logaddexp(0, score)
+        else:
+            mean, curvature = score, count
+            value += squares - 2 * reward @ score + count @ score**2
+        events += count.sum()
+        gradient[item] += (reward - count * mean) @ x
+        x *= np.sqrt(curvature)[:, None]
+        hessian[item] += x.T @ x
+    if logistic:
+        return hessian, gradient, value
+    noise = (value + BELIEF) / (events + BELIEF)
+    return hessian / noise, gradient / noise, -events * (np.log(noise) + 1) / 2
+
+
+class _Fit(NamedTuple):
+    theta: np.ndarray  # [items, width]
+    shared: np.ndarray  # [width + traits]
+    squares: np.ndarray  # [width] summed over items, of the distance from the prior mean
+    freedom: np.ndarray  # [width] how many of those coefficients the data determine
+    complexity: float  # what the evidence deducts from the likelihood
+
+
+def _combine(hessian: np.ndarray, pull: np.ndarray, variance: np.ndarray, ties: np.ndarray) -> _Fit:
+    """The posterior, for a likelihood exp(pull . theta - theta' hessian theta / 2)."""
+    width = len(variance)
+    precision = hessian + np.diag(1 / variance)
+    covariance = np.linalg.inv(precision)
+    gain = covariance @ hessian
+    own = np.einsum("aij,aj->ai", covariance, pull)
+    moved = gain @ ties
+    # The common intercept is left nearly free; the common slopes are as large as an item's own.
+    shared_variance = np.full(ties.shape[2], TYPICAL_EFFECT**2)
+    shared_variance[:width] = np.append(4, variance[1:])
+    scaled = (ties / variance[:, None]).reshape(-1, ties.shape[2])
+    shared_precision = np.diag(1 / shared_variance) + scaled.T @ moved.reshape(scaled.shape)
+    shared = np.linalg.solve(shared_precision, scaled.T @ own.ravel())
+    offset = own - moved @ shared
+    squares = (offset**2).sum(0)
+    volume = np.linalg.slogdet(precision)[1].sum() + len(pull) * np.log(variance).sum()
+    volume += np.linalg.slogdet(shared_precision)[1] + np.log(shared_variance).sum()
+    distance = squares @ (1 / variance) + shared**2 @ (1 / shared_variance)
+    freedom = np.einsum("aii->i", gain)
+    return _Fit(offset + ties @ shared, shared, squares, freedom, (volume + distance) / 2)

@@ -1,0 +1,146 @@
+"""What a loss term sees: the model's view of a batch, computed on demand and only once."""
+
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from dualjax.batch import Batch
+from dualjax.errors import InputError
+from dualjax.matrix import Matrix, pair_scores, take
+from dualjax.models import Linear
+
+EXCLUDED = -1e30  # the logit of an item that is not allowed; -inf would turn 0 * x into NaN
+
+
+class Scores:
+    """One forward pass, shared by all terms of a loss. Arrays have an entry per row.
+
+    Rows carry counts and padding, so reduce them with `mean`, `sum` and `variance` only.
+    """
+
+    def __init__(self, params: Any, batch: Batch) -> None:
+        self.params, self.batch = params, batch
+        self.action, self.reward = batch.action, batch.reward
+        self.total = batch.total
+
+    def sum(self, values: Any) -> jax.Array:
+        return jnp.sum(self.batch.count * values)
+
+    def mean(self, values: Any) -> jax.Array:
+        return self.sum(values) / jnp.where(self.total > 0, self.total, 1)
+
+    def variance(self, values: Any) -> jax.Array:
+        """The sample variance; 0 for a single event."""
+        size = self.sum(1.0)
+        centre = self.sum(values) / jnp.where(size > 0, size, 1)
+        return self.sum((values - centre) ** 2) / jnp.where(size > 1, size - 1, 1)
+
+    def expected(self, table: jax.Array) -> jax.Array:
+        """Each row's average of a [contexts, items] table under the policy."""
+        return take((jnp.exp(self.log_probabilities) * table).sum(1), self.batch.context)
+
+    def logged(self, table: jax.Array) -> jax.Array:
+        """Each row's own entry of a [contexts, items] table."""
+        return take(table, (self.batch.context, self.action))
+
+    @cached_property
+    def clicked(self) -> "Scores":
+        """The same, for the rows with a reward other than 0."""
+        return self if self.batch.clicked is None else Scores(self.params, self.batch.clicked)
+
+    @property
+    def propensity(self) -> jax.Array:
+        if self.batch.propensity is None:
+            raise InputError(
+                "this method needs propensities, and the log has none; use auto, likelihood, "
+                "pessimistic_ridge or blob, or set estimate_propensity"
+            )
+        return self.batch.propensity
+
+    @cached_property
+    def logit(self) -> jax.Array:
+        """The score of the logged action, by the cheapest route."""
+        batch, hidden, head = self.batch, self._hidden, self._head
+        bias = self._bias_of(self.action)
+        if batch.pairs is not None and isinstance(self.params, Linear):
+            return pair_scores(batch.pairs, head.ravel(), len(self.action), head.size) + bias
+        n_logits = len(batch.contexts.block) * head.shape[1]
+        if isinstance(hidden, Matrix) or n_logits <= len(self.action) * len(head):
+            return self.logged(self._products) + bias
+        return (take(hidden, batch.context) * take(head.T, self.action)).sum(1) + bias
+
+    @cached_property
+    def log_probability(self) -> jax.Array:
+        """ln pi, of the logged action."""
+        if self.batch.sampled is not None:
+            return self._sampled_log_probability()
+        shifted, normaliser = self._softmax
+        return self.logged(shifted) - take(normaliser, self.batch.context)
+
+    @cached_property
+    def probability(self) -> jax.Array:
+        return jnp.exp(self.log_probability)
+
+    @cached_property
+    def weight(self) -> jax.Array:
+        """The importance weight, pi / p."""
+        return self.probability / self.propensity
+
+    @cached_property
+    def log_probabilities(self) -> jax.Array:
+        """[contexts, items]"""
+        shifted, normaliser = self._softmax
+        return shifted - normaliser[:, None]
+
+    @cached_property
+    def logging(self) -> jax.Array:
+        """[contexts, items] the logging policy's whole distribution."""
+        if self.batch.logging is None:
+            raise InputError("this loss needs whole logging distributions (RecoGym's ps-a)")
+        return self.batch.logging.dense(self._head.shape[1])
+
+    @cached_property
+    def predicted(self) -> jax.Array:
+        """[contexts, items] the rewards that a cross-fitted model expects."""
+        if self.batch.predicted is None:
+            raise InputError("this loss needs predicted rewards: use pack(log, reward_model=True)")
+        left, right, logistic = self.batch.predicted
+        product = jnp.matmul(left, right)
+        return jnp.where(logistic, jax.nn.sigmoid(product), product)
+
+    @cached_property
+    def _head(self) -> jax.Array:
+        return jnp.asarray(self.params.head)
+
+    @cached_property
+    def _hidden(self) -> Any:
+        hidden = self.params.embed(self.batch.contexts)
+        return hidden.block if isinstance(hidden, Matrix) and hidden.columns is None else hidden
+
+    @cached_property
+    def _products(self) -> jax.Array:
+        return self._hidden @ self._head
+
+    @cached_property
+    def _softmax(self) -> tuple[jax.Array, jax.Array]:
+        logits = self._products
+        if jnp.ndim(self.params.bias):  # one bias for all items cancels, with exactly no gradient
+            logits = logits + self.params.bias
+        if self.batch.allowed is not None:
+            logits = jnp.where(self.batch.allowed.dense(logits.shape[1]) > 0, logits, EXCLUDED)
+        shifted = logits - jax.lax.stop_gradient(logits.max(1, keepdims=True))
+        return shifted, jnp.log(jnp.exp(shifted).sum(1))
+
+    def _bias_of(self, items: jax.Array) -> jax.Array:
+        return take(self.params.bias, items) if jnp.ndim(self.params.bias) else self.params.bias
+
+    def _sampled_log_probability(self) -> jax.Array:
+        """The other items' share of the normaliser is estimated from a weighted sample of them."""
+        items, log_weight = self.batch.sampled
+        rivals = self._hidden @ take(self._head.T, items).T + self._bias_of(items) + log_weight
+        rivals = jnp.where(
+            self.action[:, None] == items, EXCLUDED, take(rivals, self.batch.context)
+        )
+        return -jax.nn.softplus(jax.nn.logsumexp(rivals, axis=1) - self.logit)

@@ -1,0 +1,126 @@
+"""Sparse matrices as fixed-shape pytrees, laid out for the two products that training needs."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import sparse
+
+from dualjax.backend import matmul
+from dualjax.log import HostMatrix
+
+DENSE_UP_TO = 48  # columns
+HOT_COLUMNS = 32
+
+
+class Matrix(NamedTuple):
+    """The busiest columns as a dense block, and the rest as a list of entries.
+
+    Views follow a long tail: of 100 items, 32 hold nine tenths of the non-zero counts.
+    """
+
+    block: Any  # [rows, hot]
+    columns: Any  # [hot] where the block's columns belong; None if the block is everything
+    row: Any  # [entries]
+    column: Any  # [entries]
+    value: Any  # [entries]
+
+    @classmethod
+    def of(cls, matrix: HostMatrix) -> "Matrix":
+        if not sparse.issparse(matrix):
+            return cls(np.asarray(matrix, np.float32), None, None, None, None)
+        matrix = matrix.astype(np.float32, copy=False)
+        if matrix.shape[1] <= DENSE_UP_TO:
+            return cls.of(matrix.toarray())
+        load = np.bincount(matrix.indices, minlength=matrix.shape[1])
+        hot = np.sort(np.argsort(-load, kind="stable")[:HOT_COLUMNS]).astype(np.int32)
+        entries = matrix.tocoo()
+        cold = ~np.isin(entries.col, hot)
+        row, column = (index[cold].astype(np.int32) for index in (entries.row, entries.col))
+        return cls(matrix[:, hot].toarray(), hot, row, column, entries.data[cold])
+
+    def __matmul__(self, weights: Any) -> jax.Array:
+        if self.columns is None:
+            return matmul(self.block, weights)
+        tail = take(weights, self.column) * self.value[:, None]
+        return _add(matmul(self.block, take(weights, self.columns)), self.row, tail)
+
+    def dense(self, n_columns: int) -> jax.Array:
+        if self.columns is None:
+            return jnp.asarray(self.block)
+        whole = jnp.zeros((len(self.block), n_columns), self.block.dtype)
+        return whole.at[:, self.columns].set(self.block).at[self.row, self.column].add(self.value)
+
+
+class Tiles(NamedTuple):
+    """A sparse matrix with its rows cut into tiles of equal width.
+
+    XLA's CPU backend fuses a sum of a few gathers into one loop, but not a reduction over an
+    axis, so the places in a tile are separate arrays.
+    """
+
+    row: Any  # [tiles]
+    column: tuple[Any, ...]  # width x [tiles]
+    value: tuple[Any, ...]  # width x [tiles]
+
+    @classmethod
+    def of(cls, matrix: sparse.csr_array, width: int) -> "Tiles":
+        n_entries = np.diff(matrix.indptr)
+        n_tiles = -(-n_entries // width)
+        slack = (n_tiles * width - n_entries).astype(np.int32)
+        place = np.repeat(np.cumsum(slack, dtype=np.int32) - slack, n_entries)
+        place += np.arange(matrix.nnz, dtype=np.int32)
+
+        def spread(values: np.ndarray, dtype: type) -> tuple[np.ndarray, ...]:
+            tiles: np.ndarray = np.zeros(n_tiles.sum() * width, dtype)
+            tiles[place] = values
+            return tuple(tiles.reshape(-1, width).T)
+
+        row = np.repeat(np.arange(len(n_tiles), dtype=np.int32), n_tiles)
+        return cls(row, spread(matrix.indices, np.int32), spread(matrix.data, np.float32))
+
+    def times(self, vector: jax.Array, n_rows: int) -> jax.Array:
+        tiles = sum(take(vector, c) * v for c, v in zip(self.column, self.value, strict=True))
+        return _add(jnp.zeros(n_rows, jnp.result_type(tiles)), self.row, tiles)
+
+
+class Pairs(NamedTuple):
+    """The Kronecker product of each row's context and action, and its transpose.
+
+    It gives a linear model's score of the logged action without scoring the other items. The
+    transpose turns the gradient's scatter into a gather, which is three times as fast.
+    """
+
+    forward: Tiles  # [rows, features x items]
+    backward: Tiles
+
+    @classmethod
+    def of(cls, contexts: sparse.csr_array, action: np.ndarray, n_items: int) -> "Pairs":
+        """From each row's context and action."""
+        cell = contexts.indices * n_items + np.repeat(action, np.diff(contexts.indptr))
+        shape = len(action), contexts.shape[1] * n_items
+        product = sparse.csr_array((contexts.data, cell, contexts.indptr), shape=shape)
+        return cls(Tiles.of(product, 4), Tiles.of(product.T.tocsr(), 8))
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(2, 3))
+def pair_scores(pairs: Pairs, weights: jax.Array, n_rows: int, n_weights: int) -> jax.Array:
+    """[rows], from the flattened weights."""
+    return pairs.forward.times(weights, n_rows)
+
+
+pair_scores.defvjp(
+    lambda pairs, weights, n_rows, _: (pairs.forward.times(weights, n_rows), pairs),
+    lambda _, n_weights, pairs, cotangent: (None, pairs.backward.times(cotangent, n_weights)),
+)
+
+
+def take(array: Any, index: Any) -> jax.Array:
+    """`array[index]` for indices that the host has checked; bounds checks would double the cost."""
+    return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def _add(array: jax.Array, index: Any, values: Any) -> jax.Array:
+    return array.at[index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)

@@ -1,0 +1,84 @@
+"""The settings of a fit that change shapes or programs. Plain numbers in a loss are hparams."""
+
+import math
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from dualjax.errors import InputError, check_choice, check_count, check_fraction
+from dualjax.features import SCALES
+from dualjax.log import Log
+
+MODELS = ("linear", "low_rank", "mlp")
+SOLVERS = ("lbfgs", "minibatch")
+
+
+@dataclass(frozen=True, eq=False)
+class Options:
+    """Described in docs/methods.md. None leaves the choice to the log's kind and size."""
+
+    seed: int = 0
+    scale: str | None = None
+    decay: float = 1.0
+    embedding: int = 0
+    estimate_propensity: bool = False
+
+    model: Any = None  # a name, or parameters to start from
+    intercept: bool | None = None
+    rank: int = 16
+    pretrain: bool = False
+    item_features: Any = None
+
+    solver: str | None = None
+    max_iterations: int = 200
+    epochs: int = 50
+    batch_size: int | None = None
+    learning_rate: float = 0.01
+    holdout: float = 0.1
+    negatives: int = 0
+    checkpoint: Any = None
+    progress: bool = False
+
+    def __post_init__(self) -> None:
+        for name, choices in (("scale", SCALES), ("solver", SOLVERS), ("model", MODELS)):
+            value = getattr(self, name)
+            if value is not None and not hasattr(value, "embed"):
+                check_choice(name, value, choices)
+        check_count("seed", self.seed, 0, 2**63 - 1)
+        check_count("embedding", self.embedding, 0, 1024)
+        check_count("rank", self.rank, 1, 4096)
+        check_count("negatives", self.negatives, 0, 2**16)
+        check_count("max_iterations", self.max_iterations)
+        check_count("epochs", self.epochs)
+        if self.batch_size is not None:
+            check_count("batch_size", self.batch_size)
+        check_fraction("decay", self.decay)
+        check_fraction("holdout", self.holdout)
+        if self.holdout > 0.5:
+            raise InputError(f"holdout must be at most 0.5, not {self.holdout}")
+        if not 0 < self.learning_rate < math.inf:
+            raise InputError(f"learning_rate must be above 0, not {self.learning_rate}")
+        if (self.pretrain or self.item_features is not None) and self.model != "low_rank":
+            raise InputError("pretrain and item_features need model='low_rank'")
+
+    def resolved(self, log: Log) -> "Options":
+        """View counts get the papers' model; other features need scaling and an intercept."""
+        is_views = log.schema.kind == "views"
+        return replace(
+            self,
+            scale=self.scale or ("raw" if is_views else "standard"),
+            intercept=not is_views if self.intercept is None else self.intercept,
+            model="linear" if self.model is None else self.model,
+        )
+
+    def changed(self) -> dict[str, Any]:
+        """The plain settings that are not at their defaults and that shape the policy."""
+        return {
+            field.name: value.item() if hasattr(value, "item") else value
+            for field in fields(self)
+            if field.name not in ("checkpoint", "progress", "item_features")
+            and not isinstance(value := getattr(self, field.name), tuple)
+            and value != field.default
+        }
+
+
+OPTION_NAMES = tuple(field.name for field in fields(Options))

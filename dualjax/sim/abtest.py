@@ -1,0 +1,110 @@
+"""Simulated A/B tests."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dualjax import parallel
+from dualjax.backend import on_cpu
+from dualjax.display import Table
+from dualjax.errors import InputError, check_count
+from dualjax.sim import draws, users
+from dualjax.sim.policies import Actor, as_actor
+from dualjax.sim.users import Lanes
+from dualjax.sim.world import Hidden, World
+
+
+class ABResult(NamedTuple):
+    """One arm of an A/B test. Intervals are at 95%, and treat users as the independent units."""
+
+    ctr: float  # the mean true click probability of what was shown: far less noisy than clicks
+    low: float
+    high: float
+    sampled_ctr: float  # clicks / events
+    sampled_low: float
+    sampled_high: float
+    clicks: int
+    events: int
+
+
+class ABTest(Table, dict[Any, ABResult]):
+    """The result of each arm, by the arm's name."""
+
+    def _rows(self) -> list[dict[str, Any]]:
+        return [{"policy": name, **result._asdict()} for name, result in self.items()]
+
+
+def ab_test(world: World, policies: Any, n_users: int = 10_000, *, seed: int = 0) -> ABTest:
+    """Shows each policy to the same `n_users` new users, none of whom is in any log.
+
+    `policies` is a dict or a list of what `simulate` takes. In a list, a named policy keeps its
+    name and the others are numbered.
+
+    >>> test = ab_test(World(n_items=10), ["uniform", "skyline"], 1000)
+    >>> test["uniform"].high < test["skyline"].low
+    True
+    """
+    check_count("n_users", n_users, 2, users.MAX_USERS)
+    arms = name_arms(policies)
+    actors = [as_actor(policy, world.n_items) for policy in arms.values()]
+    n_lanes = users.lane_count(world.n_items)
+    moments = parallel.map_members(
+        _run,
+        (draws.stream(seed, "test"), world.hidden, n_users),
+        actors,
+        static=(n_lanes, world.drift_in_bandit),
+        chunk=1 if on_cpu() else min(16, parallel.fitting(24 * n_lanes * world.n_items)),
+    )
+    results = []
+    for first, second, valid in moments:
+        users.check_valid(valid.all())
+        results.append(summarise(first.sum(0, dtype=float), second.sum(0, dtype=float), n_users))
+    return ABTest(zip(arms, results, strict=True))
+
+
+def name_arms(policies: Any) -> Mapping[Any, Any]:
+    if isinstance(policies, Mapping):
+        return policies
+    if isinstance(policies, str | Actor) or not hasattr(policies, "__iter__"):
+        policies = [policies]
+    return {p if isinstance(p, str) else number: p for number, p in enumerate(policies)}
+
+
+def summarise(first: np.ndarray, second: np.ndarray, n_users: int) -> ABResult:
+    """From sums over users of v = (expected clicks, clicks, events), and of v v'."""
+    if (events := first[2]) == 0:
+        raise InputError("no simulated user saw a recommendation; test on more users")
+
+    def interval(j: int) -> tuple[float, float, float]:
+        rate = first[j] / events
+        residual = second[j, j] - 2 * rate * second[j, 2] + rate**2 * second[2, 2]
+        half = 1.96 * np.sqrt(max(residual, 0) * n_users / (n_users - 1)) / events
+        return float(rate), float(max(rate - half, 0)), float(rate + half)
+
+    return ABResult(*interval(0), *interval(1), int(first[1]), int(events))
+
+
+def _run(
+    n_lanes: int, drift_in_bandit: bool, shared: tuple[jax.Array, Hidden, int], actor: Actor
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Per lane, the sums that `summarise` takes, and whether the policy behaved."""
+    key, world, n_users = shared
+    step = partial(users.step, key, world, actor, drift_in_bandit=drift_in_bandit)
+
+    def advance(state: tuple[Lanes, jax.Array, Any]) -> tuple[Lanes, jax.Array, Any]:
+        lanes, visit, (first, second, valid) = state
+        lanes, events = step(lanes)
+        live = events.user < n_users
+        visit += jnp.stack([events.expected_clicks, events.clicked, events.length], 1)
+        done = jnp.where((events.left & live)[:, None], visit, 0)
+        sums = first + done, second + done[:, None] * done[..., None], valid & events.valid
+        return lanes, jnp.where(events.left[:, None], 0, visit), sums
+
+    zeros = jnp.zeros((n_lanes, 3))
+    sums = zeros, jnp.zeros((n_lanes, 3, 3)), jnp.ones(n_lanes, bool)
+    initial = users.start(world, n_lanes), zeros, sums
+    return jax.lax.while_loop(lambda state: state[0].user.min() < n_users, advance, initial)[2]

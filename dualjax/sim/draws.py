@@ -1,0 +1,59 @@
+"""Random draws for many users at once, addressed by (seed, user, step)."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dualjax.backend import matmul
+from dualjax.errors import check_count
+
+
+def stream(seed: int, purpose: str) -> np.ndarray:
+    """The key of a population. Logs and A/B tests never share users, even at one seed."""
+    check_count("seed", seed, 0, 2**63 - 1)
+    return np.random.SeedSequence([seed, *purpose.encode()]).generate_state(2)
+
+
+def uniform(key: jax.Array, user: jax.Array, step: jax.Array, slots: np.ndarray) -> jax.Array:
+    """[lanes, slots] numbers strictly between 0 and 1.
+
+    A counter hash, because `jax.random` with a key per lane takes a third of a CPU simulation.
+    """
+    person = _mix(_mix(user.astype(jnp.uint32)) ^ key[0])
+    moment = _mix(person + _mix(step.astype(jnp.uint32) ^ key[1]))
+    bits = _mix(_mix(moment[:, None] + slots.astype(np.uint32) * 0x9E3779B9) ^ person[:, None])
+    return ((bits >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
+
+
+def categorical(weights: jax.Array, uniform: jax.Array) -> jax.Array:
+    """[lanes, draws] items by weight, from [lanes, draws, 2] uniform numbers.
+
+    Drawing a group of about sqrt(n) items and then one of them avoids a scan over all n.
+    """
+    n_lanes, n_items = weights.shape
+    size = math.isqrt(n_items - 1) + 1
+    groups = jnp.pad(weights, ((0, 0), (0, -n_items % size))).reshape(n_lanes, -1, size)
+    group = _invert(matmul(groups, np.ones(size, np.float32))[:, None], uniform[..., 0])
+    members = groups.at[jnp.arange(n_lanes)[:, None], group].get(mode="clip")
+    return group * size + _invert(members, uniform[..., 1])
+
+
+def cumsum(values: jax.Array) -> jax.Array:
+    """Along a short last axis, where a matrix product is several times faster than a scan."""
+    size = values.shape[-1]
+    return matmul(values, np.triu(np.ones((size, size), np.float32)))
+
+
+def _invert(weights: jax.Array, uniform: jax.Array) -> jax.Array:
+    total = cumsum(weights)
+    index = (total <= uniform[..., None] * total[..., -1:]).sum(-1, dtype=jnp.int32)
+    return jnp.minimum(index, weights.shape[-1] - 1)
+
+
+def _mix(bits: jax.Array) -> jax.Array:
+    """MurmurHash3's finaliser: a bijection in which every bit affects every bit."""
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)

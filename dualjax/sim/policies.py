@@ -1,0 +1,120 @@
+"""The logging policies, the skyline, and how any policy is made to act in the simulator."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+
+from dualjax.backend import matmul
+from dualjax.errors import InputError, check_choice, check_fraction
+from dualjax.policy import Policy, Scorer
+from dualjax.sim.world import Hidden
+
+EPSILON = 0.01
+
+
+class Actor(NamedTuple):
+    """A policy as a pytree, so that policies of one shape share one compiled simulator."""
+
+    choose: Partial  # (counts, taste, world) -> [lanes] items or [lanes, items] probabilities
+    decay: float = 1.0  # what a view does to the weight of earlier views in `counts`
+
+
+def uniform(counts: jax.Array) -> jax.Array:
+    return jnp.full(counts.shape, 1 / counts.shape[1])
+
+
+def popularity(counts: jax.Array) -> jax.Array:
+    return counts / counts.sum(axis=1, keepdims=True)
+
+
+def epsilon(counts: jax.Array) -> jax.Array:
+    """Popularity, but uniform with probability 0.01: what the KDD paper describes."""
+    return (1 - EPSILON) * popularity(counts) + EPSILON * uniform(counts)
+
+
+def released_epsilon(counts: jax.Array) -> jax.Array:
+    """Nearly uniform over the viewed items: what the KDD paper's code does."""
+    return popularity((1 - EPSILON) * (counts > 0) + EPSILON)
+
+
+LOGGERS = {
+    "popularity": popularity,
+    "epsilon": epsilon,
+    "released_epsilon": released_epsilon,
+    "uniform": uniform,
+}
+
+
+def epsilon_greedy(policy: Policy, epsilon: float) -> Actor:
+    """A learnt policy that shows a random item with probability `epsilon`, to log with."""
+    check_fraction("epsilon", epsilon)
+    greedy = as_actor(policy, policy.n_items)
+    return greedy._replace(choose=Partial(_explore, greedy.choose, float(epsilon)))
+
+
+def as_actor(policy: Any, n_items: int) -> Actor:
+    """From a name, a learnt policy (which acts by argmax), or counts -> probabilities."""
+    if isinstance(policy, Actor):
+        return policy
+    if isinstance(policy, Policy):
+        return _learnt(policy, n_items)
+    if callable(policy):
+        return Actor(Partial(_from_counts, _traceable(policy, n_items)))
+    check_choice("policy", policy, [*LOGGERS, "skyline"])
+    if policy == "skyline":
+        return Actor(Partial(_skyline))
+    return Actor(Partial(_from_counts, Partial(LOGGERS[policy])))
+
+
+def _learnt(policy: Policy, n_items: int) -> Actor:
+    if not np.array_equal(policy.items, np.arange(n_items)) or policy.schema.width != n_items:
+        raise InputError(
+            f"this world needs a policy over the view counts of items 0 to {n_items - 1}; "
+            f"this one has {policy.n_items} items and {policy.schema.width} features"
+        )
+    return Actor(Partial(_greedy, policy.scorer), policy.scorer.features.decay)
+
+
+def _traceable(function: Callable[[Any], Any], n_items: int) -> Partial:
+    """The function itself if JAX can trace it, else a call back into Python."""
+
+    def in_python(counts: jax.Array) -> jax.Array:
+        return jax.pure_callback(
+            lambda counts: np.asarray(function(np.array(counts)), np.float32),
+            jax.ShapeDtypeStruct(counts.shape, jnp.float32),
+            counts,
+            vmap_method="sequential",
+        )
+
+    def in_jax(counts: jax.Array) -> jax.Array:
+        return jnp.asarray(function(counts), jnp.float32)
+
+    example = np.ones((n_items + 1 if n_items < 3 else 2, n_items), np.float32)
+    if (shape := np.shape(function(example.copy()))) != example.shape:
+        raise InputError(f"the policy gave shape {shape} for counts of shape {example.shape}")
+    try:
+        jax.eval_shape(in_jax, example)
+    except (TypeError, AttributeError, IndexError, ValueError):
+        return Partial(in_python)
+    return Partial(in_jax)
+
+
+def _from_counts(function: Partial, counts: jax.Array, *_: Any) -> jax.Array:
+    return function(counts)
+
+
+def _greedy(scorer: Scorer, counts: jax.Array, *_: Any) -> jax.Array:
+    return jnp.argmax(scorer(counts), axis=1)
+
+
+def _explore(greedy: Partial, epsilon: float, counts: jax.Array, *hidden: Any) -> jax.Array:
+    best = jax.nn.one_hot(greedy(counts, *hidden), counts.shape[1])
+    return (1 - epsilon) * best + epsilon * uniform(counts)
+
+
+def _skyline(_: jax.Array, taste: jax.Array, world: Hidden) -> jax.Array:
+    return jnp.argmax(matmul(taste, world.bandit.T) + world.bandit_bias, axis=1)

@@ -1,0 +1,132 @@
+"""Users in motion: one step of many users at once.
+
+Each lane holds one user, and takes the next when that one leaves, so no user is cut short. A
+step is an organic view and, if the user then turns to recommendations, up to `RUN` of them: the
+context and the taste stay the same throughout. A user's random numbers depend on the seed, the
+user's number and the step alone, so every policy meets the same people.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from dualjax.backend import matmul, on_cpu
+from dualjax.errors import InputError
+from dualjax.sim import draws
+from dualjax.sim.policies import Actor
+from dualjax.sim.world import Hidden, click_probability
+
+RUN = 16
+MAX_USERS = 100_000_000
+
+
+class Lanes(NamedTuple):
+    user: jax.Array  # [lanes]; numbers past the last user only keep the lane busy
+    step: jax.Array  # [lanes] steps that this user has taken
+    taste: jax.Array  # [lanes, latent]
+    counts: jax.Array  # [lanes, items]
+    in_run: jax.Array  # [lanes] whether the next event is a recommendation
+    drifts: jax.Array  # [lanes] whether the taste moves before the next event
+
+
+class Events(NamedTuple):
+    """What one step did in each lane."""
+
+    user: jax.Array  # [lanes]
+    view: jax.Array  # [lanes] the item, or -1
+    length: jax.Array  # [lanes] recommendations shown
+    clicked: jax.Array  # [lanes] whether the last of them was clicked
+    action: jax.Array  # [lanes, run or 1]
+    propensity: jax.Array  # [lanes, run or 1]
+    expected_clicks: jax.Array  # [lanes]
+    left: jax.Array  # [lanes]
+    valid: jax.Array  # [lanes] whether the policy gave a distribution
+
+
+def lane_count(n_items: int) -> int:
+    """Few enough for a CPU's cache, or enough to keep an accelerator busy."""
+    return max(16, min(256, 2**20 // n_items) if on_cpu() else min(4096, 2**25 // n_items))
+
+
+def check_valid(valid: Any) -> None:
+    if not valid:
+        raise InputError("the policy gave probabilities that are negative, NaN or not of sum 1")
+
+
+def start(world: Hidden, n_lanes: int) -> Lanes:
+    n_items, latent = world.organic.shape
+    return Lanes(
+        user=jnp.arange(n_lanes, dtype=jnp.int32),
+        step=jnp.zeros(n_lanes, jnp.int32),
+        taste=jnp.zeros((n_lanes, latent), jnp.float32),
+        counts=jnp.zeros((n_lanes, n_items), jnp.float32),
+        in_run=jnp.zeros(n_lanes, bool),
+        drifts=jnp.zeros(n_lanes, bool),
+    )
+
+
+def step(
+    key: jax.Array, world: Hidden, actor: Actor, lanes: Lanes, drift_in_bandit: bool
+) -> tuple[Lanes, Events]:
+    latent, run = lanes.taste.shape[1], 1 if drift_in_bandit else RUN
+    uniform = partial(draws.uniform, key, lanes.user, lanes.step)
+    u_state, u_length, u_click, u_exit = uniform(np.arange(4)).T
+    u_view, u_action = uniform(4 + np.arange(2)), uniform(6 + np.arange(2 * run))
+    noise = jax.scipy.special.erfinv(2 * uniform(6 + 2 * run + np.arange(latent)) - 1) * 2**0.5
+
+    is_new = lanes.step == 0
+    spread = jnp.where(is_new, world.taste_spread, world.drift * lanes.drifts)
+    taste = lanes.taste * ~is_new[:, None] + spread[:, None] * noise
+
+    views = ~lanes.in_run
+    logits = matmul(taste, world.organic.T) + world.organic_bias
+    appeal = jnp.exp(logits - logits.max(axis=1, keepdims=True))
+    view = draws.categorical(appeal, u_view[:, None])[:, 0]
+    kept = jnp.where(is_new, 0.0, jnp.where(views, actor.decay, 1.0))
+    viewed = (jnp.arange(logits.shape[1]) == view[:, None]) & views[:, None]
+    counts = lanes.counts * kept[:, None] + viewed
+    turns = views & (u_state < world.organic_to_bandit)
+    leaves = views & (u_state >= 1 - world.leave_organic) & ~turns
+    shows = lanes.in_run if drift_in_bandit else lanes.in_run | turns
+
+    choice = actor.choose(counts, taste, world)
+    action, propensity, valid = _act(choice, u_action)
+    chance = click_probability(
+        (jnp.asarray(world.bandit)[action] * taste[:, None]).sum(-1)
+        + jnp.asarray(world.bandit_bias)[action]
+    )
+    # A run ends at the first click or the first change of state, each drawn by inverse CDF.
+    p_exit = world.bandit_to_organic + world.leave_bandit
+    until_exit = jnp.floor(jnp.log(u_length) / jnp.log1p(-p_exit)) + 1
+    chance = jnp.broadcast_to(chance, (len(taste), run))
+    until_click = (draws.cumsum(jnp.log1p(-chance)) > jnp.log(u_click)[:, None]).sum(1) + 1
+    length = shows * jnp.minimum(jnp.minimum(until_exit, until_click), run).astype(jnp.int32)
+    clicked, exits = until_click == length, until_exit == length
+    drew_organic = exits & (u_exit * p_exit < world.bandit_to_organic)
+    left = leaves | (exits & ~drew_organic & ~clicked)  # a click brings even a leaver back
+
+    following = Lanes(
+        user=jnp.where(left, lanes.user.max() + jnp.cumsum(left, dtype=jnp.int32), lanes.user),
+        step=jnp.where(left, 0, lanes.step + 1),
+        taste=taste,
+        counts=counts,
+        in_run=jnp.where(shows, ~clicked & ~exits, turns),
+        drifts=drift_in_bandit | drew_organic | (views & ~turns),
+    )
+    expected = (chance * (jnp.arange(run) < length[:, None])).sum(1)
+    view = jnp.where(views, view, -1)
+    return following, Events(
+        lanes.user, view, length, clicked, action, propensity, expected, left, valid
+    )
+
+
+def _act(choice: jax.Array, uniform: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """A run's actions and propensities, from one item or one distribution per lane."""
+    if choice.ndim == 1:
+        return choice[:, None], jnp.ones((len(choice), 1)), jnp.ones(len(choice), bool)
+    action = draws.categorical(choice, uniform.reshape(len(choice), -1, 2))
+    valid = (jnp.abs(choice.sum(1) - 1) < 1e-2) & (choice.min(1) >= 0)
+    return action, jnp.take_along_axis(choice, action, axis=1, mode="clip"), valid
