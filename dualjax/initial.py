@@ -15,7 +15,7 @@ from dualjax.options import Options
 
 def check_size(n_features: int, n_items: int, options: Options) -> None:
     n_weights = (options.embedding or n_features) * n_items
-    if options.model == "linear" and n_weights > MAX_LINEAR_WEIGHTS:
+    if options.model in (None, "linear") and n_weights > MAX_LINEAR_WEIGHTS:
         raise InputError(
             f"a linear model of {n_items:,} items needs {n_weights:,} weights, and the limit is "
             f"{MAX_LINEAR_WEIGHTS:,}; use the model low_rank or mlp, or the method auto"

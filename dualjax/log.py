@@ -147,7 +147,7 @@ class Log:
 
     @property
     def n_users(self) -> int:
-        return len(self) if self.user is None else np.count_nonzero(np.bincount(self.user))
+        return len(self) if self.user is None else int(np.count_nonzero(np.bincount(self.user)))
 
     @property
     def count(self) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""A loss as the solvers call it: with the penalties that any fit may ask for, and no stray hparam."""
+"""A loss as the solvers call it: with the penalties that any fit offers, and no stray hparam."""
 
 import math
 import numbers
@@ -56,7 +56,7 @@ def check_hparam(name: str, value: Any) -> float:
     """NaN passes: in a grid it fails its own member and no other."""
     if not isinstance(value, numbers.Real) and getattr(value, "shape", None) != ():
         raise InputError(f"{name} must be a number, not {value!r}")
-    low, high = RANGES.get(name, (-math.inf, math.inf))
+    low, high = RANGES.get(name.removeprefix("--"), (-math.inf, math.inf))
     if value < low or value > high:
         bound = f"from {low:g} to {high:g}" if high < math.inf else f"at least {low:g}"
         raise InputError(f"{name} must be {bound}, not {value}")

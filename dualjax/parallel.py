@@ -57,7 +57,7 @@ def map_members(
         return [jax.tree.map(lambda x, j=j: x[j], result) for j in range(len(numbers))]
 
     tasks = _chunks(members, chunk, len(devices))
-    results = {}
+    results: dict[int, Any] = {}
     pool = ThreadPoolExecutor(len(places))
     try:
         for (numbers, _), values in zip(tasks, pool.map(run, tasks), strict=True):

@@ -11,7 +11,7 @@ from dualjax.policy import Policy
 
 
 def blob(log: Log, options: Options, hparams: Mapping[str, float]) -> Policy:
-    """Items that are viewed alike share a prior. `prior` fixes its width instead of the evidence."""
+    """Items that are viewed alike share a prior. `prior` fixes the width of that prior."""
     features, encoded = scaled(log, options.decay)
     embedding = learn_embedding(encoded, min(options.rank, widest(log)), options.seed)
     design = embedded_design(features, encoded, embedding)

@@ -82,7 +82,7 @@ def regress(log: Log, prior: Prior, logistic: bool, effect: float | None = None)
 class _Rows(NamedTuple):
     item: int
     context: np.ndarray
-    count: np.ndarray
+    events: np.ndarray
     reward: np.ndarray  # summed over the events of this context and item
     squares: float
 

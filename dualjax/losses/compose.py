@@ -18,7 +18,7 @@ LossFunction: TypeAlias = Callable[[Any, Batch, HParams], Any]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Loss:
-    """A pure `loss(params, batch, hparams)`. Make one with `term`, `+`, `*`, `mix` or `weighted`."""
+    """A pure `loss(params, batch, hparams)`. Made by `term`, `+`, `*`, `mix` or `weighted`."""
 
     body: Body
     name: str

@@ -5,6 +5,7 @@ logged action, pi its softmax probability, p its propensity, w = pi / p.
 """
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -158,7 +159,7 @@ def l2(scores: Scores, hparams: HParams) -> jax.Array:
 
 @term
 def gaussian_prior(scores: Scores, hparams: HParams) -> jax.Array:
-    """`l2` / (N prior^2): with `likelihood`, a prior of standard deviation `prior` on each weight."""
+    """`l2` / (N prior^2): with `likelihood`, a prior of deviation `prior` on each weight."""
     return l2.of(scores, hparams) / (scores.batch.n_events * hparams["prior"] ** 2)
 
 
@@ -173,7 +174,7 @@ def _softplus(z: jax.Array) -> jax.Array:
 
 
 @_softplus.defjvp
-def _softplus_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, ...]:
+def _softplus_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[Any, Any]:
     (z,), (tangent,) = primals, tangents
     small = jnp.exp(-jnp.abs(z))
     return _softplus(z), tangent * jnp.where(z > 0, 1, small) / (1 + small)

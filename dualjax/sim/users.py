@@ -35,15 +35,15 @@ class Lanes(NamedTuple):
 class Events(NamedTuple):
     """What one step did in each lane."""
 
-    user: jax.Array  # [lanes]
-    view: jax.Array  # [lanes] the item, or -1
-    length: jax.Array  # [lanes] recommendations shown
-    clicked: jax.Array  # [lanes] whether the last of them was clicked
-    action: jax.Array  # [lanes, run or 1]
-    propensity: jax.Array  # [lanes, run or 1]
-    expected_clicks: jax.Array  # [lanes]
-    left: jax.Array  # [lanes]
-    valid: jax.Array  # [lanes] whether the policy gave a distribution
+    user: Any  # [lanes]
+    view: Any  # [lanes] the item, or -1
+    length: Any  # [lanes] recommendations shown
+    clicked: Any  # [lanes] whether the last of them was clicked
+    action: Any  # [lanes, run or 1]
+    propensity: Any  # [lanes, run or 1]
+    expected_clicks: Any  # [lanes]
+    left: Any  # [lanes]
+    valid: Any  # [lanes] whether the policy gave a distribution
 
 
 def lane_count(n_items: int) -> int:

@@ -88,7 +88,7 @@ def minimise(loss: Callable[[Any], jax.Array], start: Any, max_iterations: Any =
         )
         rejected = loop.point, old, _narrow(search, decreased, slope, gain)
         kept = jax.tree.map(lambda a, b: jnp.where(accept, a, b), (point, new, _Search()), rejected)
-        return _Loop(*kept, flat_steps, loop.evaluations + 1, status)
+        return _Loop._make([*kept, flat_steps, loop.evaluations + 1, status])
 
     # With no gradient yet, the first pass moves nowhere and so evaluates the starting point.
     blank = _solver(lambda x: (jnp.full((), jnp.nan, x.dtype), jnp.zeros_like(x)), 1.0)

@@ -1,0 +1,58 @@
+"""The paper's eight methods as settings of one loss, so that one compiled program fits them all.
+
+Compiling takes longer than most fits. It also shows which runs are the same: `dual_bandit` at
+alpha 0, `poem` at svp 0 and `banditnet` at baseline 0 all have the setting of `cb`.
+"""
+
+from typing import NamedTuple
+
+import jax
+
+from dualjax import losses
+from dualjax.backend import on_cpu
+from dualjax.losses import Loss, Scores
+from dualjax.losses.compose import HParams
+from experiments.plan import Run
+
+VALUE = losses.mix(losses.likelihood, losses.ips_likelihood, "ips")
+POLICY = losses.mix(losses.cb, losses.log_cb, "log") + losses.weighted(
+    losses.variance_penalty, "svp"
+)
+
+
+class Setting(NamedTuple):
+    alpha: float = 0
+    ips: float = 0
+    log: float = 0
+    svp: float = 0
+
+
+def setting(run: Run) -> Setting | None:
+    """None for a run outside the family."""
+    value, log = run.value or 0, float(run.method.startswith("log_"))
+    match run.method.removeprefix("log_"):
+        case "likelihood" | "ips_likelihood":
+            return Setting(alpha=1, ips=float(run.method == "ips_likelihood"))
+        case "cb" | "poem":
+            return Setting(log=log, svp=value)
+        case "dual_bandit":
+            return Setting(alpha=value, log=log * (value != 1))
+        case "banditnet" | "pil_iml" if value == 0:
+            return Setting(log=float(run.method == "pil_iml"))
+    return None
+
+
+@losses.term(rewards=(0, 1))
+def family(scores: Scores, hparams: HParams) -> jax.Array:
+    alpha = hparams["alpha"]
+    return _part(1 - alpha, POLICY, scores, hparams) + _part(alpha, VALUE, scores, hparams)
+
+
+def _part(weight: jax.Array, loss: Loss, scores: Scores, hparams: HParams) -> jax.Array:
+    """A CPU skips a half that has no weight. Under an accelerator's vmap that would save nothing."""
+
+    def compute() -> jax.Array:
+        # A forward pass of its own: the halves read different rows, so they would share nothing.
+        return weight * loss(scores.params, scores.batch, hparams)
+
+    return jax.lax.cond(weight != 0, compute, lambda: 0 * weight) if on_cpu() else compute()

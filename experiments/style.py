@@ -1,0 +1,92 @@
+"""One look for every figure. Colour, line and marker each tell methods apart on their own."""
+
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+
+from dualjax.atomic import atomic_write
+
+# Okabe and Ito's palette, which the common kinds of colour blindness leave distinct.
+ORANGE, SKY, GREEN, BLUE = "#E69F00", "#56B4E9", "#009E73", "#0072B2"
+VERMILION, PURPLE, GREY, BLACK = "#D55E00", "#CC79A7", "#777777", "#000000"
+COLOURS = (BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY, GREY)
+MARKERS = "osD^vP*Xhp<>"
+
+LOOKS = {
+    "logging": ("Logging policy", GREY, ":", ""),
+    "skyline": ("Skyline", BLACK, "-.", ""),
+    "likelihood": ("Likelihood", GREEN, "-", "^"),
+    "ips_likelihood": ("IPS likelihood", GREEN, "--", "v"),
+    "cb": ("CB", ORANGE, "-", "s"),
+    "log_cb": ("Log-CB", ORANGE, "--", "D"),
+    "poem": ("POEM", PURPLE, "-", "P"),
+    "log_poem": ("Log-POEM", PURPLE, "--", "X"),
+    "dual_bandit": ("Dual Bandit", BLUE, "-", "o"),
+    "log_dual_bandit": ("Log-Dual Bandit", BLUE, "--", "p"),
+    "banditnet": ("BanditNet", SKY, "-", "<"),
+    "pil_iml": ("PIL-IML", SKY, "--", ">"),
+    "snips": ("SNIPS", VERMILION, "-", "h"),
+    "norm_poem": ("Norm-POEM", VERMILION, "--", "d"),
+    "auto": ("auto", BLACK, "-", "*"),
+}
+
+
+def look(method: str, number: int = 0) -> dict[str, Any]:
+    other = (
+        method,
+        COLOURS[number % len(COLOURS)],
+        (0, (4, 1, 1, 1)),
+        MARKERS[number % len(MARKERS)],
+    )
+    label, colour, line, marker = LOOKS.get(method, other)
+    style = {
+        "label": label.replace("$", r"\$"),
+        "color": colour,
+        "linestyle": line,
+        "marker": marker,
+    }
+    return style | {"markersize": 7 if marker == "*" else 4, "linewidth": 1.3}
+
+
+def panels(n_rows: int, n_columns: int, **sharing: Any) -> tuple[Figure, np.ndarray]:
+    size = max(3.7 * n_columns, 7), 2.9 * n_rows + (1.6 if n_rows == 1 else 0.9)
+    figure = Figure(figsize=size, layout="constrained")
+    axes = figure.subplots(n_rows, n_columns, squeeze=False, **sharing)
+    for axis in axes.flat:
+        axis.spines[["top", "right"]].set_visible(False)
+        axis.grid(alpha=0.25, linewidth=0.5)
+    return figure, axes
+
+
+def band(axis: Any, x: Any, mean: Any, half: Any, style: dict[str, Any]) -> None:
+    """A line in per cent with its interval: a band, or a bar where there is one point."""
+    mean, half = 100 * np.asarray(mean, float), 100 * np.nan_to_num(np.asarray(half, float))
+    axis.plot(x, mean, **style)
+    if len(mean) == 1:
+        axis.errorbar(x, mean, half, color=style["color"], capsize=3)
+    axis.fill_between(x, mean - half, mean + half, color=style["color"], alpha=0.1, linewidth=0)
+
+
+def legend(figure: Figure) -> None:
+    entries = {}
+    for axis in figure.axes:
+        handles, labels = axis.get_legend_handles_labels()
+        entries |= dict(zip(labels, handles, strict=True))
+    if entries:
+        columns = int(figure.get_figwidth() / 1.8)
+        figure.legend(
+            entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False,
+            handlelength=3,
+        )  # fmt: skip
+
+
+def save(figure: Figure, stem: Path) -> Path:
+    """As a PDF with embedded fonts, for a paper, and as the PNG whose path is returned."""
+    with matplotlib.rc_context({"pdf.fonttype": 42}):
+        for kind, metadata in (("pdf", {"CreationDate": None}), ("png", None)):
+            with atomic_write(path := stem.with_suffix(f".{kind}")) as file:
+                figure.savefig(file, format=kind, dpi=130, metadata=metadata)
+    return path

@@ -1,0 +1,127 @@
+"""Where cells run: in a process per core, in threads that feed accelerators, or on Dask."""
+
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from concurrent import futures
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeAlias
+
+import jax
+
+from dualjax.backend import cores, on_cpu
+from dualjax.errors import InputError
+from experiments.cells import run_cell, use_compilation_cache
+from experiments.plan import Cell, Plan, Run, cost
+from experiments.settings import Protocol
+
+Runner: TypeAlias = Callable[[Protocol, Plan], Iterator[tuple[Cell, dict[Run, Any]]]]
+
+FEEDERS = 8  # threads that simulate, pack and compile while an accelerator computes
+CONNECT_SECONDS = 10
+
+
+@contextmanager
+def local(n_workers: int | None, cache_dir: str | None) -> Iterator[Runner]:
+    if not on_cpu() or jax.local_device_count() > 1:
+        use_compilation_cache(cache_dir)
+        threads = futures.ThreadPoolExecutor(n_workers or min(cores(), FEEDERS))
+        try:
+            yield partial(_run, threads.submit, futures.as_completed)
+        finally:
+            threads.shutdown(cancel_futures=True)
+        return
+    # A core to each process beats XLA's threads, and rounds alike whatever the number of cores.
+    n_workers = n_workers or cores()
+    share = str(max(1, cores() // n_workers))
+    others = set(multiprocessing.active_children())
+    with _environment(PJRT_NPROC=share, OPENBLAS_NUM_THREADS=share, OMP_NUM_THREADS=share):
+        context = multiprocessing.get_context("spawn")
+        pool = futures.ProcessPoolExecutor(n_workers, context, _start_worker, (cache_dir,))
+        try:
+            yield partial(_run, partial(_submit_deaf, pool), futures.as_completed)
+        except futures.BrokenExecutor:
+            raise OSError(
+                "a worker died, perhaps for lack of memory; try fewer --workers"
+            ) from None
+        finally:
+            for child in set(multiprocessing.active_children()) - others:
+                child.kill()
+            pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def dask(address: str, cache_dir: str | None) -> Iterator[Runner]:
+    """The scheduler gives a dead worker's cells to the others. Only this process writes results."""
+    try:
+        import distributed
+    except ImportError:
+        raise InputError("--scheduler needs Dask; run: pip install 'dask[distributed]'") from None
+    try:
+        client = distributed.Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"--scheduler={address}: cannot connect ({error})") from None
+
+    def submit(_: Any, *arguments: Any) -> Any:
+        # A partial, because Dask would take the tuples among plain arguments for tasks.
+        return client.submit(partial(_run_on_dask, cache_dir, *arguments), pure=False)
+
+    with client:
+        try:
+            yield partial(_run, submit, partial(distributed.as_completed, loop=client.loop))
+        except (distributed.KilledWorker, futures.CancelledError) as error:
+            raise OSError(f"the cluster lost a cell; run again to resume ({error})") from None
+        except ImportError as error:
+            raise InputError(f"a Dask worker lacks a package: {error}") from None
+
+
+def _run(
+    submit: Any, as_completed: Any, protocol: Protocol, plan: Plan
+) -> Iterator[tuple[Cell, dict[Run, Any]]]:
+    # Seed by seed, so that no two workers compile one program; the longest cells first.
+    order = sorted(plan, key=lambda cell: (cell.seed, -cost(cell, plan[cell])))
+    pending = {submit(run_cell, protocol, cell, plan[cell]): cell for cell in order}
+    for future in as_completed(list(pending)):
+        yield pending[future], future.result()
+
+
+def _submit_deaf(pool: futures.Executor, *arguments: Any) -> futures.Future[Any]:
+    """A process started here inherits the ignoring of Ctrl-C, which is the parent's to handle."""
+    if threading.current_thread() is not threading.main_thread():
+        return pool.submit(*arguments)
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        return pool.submit(*arguments)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+def _start_worker(cache_dir: str | None) -> None:
+    def follow_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()
+    use_compilation_cache(cache_dir)
+
+
+def _run_on_dask(cache_dir: str | None, *arguments: Any) -> dict[Run, Any]:
+    os.environ.setdefault("PJRT_NPROC", "1")  # as in a local worker; read when JAX first computes
+    use_compilation_cache(cache_dir)
+    return run_cell(*arguments)
+
+
+@contextmanager
+def _environment(**variables: str) -> Iterator[None]:
+    before = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            os.environ.pop(name)
+        os.environ.update({name: before[name] for name in variables if name in before})
