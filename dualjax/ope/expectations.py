@@ -1,0 +1,91 @@
+"""Sums over the target's items, for each event, without an events x items array."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy import sparse, special
+
+from dualjax.learners.reward_model import CrossFit
+from dualjax.log import HostMatrix, Log
+from dualjax.ope.targets import Target
+from dualjax.policy import BLOCK
+
+
+def predict(model: CrossFit, fold: np.ndarray, context: np.ndarray, item: np.ndarray) -> np.ndarray:
+    """The predicted reward of each (fold, context, item)."""
+    weights = np.stack([linear.weights.T for linear in model.models])
+    scores = np.stack([linear.bias for linear in model.models])[fold, item].astype(float)
+    size = max(1, BLOCK // max(weights.shape[2], 1))
+    for first in range(0, len(item), size):
+        part = slice(first, first + size)
+        slopes = weights[fold[part], item[part]]
+        scores[part] += np.einsum("ij,ij->i", model.inputs[context[part]], slopes)
+    return special.expit(scores) if model.logistic else scores
+
+
+def expected_reward(log: Log, target: Target, model: CrossFit) -> np.ndarray:
+    """[events] the model's value of the target. Items that the log lacks get the mean reward."""
+    mean = log.mean_reward
+
+    def block(events: np.ndarray) -> np.ndarray:
+        rows = target.rows(events)
+        return _worth(log, model, events, rows) + _outside(rows) * mean
+
+    return _by_blocks(log, target, model.fold, block)
+
+
+def remainders(log: Log, target: Target, model: CrossFit, clips: Sequence[float]) -> np.ndarray:
+    """[events, clips] what `cab` takes."""
+    logging, mean = log.logging, log.mean_reward
+    assert logging is not None
+
+    def block(events: np.ndarray) -> np.ndarray:
+        rows, logged = sparse.csr_array(target.rows(events)), logging[log.context[events]]
+        cut = [_worth(log, model, events, (rows - clip * logged).maximum(0)) for clip in clips]
+        return np.column_stack(cut) + _outside(rows)[:, None] * mean
+
+    return _by_blocks(log, target, model.fold, block)
+
+
+def unseen_mass(log: Log, target: Target) -> np.ndarray:
+    """[events] the target's probability of items that the logger could not show there.
+
+    Without whole logging distributions, those are the items not allowed or never shown at all.
+    """
+    shown = (np.bincount(log.action, log.count, log.n_items) > 0).astype(float)
+
+    def block(events: np.ndarray) -> np.ndarray:
+        rows, context = target.rows(events), log.context[events]
+        if log.logging is not None:
+            return 1 - (log.logging[context] > 0).multiply(rows).sum(axis=1)
+        return 1 - (rows if log.allowed is None else log.allowed[context].multiply(rows)) @ shown
+
+    mass = _by_blocks(log, target, np.zeros(len(log), np.int32), block)
+    return np.where(mass > 1e-9, mass, 0)
+
+
+def _outside(rows: HostMatrix) -> np.ndarray:
+    return np.maximum(1 - rows.sum(axis=1), 0)
+
+
+def _worth(log: Log, model: CrossFit, events: np.ndarray, rows: HostMatrix) -> np.ndarray:
+    """The sum of `rows` times predicted rewards, for events of one fold."""
+    context, fold = log.context[events], model.fold[events]
+    if not sparse.issparse(rows):
+        return np.einsum("ij,ij->i", rows, model.predict(fold[0], context))
+    pairs = rows.tocoo()
+    predicted = predict(model, fold[pairs.row], context[pairs.row], pairs.col)
+    return np.bincount(pairs.row, pairs.data * predicted, len(events))
+
+
+def _by_blocks(
+    log: Log, target: Target, fold: np.ndarray, block: Callable[[np.ndarray], Any]
+) -> np.ndarray:
+    """`block` on a few events of one fold at a time, once for all events that must agree."""
+    case = log.context if target.by_context else np.arange(len(log))
+    key = fold.astype(np.int64) * (int(case.max()) + 1) + case
+    _, events, inverse = np.unique(key, return_index=True, return_inverse=True)
+    size = max(1, BLOCK // log.n_items)
+    cuts = np.union1d(np.arange(size, len(events), size), np.flatnonzero(np.diff(fold[events])) + 1)
+    return np.concatenate([block(part) for part in np.split(events, cuts)])[inverse]

@@ -1,0 +1,127 @@
+"""Bootstrap intervals that resample users, and SLOPE.
+
+Every estimate is a function of three sums. So each user's events are summed once, many users are
+dealt at random into `GROUPS` groups, which are as independent as users are, and only those sums
+are resampled: the cost is one pass over the events, however many resamples there are.
+"""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse, special
+
+from dualjax.errors import InputError
+from dualjax.ope.estimators import Values
+
+GROUPS = 2000
+RESAMPLES = 2000
+PIECES = 1_000_000  # into which heavy rows may be cut, in all
+
+
+class Estimate(NamedTuple):
+    """A value and its interval. NaN where the log cannot give one."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Bootstrap(NamedTuple):
+    count: np.ndarray  # [events]
+    groups: Any  # [groups, events] sparse: what one more draw of a group adds to the counts
+    size: np.ndarray  # [groups] its row sums
+    extra: np.ndarray  # [resamples, groups] draws of each group, less 1
+
+    def estimate(self, values: Values, level: float = 0.95) -> Estimate:
+        """The bias-corrected and accelerated percentile interval (Efron 1987)."""
+        columns = [np.asarray(column, float) for column in (*values, 1.0)]
+        total = np.array([self.count @ c if c.ndim else c * self.count.sum() for c in columns])
+        sums = np.column_stack([self.groups @ c if c.ndim else c * self.size for c in columns])
+        value = float(_value(total))
+        if not math.isfinite(value):
+            return Estimate(math.nan, math.nan, math.nan)
+        if np.count_nonzero(self.size) < 2:
+            return Estimate(value, math.nan, math.nan)
+        resampled, without = _value(total + self.extra @ sums), _value(total - sums)
+        resampled, without = resampled[np.isfinite(resampled)], without[np.isfinite(without)]
+        if np.ptp(resampled) <= 1e-12 * abs(value):
+            return Estimate(value, value, value)
+        below = (np.mean(resampled < value) + np.mean(resampled <= value)) / 2
+        bias = special.ndtri(np.clip(below, 0.1, 0.9))
+        influence = (without.mean() - without) / np.ptp(resampled)
+        skew = np.sum(influence**3) / (6 * np.sum(influence**2) ** 1.5 + 1e-300)
+        z = bias + special.ndtri([(1 - level) / 2, (1 + level) / 2])
+        low, high = np.quantile(resampled, special.ndtr(bias + z / np.maximum(1 - skew * z, 0.01)))
+        return Estimate(value, min(float(low), value), max(float(high), value))
+
+
+def bootstrap(count: np.ndarray, user: np.ndarray | None, seed: int = 0) -> Bootstrap:
+    """`user` holds codes from 0. Without it, a row of count c is c independent events."""
+    random = np.random.default_rng(seed)
+    if user is None:
+        pieces = np.minimum(np.ceil(count), max(1, PIECES // len(count))).astype(np.int32)
+        events = np.repeat(count / np.maximum(pieces, 1), pieces)
+        share = np.minimum(events, np.sqrt(events))  # c events vary sqrt(c) times as much as one
+        n_units, unit = len(share), np.arange(len(share))
+    else:
+        present = np.bincount(user, count) > 0
+        pieces, share = np.ones(len(count), np.int32), count
+        n_units, unit = int(present.sum()), np.maximum(np.cumsum(present) - 1, 0)[user]
+    n_groups = min(n_units, GROUPS)
+    group = unit if n_units <= GROUPS else random.integers(GROUPS, size=n_units)[unit]
+    bounds = np.concatenate([[0], np.cumsum(pieces)])
+    groups = sparse.csc_array((share, group, bounds), shape=(n_groups, len(count)))
+    return Bootstrap(count, groups, np.bincount(group, share, n_groups), _extra(n_groups, seed))
+
+
+def estimate(
+    values: Values, *, user: Any = None, count: Any = None, level: float = 0.95, seed: int = 0
+) -> Estimate:
+    """An estimator's value, and its interval from resampling users, or else events."""
+    check_level(level)
+    shape = np.shape(values.numerator)
+    count = np.ones(shape) if count is None else np.asarray(count, float)
+    if count.shape != shape or (user is not None and np.shape(user) != shape):
+        raise InputError("user and count must have one entry for each event")
+    if not (np.isfinite(count).all() and count.any() and count.min() >= 0):
+        raise InputError("counts must be finite, not negative, and not all 0")
+    codes = None if user is None else np.unique(user, return_inverse=True)[1]
+    return bootstrap(count, codes, seed).estimate(values, level)
+
+
+def slope(candidates: Sequence[Estimate]) -> int:
+    """The index of the narrowest estimate that agrees with all wider ones (Su et al. 2020).
+
+    >>> slope([Estimate(5, 1, 9), Estimate(4, 3, 5), Estimate(-9, -9.1, -8.9)])
+    1
+    """
+    value = np.array([candidate.value for candidate in candidates])
+    half = np.array([(candidate.high - candidate.low) / 2 for candidate in candidates])
+    order = np.argsort(-half, kind="stable")
+    for place, i in enumerate(order[1:], 1):
+        wider = order[:place]
+        if not (np.abs(value[i] - value[wider]) <= half[i] + (6**0.5 - 1) * half[wider]).all():
+            return int(wider[-1])
+    return int(order[-1])
+
+
+def check_level(level: Any) -> None:
+    if not isinstance(level, float | np.floating) or not 0.5 <= level <= 0.999:
+        raise InputError(f"level must be a number from 0.5 to 0.999, not {level!r}")
+
+
+def _value(sums: np.ndarray) -> np.ndarray:
+    numerator, denominator, base, count = sums.T
+    # A resample that leaves out every weighted event has a denominator of rounding error.
+    denominator = np.where(np.abs(denominator) > 1e-12 * np.abs(denominator).max(), denominator, 0)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return numerator / denominator + base / count
+
+
+@lru_cache(maxsize=1)
+def _extra(n_groups: int, seed: int) -> np.ndarray:
+    draws = np.random.default_rng([seed, 1]).integers(n_groups, size=(RESAMPLES, n_groups))
+    return np.stack([np.bincount(row, minlength=n_groups) for row in draws]) - 1.0

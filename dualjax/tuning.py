@@ -1,0 +1,209 @@
+"""Choosing a method and its hyperparameters from the log alone."""
+
+import html
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dualjax.display import Table
+from dualjax.errors import InputError, check_choice, check_count, check_fraction
+from dualjax.fitting import fit, fit_grid
+from dualjax.io import read_log
+from dualjax.learners.design import plain_design
+from dualjax.learners.reward_model import cross_fit
+from dualjax.log import Log
+from dualjax.methods import METHODS, TUNED
+from dualjax.ope import Estimate, Evaluation, Feedback
+from dualjax.ope.evaluation import PLAIN, announced, assess, with_propensity
+from dualjax.ope.expectations import predict
+from dualjax.ope.intervals import bootstrap
+from dualjax.ope.result import plain
+from dualjax.ope.targets import as_target, choices
+from dualjax.policy import Policy
+
+DEFAULT_METHODS = ("auto", "best_item", "pessimistic_ridge", "log_dual_bandit", "poem")
+GRIDS = {
+    "alpha": [0.8, 0.9, 0.95, 0.99],
+    "svp": [0.0, 0.5, 2.0],
+    "iml": [0.01, 0.05, 0.2],
+}
+
+
+class Candidate(NamedTuple):
+    method: Any
+    settings: dict[str, Any]
+    name: str
+    estimate: Estimate  # cross-validated; NaN if a fit failed
+
+
+@dataclass(frozen=True, repr=False)
+class Tuning(Table):
+    """The outcome of `tune`. As a table, it is the candidates, best first.
+
+    Attributes:
+        policy: the chosen candidate, fitted to the whole log.
+        evaluation: of the chosen candidate, on held-out users that neither its fit nor the
+            choice saw. The candidates' own estimates flatter the winner; this does not.
+        notes: the default candidates that were skipped, and why.
+    """
+
+    policy: Policy
+    evaluation: Evaluation
+    candidates: tuple[Candidate, ...]
+    estimator: str
+    notes: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Strict JSON."""
+        rows = [
+            {"method": c.name, "settings": c.settings, **c.estimate._asdict()}
+            for c in self.candidates
+        ]
+        found = {"chosen": rows[0], "estimator": self.estimator, "candidates": rows}
+        return plain(found | {"notes": self.notes, "evaluation": self.evaluation.to_dict()})
+
+    def _rows(self) -> list[dict[str, Any]]:
+        return [
+            {"method": c.name, "settings": _spelt(c.settings), **c.estimate._asdict()}
+            | {"chosen": number == 0}
+            for number, c in enumerate(self.candidates)
+        ]
+
+    def _headings(self) -> tuple[str, str]:
+        best = self.candidates[0]
+        chosen = f"{best.name} {_spelt(best.settings)}".strip()
+        return (
+            f"Candidates, by cross-validated {self.estimator}:",
+            f"Chosen: {chosen}. On held-out users:",
+        )
+
+    def __repr__(self) -> str:
+        first, second = self._headings()
+        return "\n".join(
+            [first, super().__repr__(), *self.notes, "", second, repr(self.evaluation)]
+        )
+
+    def _repr_html_(self) -> str:
+        first, second, *notes = (f"<p>{html.escape(t)}</p>" for t in self._headings() + self.notes)
+        return "".join(
+            [first, super()._repr_html_(), *notes, second, self.evaluation._repr_html_()]
+        )
+
+
+def tune(
+    log: Any,
+    methods: Any = None,
+    *,
+    estimator: str = "dr",
+    n_folds: int = 3,
+    test_share: float = 0.3,
+    estimate_propensity: bool = False,
+    seed: int = 0,
+) -> Tuning:
+    """Picks the candidate of best cross-validated estimate, and judges it on other users.
+
+    Args:
+        log: A `Log`, or anything that `read_log` reads.
+        methods: A dict from each method (a name or a loss) to its settings, as `fit_grid` takes
+            them; or a list of methods, which get default grids.
+        estimator: What ranks the candidates: dr, sndr, dm, ips, snips, beta_ips,
+            implicit_exploration or log_smoothing.
+        test_share: The share of users kept apart for the final evaluation.
+        estimate_propensity: Use a model of the logging policy in place of logged propensities.
+    """
+    check_choice("estimator", estimator, PLAIN)
+    check_count("n_folds", n_folds, 2, 100)
+    check_count("seed", seed, 0, 2**63 - 1)
+    check_fraction("test_share", test_share)
+    grids, whole = _grids(DEFAULT_METHODS if methods is None else methods), read_log(log)
+    log = with_propensity(whole, estimate_propensity, seed)
+    if estimator == "log_smoothing" and log.reward.min() < 0:
+        raise InputError("log_smoothing takes no negative rewards; use dr or snips")
+    held = log.folds(log.n_users, seed) < round(test_share * log.n_users)
+    if not (log.count[held].any() and log.count[~held].any()):
+        raise InputError(f"test_share {test_share} leaves one side of {log.n_users:,} users empty")
+    known, unseen = log.select(~held), log.select(held)
+    candidates, notes = _cross_validate(known, grids, estimator, n_folds, seed, methods is None)
+    method, settings = candidates[0].method, {"seed": seed} | candidates[0].settings
+    target = as_target(unseen, fit(known, method, **settings))
+    evaluation = announced(assess(unseen, target, None, 0.95, seed), estimate_propensity)
+    policy = replace(fit(log, method, **settings), trained_on=whole.fingerprint)
+    return Tuning(policy, evaluation, tuple(candidates), estimator, tuple(notes))
+
+
+def default_grid(method: Any) -> dict[str, Any]:
+    name = TUNED.get(method, "") if isinstance(method, str) else ""
+    return {name: GRIDS[name]} if name in GRIDS else {}
+
+
+def _grids(methods: Any) -> list[tuple[Any, dict[str, Any]]]:
+    if isinstance(methods, str) or callable(methods):
+        methods = [methods]
+    if isinstance(methods, Mapping):
+        grids = [(method, dict(settings or {})) for method, settings in methods.items()]
+    else:
+        grids = [(method, default_grid(method)) for method in methods]
+    if not grids:
+        raise InputError("tune needs at least one method")
+    for method, _ in grids:
+        if not callable(method):
+            check_choice("method", method, METHODS)
+    return grids
+
+
+def _cross_validate(
+    log: Log,
+    grids: list[tuple[Any, dict[str, Any]]],
+    estimator: str,
+    n_folds: int,
+    seed: int,
+    may_skip: bool,
+) -> tuple[list[Candidate], list[str]]:
+    """The candidates, best first. Each event is served by a policy that never saw its user."""
+    fold = log.folds(n_folds, seed + 1)
+    if log.n_users < n_folds or len(np.unique(fold[log.reward * log.count != 0])) < 2:
+        raise InputError(f"too few users have clicks to cross-validate in {n_folds} folds; use fit")
+    training = [log.select(fold != number) for number in range(n_folds)]
+    validation = [log.select(fold == number) for number in range(n_folds)]
+    model = cross_fit(plain_design(log, seed), seed=seed)
+    predicted = predict(model, model.fold, log.context, log.action)
+    draws = bootstrap(log.count, log.user, seed)
+
+    def score(policies: list[Policy]) -> Estimate:
+        assert log.propensity is not None
+        if any(policy.status == "failed" for policy in policies):
+            return Estimate(math.nan, math.nan, math.nan)
+        item = np.empty(len(log), int)
+        for number, (part, policy) in enumerate(zip(validation, policies, strict=True)):
+            item[fold == number] = choices(part, policy)[0][part.context]
+        expected = predict(model, model.fold, log.context, item)
+        shown = Feedback(
+            log.reward, log.propensity, item == log.action, predicted, expected, log.weight
+        )
+        return draws.estimate(PLAIN[estimator](shown))
+
+    candidates, notes = [], []
+    for method, settings in grids:
+        try:
+            grid = fit_grid(training, method, **{"seed": seed} | settings)
+        except InputError as error:
+            if not may_skip:
+                raise
+            notes.append(f"skipped {method}: {error}")
+            continue
+        axes = {name: values for name, values in grid.axes.items() if name != "log"}
+        for place in np.ndindex(grid.shape[1:]):
+            point = settings | {name: axes[name][j] for name, j in zip(axes, place, strict=True)}
+            policies = [grid[(number, *place)] for number in range(n_folds)]
+            candidates.append(Candidate(method, point, policies[0].method, score(policies)))
+    candidates.sort(key=lambda c: math.inf if math.isnan(c.estimate.value) else -c.estimate.value)
+    if not candidates or math.isnan(candidates[0].estimate.value):
+        raise InputError("; ".join(["no candidate could be fitted and scored", *notes[:1]]))
+    return candidates, notes
+
+
+def _spelt(settings: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in plain(dict(settings)).items())
