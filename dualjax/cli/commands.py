@@ -1,0 +1,204 @@
+"""Each command: read, call the library, print. Results go to stdout, and the rest to stderr."""
+
+import json
+import zipfile
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import dualjax
+from dualjax import sim
+from dualjax.atomic import atomic_write
+from dualjax.cli.output import print_ranking, printable, say, show
+from dualjax.cli.settings import FIT, READER, WORLD, candidates, given
+from dualjax.errors import InputError, check_choice, check_count
+from dualjax.log import Log
+from dualjax.methods import METHODS
+from dualjax.ope.result import plain
+from dualjax.policy import Policy
+from dualjax.sim.policies import LOGGERS
+
+
+def fit(flags: Namespace) -> None:
+    check_choice("method", flags.method, METHODS)
+    settings = given(flags, [*FIT, "seed", "estimate_propensity", "checkpoint"])
+    if flags.item_features is not None:
+        settings["item_features"] = _read_numbers(flags.item_features)
+    log = _read(flags)
+    policy = dualjax.fit(log, flags.method, **settings)
+    if policy.status == "failed":
+        raise InputError(f"{flags.log}: the fit failed, so no policy was written")
+    policy.save(flags.out)
+    _tell(flags.log, log, flags.out, policy)
+
+
+def tune(flags: Namespace) -> None:
+    methods, log = candidates(flags), _read(flags)
+    options = given(flags, ["estimator", "n_folds", "test_share", "estimate_propensity", "seed"])
+    tuning = dualjax.tune(log, methods, **options)
+    page = flags.report and _report(flags.log, log, str(tuning.policy), tuning.evaluation, tuning)
+    if flags.out:
+        tuning.policy.save(flags.out)
+    _save(flags.report, page)
+    _tell(flags.log, log, flags.out or "chosen", tuning.policy)
+    show(tuning, flags.json)
+
+
+def evaluate(flags: Namespace) -> None:
+    policy, log = _read_target(flags.policy), _read(flags)
+    options = given(flags, ["epsilon", "estimators", "level", "estimate_propensity", "seed"])
+    result = dualjax.evaluate(log, policy, **options)
+    about = Path(flags.policy).name + (f": {policy}" if isinstance(policy, Policy) else "")
+    _save(flags.report, flags.report and _report(flags.log, log, about, result))
+    _tell(flags.log, log)
+    show(result, flags.json)
+
+
+def recommend(flags: Namespace) -> None:
+    policy = dualjax.load_policy(flags.policy)
+    check_count("k", flags.k)
+    if flags.seed is not None:
+        check_count("seed", flags.seed, 0, 2**63 - 1)
+    k = min(flags.k, policy.n_items)
+    ranking = policy._rank(flags.contexts, k, flags.epsilon or 0.0, None, flags.seed)
+    print_ranking(ranking, policy.items, flags.epsilon is not None)
+
+
+def simulate(flags: Namespace) -> None:
+    settings = {name.removeprefix("world_"): value for name, value in given(flags, WORLD).items()}
+    logger: Any = flags.policy
+    names = [*LOGGERS, "skyline"]
+    if logger not in names and Path(logger).exists():
+        policy = dualjax.load_policy(logger)
+        settings.setdefault("n_items", policy.n_items)
+        logger = sim.epsilon_greedy(policy, flags.epsilon)
+    else:
+        check_choice("policy file or name", logger, names)
+        if flags.epsilon:
+            raise InputError("--epsilon is for a policy file")
+    options = given(flags, ["seed", "distributions"])
+    log = sim.simulate(sim.World(**settings), logger, flags.n_users, **options)
+    dualjax.write_log(log, flags.out)
+    _tell(flags.out, log)
+
+
+def inspect(flags: Namespace) -> None:
+    is_policy = _start(flags.log).startswith(b"PK") and not given(flags, READER)
+    is_policy = is_policy and not _is_other_zip(flags.log)
+    facts = _policy_facts(dualjax.load_policy(flags.log)) if is_policy else _log_facts(_read(flags))
+    if flags.json:
+        print(json.dumps(plain(facts), indent=2, allow_nan=False))
+        return
+    notes = facts.pop("notes")
+    for name, value in facts.items():
+        print(printable(f"{name.replace('_', ' '):<20}{_brief(value)}"))
+    for note in notes:
+        say(note, to_stdout=True)
+
+
+def _log_facts(log: Log) -> dict[str, Any]:
+    shown, p = np.bincount(log.action, log.count, log.n_items), log.propensity
+    order = np.argsort(-shown, kind="stable")[:5]
+    return {
+        "kind": f"log of {log.schema.kind} contexts",
+        "events": len(log),
+        "users": None if log.user is None else log.n_users,
+        "items": log.n_items,
+        "never_shown": int(np.sum(shown == 0)),
+        "most_shown": {str(log.items[j]): shown[j] / shown.sum() for j in order},
+        "features": log.n_features,
+        "clicks": np.count_nonzero(log.reward),
+        "reward": {"min": log.reward.min(), "mean": log.mean_reward, "max": log.reward.max()},
+        "propensity": None
+        if p is None
+        else {"min": p.min(), "median": np.median(p), "max": p.max()},
+        "notes": log.notes,
+    }
+
+
+def _policy_facts(policy: Policy) -> dict[str, Any]:
+    return {
+        "kind": f"policy for {policy.schema.kind} contexts",
+        "method": policy.method,
+        "settings": policy.hparams,
+        "status": policy.status,
+        "items": policy.items.tolist(),
+        "features": [*policy.schema.numeric, *policy.schema.categorical],
+        "notes": policy.notes,
+    }
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key}: {_brief(item)}" for key, item in value.items()) or "none"
+    if isinstance(value, list):
+        more = f", ... ({len(value):,} in all)" if len(value) > 10 else ""
+        return ", ".join(map(str, value[:10])) + more or "none"
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return "none" if value is None else str(value)
+
+
+def _read(flags: Namespace) -> Log:
+    return dualjax.read_log(flags.log, **given(flags, READER))
+
+
+def _tell(path: str, log: Log, out: str = "", policy: Policy | None = None) -> None:
+    """Comes after the work, so that a refusal is the only line."""
+    say(f"{path}: {log}")
+    for note in log.notes:
+        say(f"  {note}")
+    for line in [] if policy is None else f"{out}: {policy}".splitlines():
+        say(line)
+
+
+def _read_target(name: str) -> Any:
+    if name == "uniform":
+        return name
+    if _start(name).startswith(b"\x93NUMPY"):
+        return _read_numbers(name)
+    if _start(name).startswith(b"PK") or not name.lower().endswith((".csv", ".csv.gz")):
+        return dualjax.load_policy(name)
+    try:
+        return pd.read_csv(name, dtype=float, encoding="utf-8-sig")
+    except (ValueError, EOFError) as error:
+        raise InputError(f"{name}: not a table of probabilities ({error})") from None
+
+
+def _read_numbers(path: str) -> np.ndarray:
+    try:
+        return np.lib.format.open_memmap(path, mode="r")
+    except (ValueError, EOFError) as error:
+        raise InputError(f"{path}: not a .npy file of numbers ({error})") from None
+
+
+def _start(path: str) -> bytes:
+    """Nothing, if the file cannot be read twice or at all: its reader will deal with that."""
+    if not Path(path).is_file():
+        return b""
+    with open(path, "rb") as file:
+        return file.read(8)
+
+
+def _is_other_zip(path: str) -> bool:
+    """Such as a spreadsheet, about which the log reader has better advice."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return not any(name.endswith(".npy") for name in archive.namelist())
+    except zipfile.BadZipFile:
+        return False
+
+
+def _report(path: str, *parts: Any) -> str:
+    from dualjax.cli.report import render  # matplotlib is slow to import
+
+    return render(Path(path).name, *parts)
+
+
+def _save(path: str | None, page: str | None) -> None:
+    if path and page:
+        with atomic_write(path) as file:
+            file.write(page.encode(errors="replace"))

@@ -1,0 +1,147 @@
+"""The command's grammar."""
+
+import argparse
+from collections.abc import Callable, Sequence
+from importlib import metadata
+from typing import Any, NoReturn
+
+from dualjax.cli import commands
+from dualjax.cli.settings import FIT, READER, WORLD, Flag
+from dualjax.errors import InputError
+from dualjax.methods import METHODS
+from dualjax.ope.evaluation import PLAIN
+from dualjax.sim.policies import LOGGERS
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see {self.prog} --help)")
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    top = _Parser(
+        prog="dualjax",
+        description="Learn recommendation policies from logged bandit feedback.",
+        allow_abbrev=False,
+    )
+    top.add_argument("--version", action="version", version=_version())
+    choices = top.add_subparsers(required=True, metavar="COMMAND")
+    for run, declare, about in (
+        (commands.inspect, _inspect, "describe a log or a policy"),
+        (commands.fit, _fit, "learn a policy from a log"),
+        (commands.tune, _tune, "choose a method from a log alone, and judge the choice"),
+        (commands.evaluate, _evaluate, "estimate whether a policy beats the one that made a log"),
+        (commands.recommend, _recommend, "print row, rank, item and score as CSV"),
+        (commands.simulate, _simulate, "write a log from the simulator"),
+    ):
+        command = choices.add_parser(
+            run.__name__, help=about, description=about, allow_abbrev=False
+        )
+        command.set_defaults(run=run)
+        declare(command)
+    return top.parse_args(argv)
+
+
+def _inspect(command: Any) -> None:
+    command.add_argument("log", metavar="FILE", help="a log or a policy")
+    _add(command, "json", bool, "print JSON")
+    _group(command, "reading the log", READER)
+
+
+def _fit(command: Any) -> None:
+    command.add_argument("log", metavar="LOG")
+    _add(command, "method", str, f"auto by default: {', '.join(METHODS)}", default="auto")
+    _add(command, "out", str, "the policy file to write", required=True, metavar="POLICY")
+    _add(command, "seed", int, "of everything random", default=0)
+    _add(command, "estimate_propensity", bool, "from a model of the logging policy")
+    _add(command, "checkpoint", str, "a file from which a minibatch fit resumes", metavar="FILE")
+    _add(command, "item_features", str, "[items, features], for low_rank", metavar="FILE.npy")
+    _group(command, "reading the log", READER)
+    _group(command, "settings of the method", FIT)
+
+
+def _tune(command: Any) -> None:
+    command.add_argument("log", metavar="LOG")
+    _add(command, "method", _listed(str), "the candidates, with commas between", action="extend")
+    _add(command, "out", str, "save the chosen policy, fitted to the whole log", metavar="POLICY")
+    _add(command, "estimator", str, f"dr by default: {', '.join(PLAIN)}", default="dr")
+    _add(command, "n_folds", int, "of the cross-validation (default 3)", default=3)
+    _add(command, "test_share", float, "of users kept for the verdict (default 0.3)", default=0.3)
+    _verdict_flags(command)
+    grid = {
+        name: (kind if kind is bool else _listed(kind), about)
+        for name, (kind, about) in FIT.items()
+    }
+    _group(command, "settings to try, with commas between, for the methods that take them", grid)
+
+
+def _evaluate(command: Any) -> None:
+    command.add_argument("log", metavar="LOG")
+    about = "a policy file, uniform, or an [events, items] table of probabilities as .npy or .csv"
+    _add(command, "policy", str, about, required=True)
+    _add(command, "epsilon", float, "how often the policy shows a random item", default=0.0)
+    _add(command, "estimators", _listed(str), "besides ips, snips, dm and dr (default: all)")
+    _add(command, "level", float, "of the intervals (default 0.95)", default=0.95)
+    _verdict_flags(command)
+
+
+def _recommend(command: Any) -> None:
+    command.add_argument("policy", metavar="POLICY")
+    command.add_argument("contexts", metavar="CONTEXTS")
+    _add(command, "k", int, "items for each row (default 1)", default=1)
+    _add(command, "epsilon", float, "the share of rows that get random items; adds propensities")
+    _add(command, "seed", int, "of the exploration (default: different on every run)")
+
+
+def _simulate(command: Any) -> None:
+    _add(command, "out", str, "as CSV, .gz or .parquet", required=True, metavar="LOG")
+    about = f"a policy file, or {', '.join(LOGGERS)} or skyline (default uniform)"
+    _add(command, "policy", str, about, default="uniform")
+    _add(command, "epsilon", float, "how often a learnt policy shows a random item", default=0.0)
+    _add(command, "n_users", int, "(default 1000)", default=1000)
+    _add(command, "seed", int, "of the users", default=0)
+    _add(command, "distributions", bool, "also log the probability of every item")
+    _group(command, "the world", WORLD)
+
+
+def _verdict_flags(command: Any) -> None:
+    _add(command, "json", bool, "print JSON")
+    _add(command, "report", str, "also write a report with plots", metavar="FILE.html")
+    _add(command, "estimate_propensity", bool, "from a model of the logging policy")
+    _add(command, "seed", int, "of the folds and the resampling", default=0)
+    _group(command, "reading the log", READER)
+
+
+def _group(command: Any, title: str, flags: dict[str, Flag]) -> None:
+    group = command.add_argument_group(title)
+    for name, (kind, about) in flags.items():
+        if kind is list:
+            _add(group, name, _listed(str), about, action="extend", metavar="A,B")
+        elif name == "intercept":
+            group.add_argument("--intercept", action=argparse.BooleanOptionalAction, help=about)
+        else:
+            _add(group, name, kind, about, default=None)
+
+
+def _add(command: Any, name: str, kind: Any, about: str, **details: Any) -> None:
+    """A flag that may be spelt with dashes or with underscores."""
+    spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
+    how = {"action": "store_true"} if kind is bool else {"type": kind}
+    if kind in (int, float):
+        how["metavar"] = "N" if kind is int else "X"
+    command.add_argument(*spellings, dest=name, help=about, **how | details)
+
+
+def _listed(kind: Any) -> Callable[[str], list[Any]]:
+    def values(text: str) -> list[Any]:
+        return [kind(part.strip()) for part in text.split(",") if part.strip()]
+
+    values.__name__ = f"list of {kind.__name__}"  # argparse puts it in its message
+    return values
+
+
+def _version() -> str:
+    try:
+        return metadata.version("dualjax")
+    except metadata.PackageNotFoundError:
+        return "unknown: dualjax is not installed"

@@ -1,0 +1,99 @@
+"""What the command writes, and the checks that come before it writes."""
+
+import argparse
+import json
+import os
+import re
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from dualjax.cli.settings import OPTIONS
+from dualjax.errors import InputError
+from dualjax.ranking import Ranking
+
+_OPTION = re.compile(rf"(?<![\w'\"/.-])({'|'.join(OPTIONS)})=(?:True\b|'(\w+)'|(\d+)|(?![\w'\"]))")
+_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+ROWS_AT_A_TIME = 50_000
+
+
+def say(message: str, to_stdout: bool = False) -> None:
+    """One line, with Python's options spelt as flags."""
+
+    def flag(match: re.Match[str]) -> str:
+        value = match[2] or match[3]
+        return f"--{match[1].replace('_', '-')}" + (f"={value}" if value else "")
+
+    print(printable(_OPTION.sub(flag, message)), file=sys.stdout if to_stdout else sys.stderr)
+
+
+def printable(text: str) -> str:
+    """A file's own text can neither break the line nor steer the terminal."""
+    return "".join(c if c.isprintable() else " " for c in text)
+
+
+def show(result: Any, as_json: bool) -> None:
+    print(json.dumps(result.to_dict(), indent=2, allow_nan=False) if as_json else result)
+
+
+def check_outputs(flags: argparse.Namespace) -> None:
+    """Refuses, before any work, a file that cannot be written or that the command also needs."""
+    inputs = (getattr(flags, name, None) for name in ("log", "policy", "item_features"))
+    taken = [Path(name) for name in inputs if name and os.path.exists(name)]
+    for option in ("out", "report", "checkpoint"):
+        if (name := getattr(flags, option, None)) is None:
+            continue
+        path = Path(name)
+        if path.is_dir() or name.endswith(("/", os.sep)):
+            raise InputError(f"--{option} needs the name of a file, and {name!r} is a folder")
+        if not path.parent.is_dir():
+            raise InputError(f"{name}: the folder {path.parent} does not exist")
+        if any(_same(path, other) for other in taken):
+            raise InputError(f"{name}: --{option} would overwrite another file of this command")
+        if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
+            raise InputError(f"{name}: it exists, and is not a plain file that may be replaced")
+        try:
+            tempfile.TemporaryFile(dir=path.parent).close()
+        except OSError as error:
+            raise InputError(f"{name}: cannot write in {path.parent} ({error.strerror})") from None
+        taken.append(path)
+
+
+def print_ranking(ranking: Ranking, items: np.ndarray, with_propensity: bool) -> None:
+    """CSV in UTF-8, without the slots for which no allowed item was left."""
+    cells = np.array([cell(str(item)) for item in items], object)
+    sys.stdout.flush()
+    _write("row,rank,item,score" + ",propensity" * with_propensity + "\n")
+    size = max(1, ROWS_AT_A_TIME // ranking.item.shape[1])
+    for first in range(0, len(ranking.item), size):
+        item, score, propensity = (field[first : first + size] for field in ranking)
+        row, slot = filled = np.nonzero(np.isfinite(score))
+        columns = [row + first, slot + 1, cells[item[filled]], score[filled]]
+        columns += [propensity[filled]] * with_propensity
+        lines = zip(*(c if c.dtype == object else c.astype(str) for c in columns), strict=True)
+        _write("".join(",".join(line) + "\n" for line in lines))
+
+
+def cell(text: str) -> str:
+    """An id as a CSV cell. One that a spreadsheet would run gets an apostrophe in front."""
+    is_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
+    if is_formula and not _NUMBER.fullmatch(text):
+        text = f"'{text}"
+    # Some spreadsheets split at semicolons or tabs, which would start a new cell inside the id.
+    return '"{}"'.format(text.replace('"', '""')) if re.search(r'[",;\t\r\n]', text) else text
+
+
+def _write(text: str) -> None:
+    if hasattr(sys.stdout, "buffer"):
+        sys.stdout.buffer.write(text.encode())
+    else:
+        sys.stdout.write(text)
+
+
+def _same(one: Path, other: Path) -> bool:
+    if one.exists() and other.exists():
+        return one.samefile(other)
+    return one.resolve() == other.resolve()

@@ -1,0 +1,95 @@
+"""The flags that pass straight to the library, under the names that it gives them."""
+
+import argparse
+from collections.abc import Iterable
+from dataclasses import fields
+from typing import Any, TypeAlias
+
+from dualjax.errors import InputError, check_choice
+from dualjax.features import SCALES
+from dualjax.methods import METHODS, TUNED, Learner
+from dualjax.options import MODELS, SOLVERS
+from dualjax.sim import World
+from dualjax.tuning import DEFAULT_METHODS, default_grid
+
+Flag: TypeAlias = tuple[Any, str]  # its type and its help
+
+READER: dict[str, Flag] = {
+    "action": (str, "the column of shown items"),
+    "reward": (str, "the column of clicks or rewards"),
+    "propensity": (str, "the column of the shown item's probability"),
+    "user": (str, "the column of user ids"),
+    "weight": (str, "the column of how many events a row stands for"),
+    "allowed": (str, "the column of items that could have been shown"),
+    "view": (str, "the column of viewed items, in a stream"),
+    "features": (list, "the feature columns (default: all others but ids and timestamps)"),
+    "ignore": (list, "columns to leave out"),
+    "categorical": (list, "features whose values are names, even if they look like numbers"),
+    "n_items": (int, "item ids are positions in a catalogue of this size"),
+    "item_labels": (bool, "item ids are only labels, however large or far apart"),
+}
+FIT: dict[str, Flag] = {
+    "alpha": (float, "the likelihood's share of a Dual Bandit"),
+    "svp": (float, "the weight of POEM's variance penalty"),
+    "clip": (float, "the largest importance weight"),
+    "baseline": (float, "what banditnet deducts from rewards"),
+    "iml": (float, "the weight of imitation in pil_iml"),
+    "k": (float, "the length of top_k's lists"),
+    "smoothing": (float, "of log_smoothing"),
+    "power": (float, "of exp_smoothing"),
+    "ridge": (float, "of pessimistic_ridge"),
+    "pessimism": (float, "of pessimistic_ridge"),
+    "l2": (float, "the weight of a penalty on squared weights"),
+    "prior": (float, "the standard deviation of a Gaussian prior on weights"),
+    "model": (str, ", ".join(MODELS)),
+    "rank": (int, "the width of a low_rank or mlp model"),
+    "intercept": (bool, "a bias for each item"),
+    "pretrain": (bool, "start a low_rank model from organic views"),
+    "scale": (str, f"of the features: {', '.join(SCALES)}"),
+    "decay": (float, "what each view does to the weight of earlier ones"),
+    "embedding": (int, "reduce the features to this many"),
+    "solver": (str, ", ".join(SOLVERS)),
+    "max_iterations": (int, "of L-BFGS"),
+    "epochs": (int, "the most passes of minibatch training"),
+    "batch_size": (int, "events in a minibatch"),
+    "learning_rate": (float, "of minibatch training"),
+    "holdout": (float, "the share of users on which minibatch training stops early"),
+    "negatives": (int, "items in a sampled softmax"),
+    "progress": (bool, "show a progress bar"),
+}
+WORLD: dict[str, Flag] = {
+    "world_seed" if field.name == "seed" else field.name: (
+        int if field.default is None else type(field.default),
+        "" if field.default in (None, False) else f"(default {field.default})",
+    )
+    for field in fields(World)
+}
+# What the library's messages may name as `option=`.
+OPTIONS = (*READER, *FIT, "estimate_propensity", "item_features", "checkpoint", "epsilon")
+
+
+def given(flags: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(flags, name)) is not None}
+
+
+def candidates(flags: argparse.Namespace) -> dict[str, dict[str, Any]] | None:
+    """What `tune` takes: each method's default grid, overridden by the flags that it reads."""
+    settings = given(flags, FIT)
+    if flags.method is None and not settings:
+        return None
+    grids = {}
+    for method in DEFAULT_METHODS if flags.method is None else flags.method:
+        check_choice("method", method, METHODS)
+        taken = {name: value for name, value in settings.items() if _takes(method, name)}
+        grids[method] = default_grid(method) | taken
+    for name in settings:
+        if not any(name in grid for grid in grids.values()):
+            raise InputError(f"none of the methods ({', '.join(grids)}) takes {name}=")
+    return grids
+
+
+def _takes(method: str, name: str) -> bool:
+    recipe = METHODS[method]
+    if isinstance(recipe, Learner):
+        return name in (*recipe.hparams, *recipe.options, "progress")
+    return TUNED.get(method) == name or name not in (*TUNED.values(), "ridge")
