@@ -3,6 +3,8 @@
 import json
 import zipfile
 from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +30,8 @@ def fit(flags: Namespace) -> None:
     if flags.item_features is not None:
         settings["item_features"] = _read_numbers(flags.item_features)
     log = _read(flags)
-    policy = dualjax.fit(log, flags.method, **settings)
+    with _naming(flags.log):
+        policy = dualjax.fit(log, flags.method, **settings)
     if policy.status == "failed":
         raise InputError(f"{flags.log}: the fit failed, so no policy was written")
     policy.save(flags.out)
@@ -38,7 +41,8 @@ def fit(flags: Namespace) -> None:
 def tune(flags: Namespace) -> None:
     methods, log = candidates(flags), _read(flags)
     options = given(flags, ["estimator", "n_folds", "test_share", "estimate_propensity", "seed"])
-    tuning = dualjax.tune(log, methods, **options)
+    with _naming(flags.log):
+        tuning = dualjax.tune(log, methods, **options)
     page = flags.report and _report(flags.log, log, str(tuning.policy), tuning.evaluation, tuning)
     if flags.out:
         tuning.policy.save(flags.out)
@@ -50,7 +54,8 @@ def tune(flags: Namespace) -> None:
 def evaluate(flags: Namespace) -> None:
     policy, log = _read_target(flags.policy), _read(flags)
     options = given(flags, ["epsilon", "estimators", "level", "estimate_propensity", "seed"])
-    result = dualjax.evaluate(log, policy, **options)
+    with _naming(flags.log):
+        result = dualjax.evaluate(log, policy, **options)
     about = Path(flags.policy).name + (f": {policy}" if isinstance(policy, Policy) else "")
     _save(flags.report, flags.report and _report(flags.log, log, about, result))
     _tell(flags.log, log)
@@ -144,6 +149,15 @@ def _brief(value: Any) -> str:
 
 def _read(flags: Namespace) -> Log:
     return dualjax.read_log(flags.log, **given(flags, READER))
+
+
+@contextmanager
+def _naming(path: str) -> Iterator[None]:
+    """A `Log` does not know its file, so refusals that speak of it are given the name here."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}" if "the log" in str(error) else str(error)) from None
 
 
 def _tell(path: str, log: Log, out: str = "", policy: Policy | None = None) -> None:

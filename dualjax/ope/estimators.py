@@ -14,6 +14,8 @@ import numpy as np
 
 from dualjax.errors import InputError
 
+UNSEEN = 3  # clicks that may be expected where none was seen: the rule of three
+
 
 @dataclass(frozen=True, eq=False)
 class Feedback:
@@ -46,28 +48,54 @@ class Feedback:
     def mean(self, values: Any) -> float:
         return float(np.average(values, weights=self.count))
 
+    @cached_property
+    def _heaviest(self) -> tuple[np.ndarray, np.ndarray]:
+        """The heaviest events, as many as hold `UNSEEN` rare outcomes at the log's own rate, and
+        each row's standard deviation of reward, with the sign of those outcomes."""
+        centred = self.reward - self.mean(self.reward)
+        if not np.ptp(self.reward) or not (spread := self.mean(centred**2) ** 0.5):
+            return np.zeros(0, int), np.zeros(0)
+        squares = (centred / spread) ** 2
+        room = UNSEEN * self.mean(squares**2)  # for rare clicks, the kurtosis is 1 / their rate
+        count = np.ones(len(centred)) if self.count is None else self.count
+        lightness, n_rows = -self.weight * (count > 0), min(math.ceil(room), len(count))
+        rows = np.argpartition(lightness, n_rows - 1)[:n_rows]
+        rows = rows[np.argsort(lightness[rows])]
+        taken = np.diff(np.minimum(np.cumsum(count[rows]), room), prepend=0)
+        return rows, math.copysign(spread, self.mean(squares * centred)) * np.sqrt(taken)
+
+    def _tail(self, weight: Any) -> np.ndarray:
+        """`Values.tail` for a numerator in which each reward has this weight."""
+        rows, spread = self._heaviest
+        return np.broadcast_to(weight, self.reward.shape)[rows] * spread
+
 
 class Values(NamedTuple):
-    """The estimate is mean(base) + mean(numerator) / mean(denominator). Each is [events] or one."""
+    """The estimate is mean(base) + mean(numerator) / mean(denominator). Each is [events] or one.
+
+    `tail` holds the numerator's standard deviations on the few heaviest events. Resampling cannot
+    see that noise in a log where none of them happened to be clicked.
+    """
 
     numerator: Any
     denominator: Any = 1.0
     base: Any = 0.0
+    tail: Any = 0.0
 
 
 def ips(feedback: Feedback, clip: float = math.inf) -> Values:
     """mean min(w, clip) r"""
-    return Values(np.minimum(feedback.weight, clip) * feedback.reward)
+    return _weighted(feedback, np.minimum(feedback.weight, clip))
 
 
 def snips(feedback: Feedback) -> Values:
     """sum w r / sum w (Swaminathan and Joachims 2015)"""
-    return Values(feedback.weight * feedback.reward, feedback.weight)
+    return ips(feedback)._replace(denominator=feedback.weight)
 
 
 def subgaussian_ips(feedback: Feedback, power: float) -> Values:
     """mean r w / (1 - power + power w) (Metelli et al. 2021)"""
-    return Values(_harmonic(feedback.weight, power) * feedback.reward)
+    return _weighted(feedback, _harmonic(feedback.weight, power))
 
 
 def beta_ips(feedback: Feedback) -> Values:
@@ -80,13 +108,13 @@ def beta_ips(feedback: Feedback) -> Values:
     total = feedback.mean(excess)
     is_sound = total > 0.1 * feedback.mean(np.abs(excess))
     baseline = feedback.mean(excess * r) / total if is_sound else feedback.mean(r)
-    return Values(baseline + w * (r - baseline))
+    return _weighted(feedback, w, baseline)._replace(base=baseline)
 
 
 def implicit_exploration(feedback: Feedback, shift: float | None = None) -> Values:
     """mean pi r / (p + shift), by default with shift = 1 / (2 sqrt N)"""
     shift = 0.5 * feedback.n_events**-0.5 if shift is None else shift
-    return Values(feedback.target * feedback.reward / (feedback.propensity + shift))
+    return _weighted(feedback, feedback.target / (feedback.propensity + shift))
 
 
 def log_smoothing(feedback: Feedback, smoothing: float | None = None) -> Values:
@@ -94,8 +122,10 @@ def log_smoothing(feedback: Feedback, smoothing: float | None = None) -> Values:
     if feedback.reward.min() < 0:
         raise InputError("log_smoothing takes no negative rewards; use dr or snips")
     smoothing = feedback.n_events**-0.5 if smoothing is None else smoothing
-    plain = feedback.weight * feedback.reward
-    return Values(np.log1p(smoothing * plain) / smoothing if smoothing else plain)
+    plain = ips(feedback)
+    if not smoothing:
+        return plain
+    return plain._replace(numerator=np.log1p(smoothing * plain.numerator) / smoothing)
 
 
 def log_smoothing_bound(feedback: Feedback, risk: float = 0.05) -> float:
@@ -147,10 +177,19 @@ def cab(feedback: Feedback, clip: float, remainder: np.ndarray) -> Values:
     return ips(feedback, clip)._replace(base=remainder)
 
 
+def less_logged(feedback: Feedback, values: Values) -> Values:
+    """The paired difference between an estimate and the log's mean reward."""
+    return values._replace(base=values.base - feedback.reward, tail=values.tail - feedback._tail(1))
+
+
+def _weighted(feedback: Feedback, weight: Any, baseline: Any = 0.0) -> Values:
+    return Values(weight * (feedback.reward - baseline), tail=feedback._tail(weight))
+
+
 def _corrected(feedback: Feedback, weight: Any) -> Values:
     if feedback.predicted is None or feedback.expected is None:
         raise InputError("this estimator needs a reward model's `predicted` and `expected`")
-    return Values(weight * (feedback.reward - feedback.predicted), base=feedback.expected)
+    return _weighted(feedback, weight, feedback.predicted)._replace(base=feedback.expected)
 
 
 def _harmonic(weight: np.ndarray, power: float) -> np.ndarray:

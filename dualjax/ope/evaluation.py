@@ -133,7 +133,7 @@ def assess(
             (
                 parameter,
                 draws.estimate(values, level),
-                draws.estimate(values._replace(base=values.base - log.reward), level),
+                draws.estimate(formulas.less_logged(feedback, values), level),
             )
             for parameter, values in candidates(name)
         ]

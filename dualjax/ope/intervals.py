@@ -36,8 +36,8 @@ class Bootstrap(NamedTuple):
     extra: np.ndarray  # [resamples, groups] draws of each group, less 1
 
     def estimate(self, values: Values, level: float = 0.95) -> Estimate:
-        """The bias-corrected and accelerated percentile interval (Efron 1987)."""
-        columns = [np.asarray(column, float) for column in (*values, 1.0)]
+        """The bias-corrected and accelerated percentile interval, stretched to cover the `tail`."""
+        columns = [np.asarray(column, float) for column in (*values[:3], 1.0)]
         total = np.array([self.count @ c if c.ndim else c * self.count.sum() for c in columns])
         sums = np.column_stack([self.groups @ c if c.ndim else c * self.size for c in columns])
         value = float(_value(total))
@@ -47,15 +47,10 @@ class Bootstrap(NamedTuple):
             return Estimate(value, math.nan, math.nan)
         resampled, without = _value(total + self.extra @ sums), _value(total - sums)
         resampled, without = resampled[np.isfinite(resampled)], without[np.isfinite(without)]
-        if np.ptp(resampled) <= 1e-12 * abs(value):
-            return Estimate(value, value, value)
-        below = (np.mean(resampled < value) + np.mean(resampled <= value)) / 2
-        bias = special.ndtri(np.clip(below, 0.1, 0.9))
-        influence = (without.mean() - without) / np.ptp(resampled)
-        skew = np.sum(influence**3) / (6 * np.sum(influence**2) ** 1.5 + 1e-300)
-        z = bias + special.ndtri([(1 - level) / 2, (1 + level) / 2])
-        low, high = np.quantile(resampled, special.ndtr(bias + z / np.maximum(1 - skew * z, 0.01)))
-        return Estimate(value, min(float(low), value), max(float(high), value))
+        z = special.ndtri((1 + level) / 2)
+        noise = math.copysign(np.linalg.norm(values.tail), np.sum(values.tail)) / total[1]
+        ends = [value, value + z * noise, *_percentiles(value, resampled, without, z)]
+        return Estimate(value, float(min(ends)), float(max(ends)))
 
 
 def bootstrap(count: np.ndarray, user: np.ndarray | None, seed: int = 0) -> Bootstrap:
@@ -111,6 +106,18 @@ def slope(candidates: Sequence[Estimate]) -> int:
 def check_level(level: Any) -> None:
     if not isinstance(level, float | np.floating) or not 0.5 <= level <= 0.999:
         raise InputError(f"level must be a number from 0.5 to 0.999, not {level!r}")
+
+
+def _percentiles(value: float, resampled: np.ndarray, without: np.ndarray, z: float) -> np.ndarray:
+    """BCa (Efron 1987). `without` is the estimate with each group left out."""
+    if np.ptp(resampled) <= 1e-12 * abs(value):
+        return np.full(2, value)
+    below = (np.mean(resampled < value) + np.mean(resampled <= value)) / 2
+    bias = special.ndtri(np.clip(below, 0.1, 0.9))
+    influence = (without.mean() - without) / np.ptp(resampled)
+    skew = np.sum(influence**3) / (6 * np.sum(influence**2) ** 1.5 + 1e-300)
+    ends = bias + np.array([-z, z])
+    return np.quantile(resampled, special.ndtr(bias + ends / np.maximum(1 - skew * ends, 0.01)))
 
 
 def _value(sums: np.ndarray) -> np.ndarray:

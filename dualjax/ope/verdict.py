@@ -60,10 +60,11 @@ def doubts(found: Diagnostics) -> list[str]:
             f"missing support: {_share(found)} of the policy's choices are items that the logging "
             "policy does not show in those contexts; IPS counts them as 0, and the others guess"
         )
-    if found.ess < min(100, found.events / 2):
+    if found.ess < found.events / 2 and (found.ess < 100 or found.effective_clicks < MIN_CLICKS):
         said.append(
-            f"the effective sample size is {found.ess:.3g} of {found.events:,.0f} events (largest "
-            f"weight {found.max_weight:.3g}), so estimates and intervals are unreliable"
+            f"the effective sample size is {found.ess:,.0f} of {found.events:,.0f} events, with "
+            f"{found.effective_clicks:.1f} clicks' worth of reward (largest weight "
+            f"{found.max_weight:.3g}), so the estimates are unreliable"
         )
     return said
 

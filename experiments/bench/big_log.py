@@ -1,0 +1,82 @@
+"""Time and memory of the command on a large Parquet log: python -m experiments.bench.big_log"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from scipy import special
+
+N_ITEMS, N_FEATURES = 100, 20
+BLOCK = 250_000
+LIMIT_GB = 8
+
+
+def write(path: Path, n_rows: int, seed: int) -> None:
+    """Ten rows a user, items shown by popularity, and clicks from one logistic model."""
+    world, random = np.random.default_rng(0), np.random.default_rng(seed)
+    slopes = world.normal(0, 0.1, (N_ITEMS, N_FEATURES))
+    popularity = special.softmax(world.normal(0, 0.7, N_ITEMS))
+
+    def block(first: int) -> pa.Table:
+        rows = np.arange(first, min(first + BLOCK, n_rows))
+        x = random.standard_normal((N_FEATURES, len(rows)), np.float32)
+        action = random.choice(N_ITEMS, len(rows), p=popularity)
+        chance = special.expit(np.einsum("ij,ji->i", slopes[action], x) - 4)
+        columns = {"user": rows // 10, "action": action, "propensity": popularity[action]}
+        columns["reward"] = (random.random(len(rows)) < chance).astype(np.int8)
+        return pa.table(columns | {f"x{j}": values for j, values in enumerate(x)})
+
+    head = block(0)
+    with pq.ParquetWriter(path, head.schema, use_dictionary=False) as writer:
+        writer.write_table(head)
+        for first in range(BLOCK, n_rows, BLOCK):
+            writer.write_table(block(first))
+
+
+def measure(*arguments: str | Path) -> tuple[float, float, str]:
+    """The seconds, peak GB and output of one `dualjax` command."""
+    start = time.perf_counter()
+    command = [sys.executable, "-m", "dualjax", *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        assert process.stdout is not None
+        output = process.stdout.read()
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        sys.exit(f"dualjax {arguments[0]} ended with status {process.returncode}")
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    return time.perf_counter() - start, peak / 1e9, output
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=10_000_000)
+    parser.add_argument("--method", default="auto")
+    flags = parser.parse_args(argv)
+    if flags.rows < 1:
+        parser.error("--rows must be at least 1")
+    with tempfile.TemporaryDirectory() as folder:
+        log, policy = Path(folder, "log.parquet"), Path(folder, "policy")
+        write(log, flags.rows, seed=1)
+        runs = {"fit": measure("fit", log, "--method", flags.method, "--out", policy)}
+        write(log, flags.rows, seed=2)  # a policy is not judged on its own training log
+        runs["evaluate"] = measure("evaluate", log, "--policy", policy, "--json")
+    print(f"{flags.rows:,} rows, {N_ITEMS} items, {N_FEATURES} features, method {flags.method}")
+    for name, (seconds, peak, _) in runs.items():
+        print(f"{name:<9}{seconds:7.1f} s{peak:7.2f} GB")
+    result = json.loads(runs["evaluate"][2])
+    print(f"verdict: {result['verdict']}; {result['reason']}")
+    if max(peak for _, peak, _ in runs.values()) > LIMIT_GB:
+        sys.exit(f"the peak memory is above {LIMIT_GB} GB")
+
+
+if __name__ == "__main__":
+    main()
