@@ -16,7 +16,7 @@ from dualjax.learners.design import plain_design
 from dualjax.learners.reward_model import cross_fit
 from dualjax.log import Log
 from dualjax.methods import METHODS, TUNED
-from dualjax.ope import Estimate, Evaluation, Feedback
+from dualjax.ope import Estimate, Evaluation, Feedback, Values, shrinkage_dr
 from dualjax.ope.evaluation import PLAIN, announced, assess, with_propensity
 from dualjax.ope.expectations import predict
 from dualjax.ope.intervals import bootstrap
@@ -30,6 +30,14 @@ GRIDS = {
     "svp": [0.0, 0.5, 2.0],
     "iml": [0.01, 0.05, 0.2],
 }
+
+
+def _shrunk(feedback: Feedback) -> Values:
+    """One lucky click on a heavy event must not decide. Every candidate gets the same scale."""
+    return shrinkage_dr(feedback, feedback.n_events * feedback.mean(feedback.reward != 0))
+
+
+RANKERS = {"shrinkage_dr": _shrunk, **PLAIN}
 
 
 class Candidate(NamedTuple):
@@ -97,7 +105,7 @@ def tune(
     log: Any,
     methods: Any = None,
     *,
-    estimator: str = "dr",
+    estimator: str = "shrinkage_dr",
     n_folds: int = 3,
     test_share: float = 0.3,
     estimate_propensity: bool = False,
@@ -109,12 +117,12 @@ def tune(
         log: A `Log`, or anything that `read_log` reads.
         methods: A dict from each method (a name or a loss) to its settings, as `fit_grid` takes
             them; or a list of methods, which get default grids.
-        estimator: What ranks the candidates: dr, sndr, dm, ips, snips, beta_ips,
+        estimator: What ranks the candidates: shrinkage_dr, dr, sndr, dm, ips, snips, beta_ips,
             implicit_exploration or log_smoothing.
         test_share: The share of users kept apart for the final evaluation.
         estimate_propensity: Use a model of the logging policy in place of logged propensities.
     """
-    check_choice("estimator", estimator, PLAIN)
+    check_choice("estimator", estimator, RANKERS)
     check_count("n_folds", n_folds, 2, 100)
     check_count("seed", seed, 0, 2**63 - 1)
     check_fraction("test_share", test_share)
@@ -183,7 +191,7 @@ def _cross_validate(
         shown = Feedback(
             log.reward, log.propensity, item == log.action, predicted, expected, log.weight
         )
-        return draws.estimate(PLAIN[estimator](shown))
+        return draws.estimate(RANKERS[estimator](shown))
 
     candidates, notes = [], []
     for method, settings in grids:

@@ -80,10 +80,11 @@ def test_from_a_log_to_recommendations_and_a_verdict(run):
 
 def test_settings_reach_the_policy_in_either_spelling(run):
     table().rename(columns={"item": "sku"}).to_csv("named.csv", index=False)
-    run(
+    said = run(
         "fit named.csv --action sku --ignore age --method log_dual_bandit --alpha 0.5 "
         "--model=low_rank --rank 2 --max_iterations 7 --no-intercept --out a"
     )
+    assert "log_dual_bandit, alpha=0.5" in said.err
     facts = json.loads(run("inspect a --json").out)
     expected = {"alpha": 0.5, "model": "low_rank", "rank": 2, "max_iterations": 7}
     assert facts["settings"] == expected | {"intercept": False} and facts["features"] == ["country"]

@@ -1,6 +1,7 @@
 """Each command: read, call the library, print. Results go to stdout, and the rest to stderr."""
 
 import json
+import sys
 import zipfile
 from argparse import Namespace
 from collections.abc import Iterator
@@ -166,7 +167,7 @@ def _tell(path: str, log: Log, out: str = "", policy: Policy | None = None) -> N
     for note in log.notes:
         say(f"  {note}")
     for line in [] if policy is None else f"{out}: {policy}".splitlines():
-        say(line)
+        print(printable(line), file=sys.stderr)
 
 
 def _read_target(name: str) -> Any:

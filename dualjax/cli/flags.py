@@ -9,8 +9,8 @@ from dualjax.cli import commands
 from dualjax.cli.settings import FIT, READER, WORLD, Flag
 from dualjax.errors import InputError
 from dualjax.methods import METHODS
-from dualjax.ope.evaluation import PLAIN
 from dualjax.sim.policies import LOGGERS
+from dualjax.tuning import RANKERS
 
 
 class _Parser(argparse.ArgumentParser):
@@ -64,7 +64,7 @@ def _tune(command: Any) -> None:
     command.add_argument("log", metavar="LOG")
     _add(command, "method", _listed(str), "the candidates, with commas between", action="extend")
     _add(command, "out", str, "save the chosen policy, fitted to the whole log", metavar="POLICY")
-    _add(command, "estimator", str, f"dr by default: {', '.join(PLAIN)}", default="dr")
+    _add(command, "estimator", str, f"the first by default: {', '.join(RANKERS)}")
     _add(command, "n_folds", int, "of the cross-validation (default 3)", default=3)
     _add(command, "test_share", float, "of users kept for the verdict (default 0.3)", default=0.3)
     _verdict_flags(command)

@@ -141,7 +141,7 @@ def assess(
         if parameter is not None:
             parameters[name] = parameter
     verdict, reason = judge(feedback, found, differences, draws, level)
-    logging, said = draws.estimate(Values(log.reward), level), tuple(doubts(found))
+    logging, said = draws.estimate(Values(log.reward), level), tuple(doubts(feedback, found))
     return Evaluation(
         verdict, reason, estimates, differences, parameters, logging, found, said, level
     )

@@ -30,7 +30,7 @@ class Estimate(NamedTuple):
 
 
 class Bootstrap(NamedTuple):
-    count: np.ndarray  # [events]
+    counts: np.ndarray  # [events]
     groups: Any  # [groups, events] sparse: what one more draw of a group adds to the counts
     size: np.ndarray  # [groups] its row sums
     extra: np.ndarray  # [resamples, groups] draws of each group, less 1
@@ -38,7 +38,7 @@ class Bootstrap(NamedTuple):
     def estimate(self, values: Values, level: float = 0.95) -> Estimate:
         """The bias-corrected and accelerated percentile interval, stretched to cover the `tail`."""
         columns = [np.asarray(column, float) for column in (*values[:3], 1.0)]
-        total = np.array([self.count @ c if c.ndim else c * self.count.sum() for c in columns])
+        total = np.array([self.counts @ c if c.ndim else c * self.counts.sum() for c in columns])
         sums = np.column_stack([self.groups @ c if c.ndim else c * self.size for c in columns])
         value = float(_value(total))
         if not math.isfinite(value):

@@ -30,7 +30,7 @@ def diagnose(
     feedback: Feedback, user: np.ndarray | None, unseen: np.ndarray, exact: bool, draws: Bootstrap
 ) -> Diagnostics:
     """`unseen` is each event's unsupported mass: all of it if `exact`, else the evident part."""
-    w, count = feedback.weight, draws.count
+    w, count = feedback.weight, draws.counts
     mean_weight, mass = draws.estimate(Values(w), 0.99), feedback.mean(unseen)
     # The weights average 1 less the unsupported mass. Only a shortfall beyond chance counts.
     if not exact and mean_weight.high < 1 - mass - NOTABLE_MASS:
@@ -53,18 +53,18 @@ def diagnose(
     )
 
 
-def doubts(found: Diagnostics) -> list[str]:
+def doubts(feedback: Feedback, found: Diagnostics) -> list[str]:
     said = []
     if found.unsupported_mass > NOTABLE_MASS:
         said.append(
             f"missing support: {_share(found)} of the policy's choices are items that the logging "
             "policy does not show in those contexts; IPS counts them as 0, and the others guess"
         )
-    if found.ess < found.events / 2 and (found.ess < 100 or found.effective_clicks < MIN_CLICKS):
+    rate = feedback.mean(feedback.reward > feedback.reward.min())
+    if found.ess < found.events / 2 and (found.ess < 100 or 0 < found.ess * rate < MIN_CLICKS):
         said.append(
-            f"the effective sample size is {found.ess:,.0f} of {found.events:,.0f} events, with "
-            f"{found.effective_clicks:.1f} clicks' worth of reward (largest weight "
-            f"{found.max_weight:.3g}), so the estimates are unreliable"
+            f"the effective sample size is {found.ess:,.0f} of {found.events:,.0f} events (largest "
+            f"weight {found.max_weight:.3g}): too few, at this rate of clicks, for sure estimates"
         )
     return said
 
@@ -78,7 +78,7 @@ def judge(
 ) -> tuple[str, str]:
     """The verdict on the policy against the logging policy, and its reason."""
     r, dr = feedback.reward, differences["dr"]
-    lowest, highest = r[draws.count > 0].min(), r[draws.count > 0].max()
+    lowest, highest = r[draws.counts > 0].min(), r[draws.counts > 0].max()
     if lowest == highest:
         return UNSURE, f"every reward in the log is {lowest:g}"
     if found.users < MIN_USERS:
