@@ -79,7 +79,10 @@ class Tiles(NamedTuple):
             return tuple(tiles.reshape(-1, width).T)
 
         row = np.repeat(np.arange(len(n_tiles), dtype=np.int32), n_tiles)
-        return cls(row, spread(matrix.indices, np.int32), spread(matrix.data, np.float32))
+        # The product is bound by memory, and counts and small indices fit in 16 bits.
+        are_counts = np.array_equal(matrix.data, np.clip(matrix.data, 0, 2**16 - 1).round())
+        columns = spread(matrix.indices, np.uint16 if matrix.shape[1] < 2**15 else np.int32)
+        return cls(row, columns, spread(matrix.data, np.uint16 if are_counts else np.float32))
 
     def times(self, vector: jax.Array, n_rows: int) -> jax.Array:
         tiles = sum(take(vector, c) * v for c, v in zip(self.column, self.value, strict=True))

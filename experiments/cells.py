@@ -26,7 +26,7 @@ CACHE_BYTES = 2 * 2**30
 _world = cache(sim.World)
 
 
-def run_cell(protocol: Protocol, cell: Cell, runs: list[Run]) -> dict[Run, dict[str, Any]]:
+def run_cell(protocol: Protocol, cell: Cell, runs: list[Run]) -> list[dict[str, Any]]:
     """Each result depends on the protocol, the cell and its own run, and on nothing else."""
     world = _world(cell.n_items, **protocol.world)
     simulator = sim.recogym if protocol.simulator == "recogym" else sim
@@ -47,7 +47,7 @@ def run_cell(protocol: Protocol, cell: Cell, runs: list[Run]) -> dict[Run, dict[
             loss = policy.loss if math.isfinite(policy.loss or 0) else None
             details = {"loss": loss, "iterations": policy.iterations}
             results[run] = _row(test.get(id(policy)), policy.status) | details
-    return results
+    return [results[run] for run in runs]
 
 
 def use_compilation_cache(folder: str | None) -> None:

@@ -7,6 +7,7 @@ alpha 0, `poem` at svp 0 and `banditnet` at baseline 0 all have the setting of `
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from dualjax import losses
 from dualjax.backend import on_cpu
@@ -49,10 +50,16 @@ def family(scores: Scores, hparams: HParams) -> jax.Array:
 
 
 def _part(weight: jax.Array, loss: Loss, scores: Scores, hparams: HParams) -> jax.Array:
-    """A CPU skips a half that has no weight. Under an accelerator's vmap that would save nothing."""
-
-    def compute() -> jax.Array:
-        # A forward pass of its own: the halves read different rows, so they would share nothing.
-        return weight * loss(scores.params, scores.batch, hparams)
-
-    return jax.lax.cond(weight != 0, compute, lambda: 0 * weight) if on_cpu() else compute()
+    """A CPU skips a half that has no weight. Under an accelerator's vmap that saves nothing."""
+    if not on_cpu():
+        return weight * loss.of(scores, hparams)
+    # Differentiating through a cond would copy the batch out of it, so the gradient is taken
+    # inside, and handed on by a term that is zero but has that gradient.
+    fixed = jax.lax.stop_gradient(scores.params)
+    value, gradient = jax.lax.cond(
+        weight != 0,
+        lambda: jax.value_and_grad(loss)(fixed, scores.batch, hparams),
+        lambda: jax.tree.map(jnp.zeros_like, (weight, fixed)),
+    )
+    carriers = jax.tree.map(lambda g, p, f: jnp.sum(g * (p - f)), gradient, scores.params, fixed)
+    return weight * (value + sum(jax.tree.leaves(carriers)))

@@ -4,7 +4,7 @@ Each peer's linear model is copied into a `Policy`, so that it is A/B tested lik
 """
 
 import importlib.util
-import re
+import itertools
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -19,8 +19,9 @@ from dualjax.features import Features, learn_features
 from dualjax.log import Log
 from dualjax.models import Linear
 from dualjax.policy import Policy, Scorer
+from experiments import ablation
 
-PROBE = 1
+VW_BITS, VW_CONSTANT = 24, 11650396
 PACKAGES = {"vw_mtr": "vowpalwabbit", "vw_dr": "vowpalwabbit", "sklearn_ipw": "sklearn"}
 
 
@@ -52,31 +53,28 @@ def vowpal_wabbit(kind: str, log: Log, seed: int) -> Policy:
     assert log.propensity is not None
     features = _features(log)
     x = sparse.csr_array(features(log.contexts))
-    entries = [f"{j}:{value:g}" for j, value in zip(x.indices, x.data, strict=True)]
-    texts = [" ".join(entries[a:b]) for a, b in zip(x.indptr, x.indptr[1:], strict=False)]
+    entries = [f"f{j}:{value:g}" for j, value in zip(x.indices, x.data, strict=True)]
+    texts = [" ".join(entries[a:b]) for a, b in itertools.pairwise(x.indptr)]
     order = np.random.default_rng(seed).permutation(len(log))
-    columns = (
-        column[order].tolist() for column in (log.action, log.reward, log.propensity, log.context)
-    )
+    columns = (c[order].tolist() for c in (log.action, log.reward, log.propensity, log.context))
     with tempfile.TemporaryDirectory() as folder:
-        data, model = Path(folder, "log.txt"), Path(folder, "model")
-        with data.open("w") as file:
-            file.writelines(
-                f"{a + 1}:{-r:g}:{p:g} | {texts[c]}\n" for a, r, p, c in zip(*columns, strict=True)
-            )
-        common = ["--cb", str(log.n_items), "--cb_type", kind, "--quiet"]
-        Workspace(arg_list=[*common, "-b", "22", "-d", str(data), "-f", str(model)]).finish()
-        # The model is linear, so its costs for no feature and for each one alone give it whole.
-        probes, raw = Path(folder, "probes.txt"), Path(folder, "raw.txt")
-        probes.write_text("|\n" + "".join(f"| {j}:{PROBE}\n" for j in range(log.n_features)))
-        Workspace(
-            arg_list=[*common, "-t", "-i", str(model), "-d", str(probes), "-r", str(raw)]
-        ).finish()
-        costs = np.zeros((log.n_features + 1, log.n_items))
-        for row, line in enumerate(raw.read_text().split("\n\n")[: len(costs)]):
-            for action, cost in re.findall(r"(\d+):(\S+)", line):
-                costs[row, int(action)] = float(cost)
-    return _policy(log, features, (costs[0] - costs[1:]) / PROBE, -costs[0])
+        with (data := Path(folder, "log.txt")).open("w") as file:
+            for action, reward, propensity, context in zip(*columns, strict=True):
+                file.write(f"{action + 1}:{-reward:g}:{propensity:g} | {texts[context]}\n")
+        flags = f"--cb {log.n_items} --cb_type {kind} -b {VW_BITS} --quiet"
+        learner = Workspace(flags, arg_list=["-d", str(data)])
+    # An action's weight lies at the feature's hash, with the action in the low bits.
+    hashes = [learner.hash_feature(f"f{j}", 0) for j in range(log.n_features)] + [VW_CONSTANT]
+    bits, stride = (log.n_items - 1).bit_length(), 2 if kind == "dr" else 1
+    places = ((np.array(hashes)[:, None] >> bits << bits) + np.arange(log.n_items)) * stride
+    costs = np.vectorize(lambda place: learner.get_weight(int(place)))(places % 2**VW_BITS)
+    policy, sample = _policy(log, features, -costs[:-1], -costs[-1]), log.context[order[:200]]
+    theirs = np.array([learner.predict(f"| {texts[context]}") - 1 for context in sample])
+    learner.finish()
+    # It clips its costs to the range of the labels, so a few of its choices are ties.
+    if np.mean(policy.recommend(log.contexts[sample])[:, 0] == theirs) < 0.9:
+        raise InputError("this Vowpal Wabbit lays its weights out in another way; use 9.11")
+    return policy
 
 
 def check_installed(method: str) -> None:
@@ -97,4 +95,5 @@ RIVALS: dict[str, Callable[[Log, int], Policy]] = {
     "sklearn_ipw": sklearn_ipw,
     "vw_mtr": partial(vowpal_wabbit, "mtr"),
     "vw_dr": partial(vowpal_wabbit, "dr"),
+    **ablation.STEPS,
 }

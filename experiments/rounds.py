@@ -25,7 +25,6 @@ from dualjax.log import Log, Views
 from dualjax.methods import METHODS
 from dualjax.sim.policies import LOGGERS
 from experiments import flagfiles, settings, store, style
-from experiments.cells import use_compilation_cache
 from experiments.summary import over_seeds
 
 
@@ -54,7 +53,6 @@ def main(argv: Sequence[str]) -> None:
     for epsilon in values.epsilon:
         check_fraction("--epsilon", epsilon)
     world, folder = sim.World(values.n_items, values.world_seed), Path(values.output_dir)
-    use_compilation_cache(None)
     with store.claim(folder, {n: values[n].value for n in values if n != "output_dir"}):
         arms = list(itertools.product(values.methods, values.epsilon, range(values.seeds)))
         table = pd.DataFrame([row for arm in tqdm(arms) for row in play(world, values, *arm)])

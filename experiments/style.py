@@ -67,7 +67,7 @@ def band(axis: Any, x: Any, mean: Any, half: Any, style: dict[str, Any]) -> None
     axis.plot(x, mean, **style)
     if len(mean) == 1:
         axis.errorbar(x, mean, half, color=style["color"], capsize=3)
-    axis.fill_between(x, mean - half, mean + half, color=style["color"], alpha=0.1, linewidth=0)
+    axis.fill_between(x, mean - half, mean + half, color=style["color"], alpha=0.07, linewidth=0)
 
 
 def legend(figure: Figure) -> None:

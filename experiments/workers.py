@@ -85,7 +85,8 @@ def _run(
     order = sorted(plan, key=lambda cell: (cell.seed, -cost(cell, plan[cell])))
     pending = {submit(run_cell, protocol, cell, plan[cell]): cell for cell in order}
     for future in as_completed(list(pending)):
-        yield pending[future], future.result()
+        cell = pending[future]
+        yield cell, dict(zip(plan[cell], future.result(), strict=True))
 
 
 def _submit_deaf(pool: futures.Executor, *arguments: Any) -> futures.Future[Any]:
@@ -109,7 +110,7 @@ def _start_worker(cache_dir: str | None) -> None:
     use_compilation_cache(cache_dir)
 
 
-def _run_on_dask(cache_dir: str | None, *arguments: Any) -> dict[Run, Any]:
+def _run_on_dask(cache_dir: str | None, *arguments: Any) -> list[dict[str, Any]]:
     os.environ.setdefault("PJRT_NPROC", "1")  # as in a local worker; read when JAX first computes
     use_compilation_cache(cache_dir)
     return run_cell(*arguments)

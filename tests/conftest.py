@@ -1,7 +1,11 @@
+import os
 from pathlib import Path
 
 import hypothesis
+import jax
 import pytest
+
+import dualjax
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
@@ -22,3 +26,32 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs ../shared")
     return folder
+
+
+@pytest.fixture(scope="session")
+def recogym_log(data):
+    """300 users of popularity logging over 10 items, written by the real RecoGym."""
+    return dualjax.read_log(data / "recogym_popularity_10.csv.gz")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Sweeps in the tests share compiled programs with each other, and not with the user."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture
+def compilations():
+    """The names of the programs that JAX builds during a test."""
+    names = []
+
+    def listen(event, seconds, fun_name="", **_):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            names.append(fun_name)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)

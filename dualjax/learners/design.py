@@ -10,30 +10,52 @@ from dualjax.embedding import Embedding, principal_axes
 from dualjax.features import Features, learn_features
 from dualjax.learners.regression import Prior
 from dualjax.log import Log
-from dualjax.models import Linear, LowRank
+from dualjax.models import MLP, Linear, LowRank
 from dualjax.policy import Scorer
 
 HESSIAN_BUDGET = 20_000_000  # items x inputs^2
 PASS_BUDGET = 1e11  # events x inputs^2
 
 
+class Hinges(NamedTuple):
+    """relu(inputs @ direction + offset) - centre"""
+
+    direction: np.ndarray
+    offset: np.ndarray
+    centre: np.ndarray
+
+
 class Design(NamedTuple):
-    """inputs = features(contexts) @ encoder - centre"""
+    """inputs = features(contexts) @ encoder - centre, followed by any hinges of those"""
 
     features: Features
     encoder: np.ndarray | None  # [features, inputs]; None keeps every feature
     centre: np.ndarray  # [inputs]
     prior: Prior
     log: Log  # with the inputs as its contexts
+    hinges: Hinges | None = None
 
     def scorer(self, model: Linear) -> Scorer:
         """The same scores from raw contexts, in the smaller of the two forms."""
+        if self.hinges is not None:
+            return Scorer(self.features, self._network(model, self.hinges))
         bias = model.bias - self.centre @ model.weights
         if self.encoder is None:
             return Scorer(self.features, Linear(model.weights, bias))
         if self.encoder.size + model.weights.size < len(self.encoder) * len(bias):
             return Scorer(self.features, LowRank(self.encoder, model.weights, bias))
         return Scorer(self.features, Linear(self.encoder @ model.weights, bias))
+
+    def _network(self, model: Linear, hinges: Hinges) -> MLP:
+        """The linear inputs pass through the hidden layer as relu(x) - relu(-x)."""
+        width = len(self.centre)
+        same = np.eye(width, dtype=np.float32)
+        into = np.hstack([same, -same, hinges.direction])
+        offset = np.pad(hinges.offset, (2 * width, 0)) - self.centre @ into
+        linear, bent = np.split(model.weights, [width])
+        encoder = into if self.encoder is None else self.encoder @ into
+        weights = np.vstack([linear, -linear, bent])
+        return MLP(encoder, offset, weights, model.bias - hinges.centre @ bent)
 
 
 def scaled(log: Log, decay: float = 1.0) -> tuple[Features, Log]:
@@ -61,16 +83,43 @@ def plain_design(log: Log, seed: int = 0) -> Design:
     )
 
 
-def embedded_design(features: Features, log: Log, embedding: Embedding) -> Design:
+def embedded_design(
+    features: Features, log: Log, embedding: Embedding, n_counts: int = 0
+) -> Design:
     """Ties an item's clicks to its organic views, as strongly as the log bears out.
 
     The prior mean of its intercept follows its popularity, and that of its slopes its factors.
+    `n_counts` adds the most viewed items' own counts, tied by the effect of seeing an item again.
     """
-    rank = embedding.encoder.shape[1]
-    ties = np.zeros((log.n_items, rank + 1, 0 if embedding.items is None else 2))
-    if embedding.items is not None:
-        ties[:, 0, 0], ties[:, 1:, 1] = embedding.popularity, embedding.items
-    return make_design(features, log, embedding.encoder, Prior(np.ones(rank, int), ties))
+    rank, usage = embedding.encoder.shape[1], np.asarray(log.contexts.mean(axis=0))
+    top = np.argsort(-usage, kind="stable")[:n_counts]
+    picks = np.zeros((log.n_features, len(top)), np.float32)
+    picks[top, np.arange(len(top))] = 1
+    ties = np.zeros((log.n_items, 1 + rank + len(top), 3))
+    if embedding.items is not None and embedding.popularity is not None:
+        # Popularity is the weaker clue: people click what they would not have found themselves.
+        ties[:, 0, 0], ties[:, 1 : 1 + rank, 1] = embedding.popularity / 2, embedding.items
+    ties[top, 0, 2], ties[top, 1 + rank + np.arange(len(top)), 2] = usage[top], 1
+    prior = Prior(np.repeat([1, 2], [rank, len(top)]), ties)
+    return make_design(features, log, np.hstack([embedding.encoder, picks]), prior)
+
+
+def hinged_design(design: Design, n_hinges: int, seed: int = 0) -> Design:
+    """Adds random hinges relu(u . (x - an example)) to a design, for curves and interactions."""
+    x, random = design.log.contexts, np.random.default_rng(seed)
+    # Directions between examples follow the data, however many of the features are idle.
+    first, second = x[random.integers(0, len(x), (2, n_hinges))]
+    direction = (first - second).T
+    direction /= np.maximum((x[:10_000] @ direction).std(axis=0), 1e-6)
+    offset = -np.einsum("hi,ih->h", (first + second) / 2, direction)
+    hinges = np.maximum(x @ direction + offset, 0)
+    centre = hinges.mean(axis=0)
+    group = np.append(design.prior.group, np.full(n_hinges, 3))
+    return design._replace(
+        hinges=Hinges(direction, offset, centre),
+        prior=Prior(group, np.pad(design.prior.ties, ((0, 0), (0, n_hinges), (0, 0)))),
+        log=replace(design.log, contexts=np.hstack([x, hinges - centre])),
+    )
 
 
 def make_design(features: Features, log: Log, encoder: np.ndarray | None, prior: Prior) -> Design:

@@ -27,7 +27,8 @@ class Prior(NamedTuple):
 class Posterior(NamedTuple):
     model: Linear  # the mode
     spread: np.ndarray  # [groups] of scores between items, from the intercepts and each group
-    ties: np.ndarray  # [traits] the weight of each
+    prior_mean: np.ndarray  # [items, 1 + features]
+    prior_variance: np.ndarray  # [1 + features]
     evidence: float  # the log marginal likelihood
     converged: bool
 
@@ -73,7 +74,8 @@ def regress(log: Log, prior: Prior, logistic: bool, effect: float | None = None)
     return Posterior(
         Linear(weights.astype(np.float32), bias.astype(np.float32)),
         unit * np.sqrt(variance * group_power),
-        fit.shared[width:],
+        unit * (ties @ fit.shared + level * np.eye(width)[0]),
+        unit**2 * variance[group],
         likelihood - fit.complexity,
         bool(converged),
     )

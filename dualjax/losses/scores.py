@@ -43,7 +43,7 @@ class Scores:
 
     def logged(self, table: jax.Array) -> jax.Array:
         """Each row's own entry of a [contexts, items] table."""
-        return take(table, (self.batch.context, self.action))
+        return take(table.ravel(), self.batch.context * table.shape[1] + self.action)
 
     @cached_property
     def clicked(self) -> "Scores":

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+# Empty for the newest versions that resolve: make test PINS=
+PINS ?= -c constraints.txt
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PINS)
+
+.PHONY: run test lint bench figures notebooks
+
+run: $(VENV)/.core
+	$(BIN)/python -m experiments.sweep --flagfile=experiments/configs/quick.cfg
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.dev
+	$(BIN)/python -m experiments.bench
+
+figures: $(VENV)/.core
+	$(BIN)/python -m experiments.figures
+
+notebooks: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --inplace notebooks/*.ipynb
+
+$(VENV)/.core: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("dualjax needs Python 3.11 or later; try make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) -e .
+	touch $@
+
+# RecoGym declares TensorFlow and PyTorch, which the parts in use here do not need.
+$(VENV)/.dev: $(VENV)/.core
+	$(INSTALL) -e '.[dev,bench,dask,recogym]'
+	$(INSTALL) --no-deps recogym==0.1.3.0
+	touch $@

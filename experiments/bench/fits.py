@@ -1,0 +1,106 @@
+"""Fitting at 100 items and 5,000 users, against scikit-learn, SciPy and the machine's limits."""
+
+import os
+from collections.abc import Iterator
+from functools import partial
+
+import jax
+import numpy as np
+
+import dualjax
+from dualjax import losses, sim
+from dualjax.backend import matmul
+from dualjax.initial import initial_params
+from dualjax.merge import merge_events
+from dualjax.options import Options
+from experiments.bench import peers
+from experiments.bench.measure import apart, peak_gb, timed
+
+WORLD, USERS = sim.World(100), 5000
+ALPHAS = [0.5, 0.8, 0.85, 0.9, 0.925, 0.95, 0.975, 0.99, 0.999, 0.9999]
+
+
+def grid() -> Iterator[str]:
+    log = sim.simulate(WORLD, "popularity", USERS)
+    work = partial(dualjax.fit_grid, log, "log_dual_bandit", alpha=ALPHAS)
+    cold, (warm, fitted) = timed(work)[0], timed(work)
+    ours = warm / sum(policy.iterations for policy in fitted)
+    yield f"10 alphas of log_dual_bandit: {warm:.2f} s, {1e3 * ours:.2f} ms a member and iteration"
+    yield f"compilation: {cold - warm:.1f} s more, once; peak memory: {peak_gb():.2f} GB"
+    merged = merge_events(log)[0]
+    for name, rows in (("the log's events", log), ("our merged rows", merged)):
+        halves = [
+            fit.seconds / fit.iterations for fit in (peers.likelihood(rows), peers.log_cb(rows))
+        ]
+        parts = " + ".join(f"{1e3 * half:.1f}" for half in halves)
+        yield f"scikit-learn on {name}: {parts} ms an iteration, {sum(halves) / ours:.1f} times ours"
+    start = initial_params(log, Options().resolved(log))
+    excess = [
+        policy.loss / peers.scipy_loss(merged, alpha, start, policy.iterations) - 1  # type: ignore[operator]
+        for alpha, policy in zip(ALPHAS, fitted, strict=True)
+    ]
+    yield f"our losses against SciPy's after as many iterations: {min(excess):+.2%} to {max(excess):+.2%}"
+
+
+def single() -> Iterator[str]:
+    for logging in ("popularity", "uniform"):
+        log = sim.simulate(WORLD, logging, USERS)
+        for method in ("likelihood", "log_cb"):
+            theirs: peers.PeerFit = getattr(peers, method)(log)
+            dualjax.fit(log, method, max_iterations=1)
+            for iterations in (200, 250, 300, 400, 600, 1000):
+                seconds, ours = timed(partial(dualjax.fit, log, method, max_iterations=iterations))
+                if ours.loss <= theirs.loss:
+                    break
+            yield (
+                f"{method}, {logging}: {seconds:.2f} s to {ours.loss:.6f} ({ours.iterations} "
+                f"iterations); scikit-learn {theirs.seconds:.2f} s to {theirs.loss:.6f} "
+                f"({theirs.iterations}), {theirs.seconds / seconds:.1f} times ours"
+            )
+
+
+def limits() -> Iterator[str]:
+    """On one core, as the members of a grid run."""
+    os.environ["PJRT_NPROC"] = "1"
+    log = sim.simulate(WORLD, "popularity", USERS)
+    batch, start = dualjax.pack(log), jax.device_put(initial_params(log, Options().resolved(log)))
+    assert batch.clicked is not None
+    big, square = (jax.device_put(np.ones(shape, np.float32)) for shape in (2**27, (2048, 2048)))
+    bandwidth = (
+        big.nbytes / timed(partial(jax.jit(jax.numpy.vdot), big[: 2**26], big[2**26 :]), 5)[0]
+    )
+    arithmetic = 2 * 2048**3 / timed(partial(jax.jit(matmul), square, square), 5)[0]
+    yield f"one core reads {bandwidth / 1e9:.0f} GB/s and multiplies at {arithmetic / 1e9:.0f} GFLOP/s"
+    read = batch.pairs or batch.contexts, batch.reward, batch.count
+    floors = {
+        "likelihood": (
+            sum(x.nbytes for x in jax.tree.leaves(read)) / bandwidth,
+            "reading its data",
+        ),
+        "log_cb": (4 * batch.clicked.contexts.block.size * 100 / arithmetic, "its matrix products"),
+    }
+    for name, (floor, cause) in floors.items():
+        gradient = jax.jit(jax.value_and_grad(getattr(losses, name)))
+        seconds = timed(partial(gradient, start, batch), 30)[0]
+        yield f"{name} and its gradient: {1e3 * seconds:.2f} ms, {seconds / floor:.1f} times {cause}"
+
+
+def devices() -> Iterator[str]:
+    """The same grid on the accelerator and on the CPU."""
+    if jax.default_backend() == "cpu":
+        yield "no accelerator here"
+        return
+    (seconds, cold, ours), (cpu_seconds, _, theirs) = _five_logs(), apart(_five_logs, "cpu")
+    yield f"5 logs x 10 alphas: {seconds:.2f} s, and {cold - seconds:.1f} s to compile"
+    yield f"this machine's CPU: {cpu_seconds:.2f} s, {cpu_seconds / seconds:.1f} times as long"
+    yield f"the losses differ by at most {np.abs(ours / theirs - 1).max():.2%}"
+
+
+def _five_logs(platform: str | None = None) -> tuple[float, float, np.ndarray]:
+    if platform:
+        jax.config.update("jax_platforms", platform)
+    with jax.default_device(jax.devices("cpu")[0]):  # the same logs, to the last bit
+        logs = [sim.simulate(WORLD, "popularity", USERS - 100 * s, seed=s) for s in range(5)]
+    work = partial(dualjax.fit_grid, logs, "log_dual_bandit", alpha=ALPHAS)
+    cold, (warm, fitted) = timed(work)[0], timed(work)
+    return warm, cold, fitted.loss

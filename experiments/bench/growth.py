@@ -1,0 +1,69 @@
+"""How time and memory grow with users and with items."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import jax
+import numpy as np
+
+import dualjax
+from dualjax import losses, shards, sim
+from dualjax.initial import initial_params
+from dualjax.objective import Objective
+from dualjax.options import Options
+from dualjax.solve import minibatch
+from experiments.bench.measure import apart, peak_gb, timed
+
+
+def users() -> Iterator[str]:
+    times = []
+    for n_users in (16_000, 160_000):
+        events, simulating, fitting, memory = apart(_simulate_and_fit, n_users)
+        times.append(simulating + fitting)
+        yield (
+            f"{n_users:,} users, {events:,} events: {simulating:.1f} s to simulate, {fitting:.1f} s "
+            f"to pack and fit log_dual_bandit, {memory:.2f} GB at the peak"
+        )
+    yield f"ten times the users take {times[1] / times[0]:.1f} times the time"
+
+
+def _simulate_and_fit(n_users: int) -> tuple[int, float, float, float]:
+    """Warm times."""
+    simulate = partial(sim.simulate, sim.World(100), "popularity")
+    simulate(10)
+    simulating, log = timed(partial(simulate, n_users))
+    dualjax.fit(log, "log_dual_bandit", max_iterations=1)
+    return len(log), simulating, timed(partial(dualjax.fit, log, "log_dual_bandit"))[0], peak_gb()
+
+
+def items() -> Iterator[str]:
+    """One Adam step of a low-rank `log_dual_bandit` on 8,192 events."""
+    for n_items in (1000, 10_000, 100_000):
+        log = sim.simulate(sim.World(n_items, swaps=0), "popularity", 110).select(slice(8192))
+        params = jax.device_put(initial_params(log, Options(model="low_rank").resolved(log)))
+        whole = shards.to_shards(log, np.arange(len(log)), len(log), False, None, 0)
+        parts = []
+        for name, negatives in (("full softmax", 0), ("256 negatives", 256)):
+            batch = jax.device_put(
+                next(shards.shuffled(whole, shards.proposal(log), negatives, [0]))
+            )
+            arguments = params, minibatch.ADAM.init(params), 0.01, (batch, {})
+            step = minibatch.step.lower(Objective(losses.log_dual_bandit), *arguments).compile()
+            sizes = step.memory_analysis()
+            memory = (
+                sizes.temp_size_in_bytes + sizes.argument_size_in_bytes + sizes.output_size_in_bytes
+            )  # type: ignore[union-attr]
+            parts.append(
+                f"{name} {1e3 * timed(partial(step, *arguments), 10)[0]:.1f} ms, {memory / 1e6:.1f} MB"
+            )
+        yield f"{n_items:,} items: {'; '.join(parts)}"
+
+
+def auto() -> Iterator[str]:
+    """Cold: selection and compilation included."""
+    for logging in ("popularity", "uniform"):
+        yield f"16,000 users, 100 items, {logging} logging: {apart(_time_auto, logging):.1f} s"
+
+
+def _time_auto(logging: str) -> float:
+    return timed(partial(dualjax.fit, sim.simulate(sim.World(100), logging, 16_000)))[0]

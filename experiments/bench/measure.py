@@ -1,0 +1,40 @@
+"""Clocks and memory gauges."""
+
+import multiprocessing
+import resource
+import sys
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import jax
+
+
+def timed(work: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:
+    """The least time of some runs, and the last result."""
+    times = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        result = jax.block_until_ready(work())
+        times.append(time.perf_counter() - started)
+    return min(times), result
+
+
+def peak_gb(who: int = resource.RUSAGE_SELF) -> float:
+    return resource.getrusage(who).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+
+
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    """In a new process, which has compiled nothing and has a peak memory of its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def report(section: Callable[[], Iterable[str]]) -> None:
+    for line in section():
+        print(f"  {line}", flush=True)
+
+
+def device() -> str:
+    return f"JAX on {jax.devices()[0].device_kind}"

@@ -1,0 +1,33 @@
+"""Our simulator against RecoGym, at 100 items."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import dualjax
+from dualjax import sim
+from experiments.bench.measure import peak_gb, timed
+
+WORLD = sim.World(100)
+
+
+def simulator() -> Iterator[str]:
+    policy = dualjax.fit(sim.simulate(WORLD, "uniform", 300), "log_cb")
+
+    def log(simulator: Any, n_users: int) -> int:
+        return len(simulator.simulate(WORLD, "popularity", n_users))
+
+    def test(simulator: Any, n_users: int) -> int:
+        return simulator.ab_test(WORLD, [policy], n_users)[0].events
+
+    for name, work, n_users in (("logging", log, 5000), ("A/B test of one policy", test, 10_000)):
+        cold = timed(partial(work, sim, n_users))[0]
+        seconds, events = timed(partial(work, sim, n_users), 3)
+        work(sim.recogym, 5)  # numba compiles too
+        their_seconds, their_events = timed(partial(work, sim.recogym, 300))
+        ours, theirs = events / seconds, their_events / their_seconds
+        yield (
+            f"{name}: {ours:,.0f} recommendations a second; RecoGym {theirs:,.0f}; "
+            f"{ours / theirs:.0f} times as many; compilation {cold - seconds:.1f} s"
+        )
+    yield f"peak memory: {peak_gb():.2f} GB"
