@@ -54,7 +54,7 @@ def use_compilation_cache(folder: str | None) -> None:
     """Lets workers, and later sweeps, load programs that one of them has compiled."""
     if folder is None:
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        folder = jax.config.jax_compilation_cache_dir or os.path.join(home, "dualjax")
+        folder = os.environ.get("JAX_COMPILATION_CACHE_DIR") or os.path.join(home, "dualjax")
     if folder != "none":
         jax.config.update("jax_compilation_cache_dir", folder)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

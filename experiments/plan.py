@@ -100,7 +100,7 @@ def table(plan: Plan, results: Results) -> pd.DataFrame:
 
 
 def _grid(values: flags.FlagValues, method: str) -> list[Any]:
-    return values[TUNED[method]].value if method in TUNED else [None]
+    return getattr(values, TUNED[method]) if method in TUNED else [None]
 
 
 def _cells(values: flags.FlagValues, phase: str, sizes: list[int], seeds: int) -> list[Cell]:

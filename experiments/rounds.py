@@ -20,7 +20,7 @@ from tqdm import tqdm
 
 import dualjax
 from dualjax import sim
-from dualjax.errors import InputError, check_choice, check_count, check_fraction
+from dualjax.errors import check_choice, check_count, check_fraction
 from dualjax.log import Log, Views
 from dualjax.methods import METHODS
 from dualjax.sim.policies import LOGGERS

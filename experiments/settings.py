@@ -117,8 +117,9 @@ def define() -> flags.FlagValues:
 
 
 def check(values: flags.FlagValues) -> Protocol:
-    world = {"seed": values.world_seed} | {field.name: values[field.name].value for field in WORLD}
-    options = {name: values[name].value for name in OPTIONS if values[name].value is not None}
+    given: dict[str, Any] = values.flag_values_dict()
+    world = {"seed": values.world_seed} | {field.name: given[field.name] for field in WORLD}
+    options = {name: given[name] for name in OPTIONS if given[name] is not None}
     for name in values.logging:
         check_choice("--logging", name, LOGGERS)
     for name in values.methods:
@@ -127,12 +128,12 @@ def check(values: flags.FlagValues) -> Protocol:
     for name in values.tune_only or ():
         check_choice("--tune_only", name, TUNED)
     for name in ("seeds", "tune_seeds", "workers"):
-        if values[name].value is not None:
-            check_count(f"--{name}", values[name].value, 1, 10_000)
+        if given[name] is not None:
+            check_count(f"--{name}", given[name], 1, 10_000)
     check_count("--test_users", values.test_users, 2, MAX_USERS)
     check_count("--world_seed", values.world_seed, 0, 2**32 - 1)
     for name in [*GRIDS, "l2", "prior"]:
-        for value in values[name].value if name in GRIDS else [options.get(name, 1)]:
+        for value in given[name] if name in GRIDS else [options.get(name, 1)]:
             if not math.isfinite(check_hparam(f"--{name}", value)):
                 raise InputError(f"--{name} must be finite, not {value}")
     structure = Options(**{k: v for k, v in options.items() if k not in ("l2", "prior")})

@@ -71,16 +71,14 @@ def band(axis: Any, x: Any, mean: Any, half: Any, style: dict[str, Any]) -> None
 
 
 def legend(figure: Figure) -> None:
-    entries = {}
+    entries: dict[str, Any] = {}
     for axis in figure.axes:
         handles, labels = axis.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))
     if entries:
         columns = int(figure.get_figwidth() / 1.8)
-        figure.legend(
-            entries.values(), entries, loc="outside lower center", ncols=columns, frameon=False,
-            handlelength=3,
-        )  # fmt: skip
+        looks: dict[str, Any] = {"ncols": columns, "frameon": False, "handlelength": 3}
+        figure.legend(entries.values(), entries, loc="outside lower center", **looks)
 
 
 def save(figure: Figure, stem: Path) -> Path:

@@ -19,6 +19,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    return parser().parse_args(argv)
+
+
+def parser() -> argparse.ArgumentParser:
     top = _Parser(
         prog="dualjax",
         description="Learn recommendation policies from logged bandit feedback.",
@@ -39,7 +43,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         )
         command.set_defaults(run=run)
         declare(command)
-    return top.parse_args(argv)
+    return top
 
 
 def _inspect(command: Any) -> None:

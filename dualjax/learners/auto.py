@@ -23,7 +23,7 @@ def auto(log: Log, options: Options, hparams: Mapping[str, float]) -> Policy:
     spreads = ", ".join(f"{spread:.2g}" for spread in posterior.spread)
     notes = (
         f"chose {'logistic' if is_logistic(log) else 'linear'} regression on {name}, "
-        f"served as a {type(scorer.params).__name__} model",
+        f"served by the model {type(scorer.params).__name__}",
         f"prior spreads set by the evidence (intercepts first): {spreads}",
         *(f"log evidence {lead:.1f} higher than with {other}" for other, lead in rivals.items()),
     )

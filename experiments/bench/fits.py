@@ -33,13 +33,13 @@ def grid() -> Iterator[str]:
             fit.seconds / fit.iterations for fit in (peers.likelihood(rows), peers.log_cb(rows))
         ]
         parts = " + ".join(f"{1e3 * half:.1f}" for half in halves)
-        yield f"scikit-learn on {name}: {parts} ms an iteration, {sum(halves) / ours:.1f} times ours"
+        yield f"scikit-learn on {name}: {parts} ms, {sum(halves) / ours:.1f} times ours"
     start = initial_params(log, Options().resolved(log))
     excess = [
         policy.loss / peers.scipy_loss(merged, alpha, start, policy.iterations) - 1  # type: ignore[operator]
         for alpha, policy in zip(ALPHAS, fitted, strict=True)
     ]
-    yield f"our losses against SciPy's after as many iterations: {min(excess):+.2%} to {max(excess):+.2%}"
+    yield f"our losses against SciPy's at that iteration: {min(excess):+.2%} to {max(excess):+.2%}"
 
 
 def single() -> Iterator[str]:
@@ -70,7 +70,7 @@ def limits() -> Iterator[str]:
         big.nbytes / timed(partial(jax.jit(jax.numpy.vdot), big[: 2**26], big[2**26 :]), 5)[0]
     )
     arithmetic = 2 * 2048**3 / timed(partial(jax.jit(matmul), square, square), 5)[0]
-    yield f"one core reads {bandwidth / 1e9:.0f} GB/s and multiplies at {arithmetic / 1e9:.0f} GFLOP/s"
+    yield f"one core: {bandwidth / 1e9:.0f} GB/s from memory, {arithmetic / 1e9:.0f} GFLOP/s"
     read = batch.pairs or batch.contexts, batch.reward, batch.count
     floors = {
         "likelihood": (
@@ -82,7 +82,7 @@ def limits() -> Iterator[str]:
     for name, (floor, cause) in floors.items():
         gradient = jax.jit(jax.value_and_grad(getattr(losses, name)))
         seconds = timed(partial(gradient, start, batch), 30)[0]
-        yield f"{name} and its gradient: {1e3 * seconds:.2f} ms, {seconds / floor:.1f} times {cause}"
+        yield f"{name}'s gradient: {1e3 * seconds:.2f} ms, {seconds / floor:.1f} times {cause}"
 
 
 def devices() -> Iterator[str]:

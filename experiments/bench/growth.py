@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -21,8 +22,8 @@ def users() -> Iterator[str]:
         events, simulating, fitting, memory = apart(_simulate_and_fit, n_users)
         times.append(simulating + fitting)
         yield (
-            f"{n_users:,} users, {events:,} events: {simulating:.1f} s to simulate, {fitting:.1f} s "
-            f"to pack and fit log_dual_bandit, {memory:.2f} GB at the peak"
+            f"{n_users:,} users, {events:,} events: {simulating:.1f} s to simulate, "
+            f"{fitting:.1f} s to pack and fit log_dual_bandit, {memory:.2f} GB at the peak"
         )
     yield f"ten times the users take {times[1] / times[0]:.1f} times the time"
 
@@ -47,15 +48,13 @@ def items() -> Iterator[str]:
             batch = jax.device_put(
                 next(shards.shuffled(whole, shards.proposal(log), negatives, [0]))
             )
-            arguments = params, minibatch.ADAM.init(params), 0.01, (batch, {})
+            arguments: tuple[Any, ...] = params, minibatch.ADAM.init(params), 0.01, (batch, {})
             step = minibatch.step.lower(Objective(losses.log_dual_bandit), *arguments).compile()
-            sizes = step.memory_analysis()
-            memory = (
-                sizes.temp_size_in_bytes + sizes.argument_size_in_bytes + sizes.output_size_in_bytes
-            )  # type: ignore[union-attr]
-            parts.append(
-                f"{name} {1e3 * timed(partial(step, *arguments), 10)[0]:.1f} ms, {memory / 1e6:.1f} MB"
+            sizes, seconds = step.memory_analysis(), timed(partial(step, *arguments), 10)[0]
+            memory = sum(
+                getattr(sizes, f"{k}_size_in_bytes") for k in ("temp", "argument", "output")
             )
+            parts.append(f"{name} {1e3 * seconds:.1f} ms, {memory / 1e6:.1f} MB")
         yield f"{n_items:,} items: {'; '.join(parts)}"
 
 
