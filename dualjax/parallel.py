@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import cache, partial
 from queue import SimpleQueue
+from threading import Lock
 from typing import Any
 
 import jax
@@ -41,6 +43,8 @@ def map_members(
     for device in places[: len(members)]:
         free.put((device, copies[device]))
 
+    compiling = Lock()
+
     def run(task: tuple[list[int], int]) -> list[Any]:
         numbers, size = task
         # Repeating the last member fills the chunk, so that it needs no program of its own.
@@ -49,7 +53,12 @@ def map_members(
         device, local = place = free.get()
         try:
             program = _program(function, len(static), size > 1)
-            result = jax.device_get(program(*static, local, jax.device_put(stacked, device)))
+            arguments = local, jax.device_put(stacked, device)
+            with compiling:  # the second thread then finds the first one's program
+                compiled = program.lower(*static, *arguments).compile()
+            # A chunk is sized to fill its device, so other callers may compile but not run.
+            with _turn(device) if size > 1 else nullcontext():
+                result = jax.device_get(compiled(*arguments))
         finally:
             free.put(place)
         if size == 1:
@@ -79,6 +88,11 @@ def _chunks(members: Sequence[Any], chunk: int, n_devices: int) -> list[tuple[li
         size = -(-len(numbers) // n_chunks)
         tasks += [(numbers[first : first + size], size) for first in range(0, len(numbers), size)]
     return tasks
+
+
+@cache
+def _turn(device: Any) -> Lock:
+    return Lock()
 
 
 @cache

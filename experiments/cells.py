@@ -17,8 +17,8 @@ from dualjax.methods import METHODS
 from dualjax.options import OPTION_NAMES, Options
 from dualjax.policy import Policy
 from experiments import family, rivals
-from experiments.plan import MEASURES, REFERENCES, Cell, Run
-from experiments.settings import Protocol
+from experiments.plan import MEASURES, Cell, Run
+from experiments.settings import REFERENCES, Protocol
 
 PROBE_SEED = 2**40
 CACHE_BYTES = 2 * 2**30

@@ -9,9 +9,8 @@ import pandas as pd
 from absl import flags
 
 from dualjax.methods import TUNED
-from experiments.settings import GRIDS
+from experiments.settings import GRIDS, REFERENCES
 
-REFERENCES = ("logging", "skyline")
 MEASURES = ("ctr", "status", "ctr_low", "ctr_high", "sampled_ctr", "clicks", "events")
 
 

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from dualjax.methods import TUNED
 from experiments import style
-from experiments.plan import REFERENCES
+from experiments.settings import REFERENCES
 from experiments.summary import gap_closed, over_seeds
 
 LOGGING = {"epsilon": "ε-greedy", "released_epsilon": "ε-greedy (as released)"}
@@ -50,7 +50,7 @@ def sensitivity(tuning: pd.DataFrame, name: str) -> Figure:
 
 def ranking(results: pd.DataFrame) -> Figure:
     """The share of the gap that each method closes, averaged over settings."""
-    rows = gap_closed(results).query("method not in @REFERENCES")
+    rows = gap_closed(results)[~results.method.isin(REFERENCES)]
     order = rows.groupby("method").gap.mean().sort_values().index
     figure, axes = style.panels(1, rows.logging.nunique(), sharey=True, sharex=True)
     figure.set_figheight(1.2 + 0.26 * len(order))

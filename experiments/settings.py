@@ -47,6 +47,7 @@ OPTIONS = {
     "prior": float,
 }
 INCIDENTAL = ("dry_run", "workers", "scheduler", "cache_dir")  # flags that change no result
+REFERENCES = ("logging", "skyline")  # rows of every result table
 MAX_CELLS = 100_000
 
 
