@@ -1,7 +1,7 @@
 """`auto` taken apart: each step adds one ingredient to the step before."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,8 @@ import numpy as np
 
 import dualjax
 from dualjax import losses
-from dualjax.embedding import learn_embedding
+from dualjax.embedding import Embedding, learn_embedding
+from dualjax.features import Features
 from dualjax.learners import auto, design
 from dualjax.learners.latent import to_policy
 from dualjax.learners.regression import regress
@@ -30,8 +31,7 @@ def with_prior(method: str, log: Log, seed: int, **hparams: float) -> Policy:
 
 
 def on_factors(log: Log, seed: int, *, ties: bool, effect: float | None) -> Policy:
-    features, encoded = design.scaled(log)
-    embedding = learn_embedding(encoded, auto.RANK, seed)
+    features, encoded, embedding = _factors(log, seed)
     inputs = design.embedded_design(
         features, encoded, embedding if ties else embedding._replace(items=None)
     )
@@ -53,6 +53,12 @@ def with_policy_term(log: Log, seed: int) -> Policy:
         0
     ][0]
     return to_policy(inputs, posterior._replace(model=Linear(*map(np.asarray, solution.params))))
+
+
+@lru_cache(maxsize=1)  # three steps share it
+def _factors(log: Log, seed: int) -> tuple[Features, Log, Embedding]:
+    features, encoded = design.scaled(log)
+    return features, encoded, learn_embedding(encoded, auto.RANK, seed)
 
 
 STEPS: dict[str, Callable[[Log, int], Policy]] = {

@@ -76,8 +76,8 @@ class Scores:
         """ln pi, of the logged action."""
         if self.batch.sampled is not None:
             return self._sampled_log_probability()
-        shifted, normaliser = self._softmax
-        return self.logged(shifted) - take(normaliser, self.batch.context)
+        (logits, peak, normaliser), context = self._softmax, self.batch.context
+        return self.logged(logits) - take(peak, context) - take(normaliser, context)
 
     @cached_property
     def probability(self) -> jax.Array:
@@ -91,8 +91,8 @@ class Scores:
     @cached_property
     def log_probabilities(self) -> jax.Array:
         """[contexts, items]"""
-        shifted, normaliser = self._softmax
-        return shifted - normaliser[:, None]
+        logits, peak, normaliser = self._softmax
+        return logits - peak[:, None] - normaliser[:, None]
 
     @cached_property
     def logging(self) -> jax.Array:
@@ -124,14 +124,15 @@ class Scores:
         return self._hidden @ self._head
 
     @cached_property
-    def _softmax(self) -> tuple[jax.Array, jax.Array]:
+    def _softmax(self) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The logits, and their log-sum-exp in two parts: a huge peak would swallow the rest."""
         logits = self._products
         if jnp.ndim(self.params.bias):  # one bias for all items cancels, with exactly no gradient
             logits = logits + self.params.bias
         if self.batch.allowed is not None:
             logits = jnp.where(self.batch.allowed.dense(logits.shape[1]) > 0, logits, EXCLUDED)
-        shifted = logits - jax.lax.stop_gradient(logits.max(1, keepdims=True))
-        return shifted, jnp.log(jnp.exp(shifted).sum(1))
+        peak = jax.lax.stop_gradient(logits).max(1)
+        return logits, peak, jnp.log(jnp.exp(logits - peak[:, None]).sum(1))
 
     def _bias_of(self, items: jax.Array) -> jax.Array:
         return take(self.params.bias, items) if jnp.ndim(self.params.bias) else self.params.bias

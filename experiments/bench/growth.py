@@ -20,12 +20,13 @@ def users() -> Iterator[str]:
     times = []
     for n_users in (16_000, 160_000):
         events, simulating, fitting, memory = apart(_simulate_and_fit, n_users)
-        times.append(simulating + fitting)
+        times.append([simulating + fitting, fitting])
         yield (
             f"{n_users:,} users, {events:,} events: {simulating:.1f} s to simulate, "
             f"{fitting:.1f} s to pack and fit log_dual_bandit, {memory:.2f} GB at the peak"
         )
-    yield f"ten times the users take {times[1] / times[0]:.1f} times the time"
+    whole, fit = np.divide(times[1], times[0])
+    yield f"ten times the users take {whole:.1f} times the time; the fit alone {fit:.1f} times"
 
 
 def _simulate_and_fit(n_users: int) -> tuple[int, float, float, float]:
