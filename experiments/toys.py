@@ -81,4 +81,5 @@ def penalties() -> Figure:
 def _curve(axis: Any, values: np.ndarray, **look: Any) -> None:
     axis.plot(P_A, values, **look)
     if np.ptp(values) > 1e-4:  # a flat objective has no optimum to mark
-        axis.plot(P_A[values.argmax()], values.max(), "o", color=look["color"])
+        first = np.argmax(values > values.max() - 1e-6)  # of a plateau
+        axis.plot(P_A[first], values.max(), "o", color=look["color"])
