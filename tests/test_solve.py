@@ -60,3 +60,11 @@ def test_a_failed_member_stops_at_once_and_spoils_nothing():
 def test_steps_back_from_where_the_loss_is_undefined():
     solution = minimise(lambda x: jnp.sum(100 * x - jnp.log(x)), jnp.ones(1))
     assert solution.params[0] == pytest.approx(0.01, rel=1e-2)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_either_precision_with_x64_enabled(dtype):
+    with jax.enable_x64():
+        solution = minimise(lambda x: jnp.sum((x - 3) ** 2), np.zeros(2, dtype))
+        assert solution.params.dtype == dtype
+        np.testing.assert_allclose(solution.params, 3, rtol=1e-5)

@@ -30,10 +30,10 @@ FLAT_STEPS = 3  # steps in a row that gain only rounding error: converged
 class _Search(NamedTuple):
     """The step size to try, within the bracket that earlier trials left."""
 
-    step: Any = 1.0
-    low: Any = 0.0
-    high: Any = jnp.inf
-    trials: Any = 0
+    step: Any
+    low: Any
+    high: Any
+    trials: Any
 
 
 class _Loop(NamedTuple):
@@ -55,6 +55,7 @@ def minimise(loss: Callable[[Any], jax.Array], start: Any, max_iterations: Any =
     point, unravel = ravel_pytree(start)
     value_and_grad = jax.value_and_grad(lambda point: loss(unravel(point)).astype(point.dtype))
     resolution = jnp.finfo(point.dtype).eps
+    fresh = _Search._make([*jnp.array([1, 0, jnp.inf], point.dtype), 0])
 
     def attempt(loop: _Loop) -> _Loop:
         old, search, is_first = loop.state, loop.search, loop.evaluations == 0
@@ -87,12 +88,12 @@ def minimise(loss: Callable[[Any], jax.Array], start: Any, max_iterations: Any =
             RUNNING,
         )
         rejected = loop.point, old, _narrow(search, decreased, slope, gain)
-        kept = jax.tree.map(lambda a, b: jnp.where(accept, a, b), (point, new, _Search()), rejected)
+        kept = jax.tree.map(lambda a, b: jnp.where(accept, a, b), (point, new, fresh), rejected)
         return _Loop._make([*kept, flat_steps, loop.evaluations + 1, status])
 
     # With no gradient yet, the first pass moves nowhere and so evaluates the starting point.
     blank = _solver(lambda x: (jnp.full((), jnp.nan, x.dtype), jnp.zeros_like(x)), 1.0)
-    initial = _Loop(point, blank.init_state(point), _Search(), 0, 0, RUNNING)
+    initial = _Loop(point, blank.init_state(point), fresh, 0, 0, RUNNING)
     end = jax.lax.while_loop(lambda loop: loop.status == RUNNING, attempt, initial)
     iterations = jnp.maximum(end.state.iter_num - 1, 0)
     return Solution(unravel(end.point), end.state.value, end.status, iterations, end.evaluations)
