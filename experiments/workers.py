@@ -47,9 +47,11 @@ def local(n_workers: int | None, cache_dir: str | None) -> Iterator[Runner]:
             raise OSError(
                 "a worker died, perhaps for lack of memory; try fewer --workers"
             ) from None
-        finally:
+        except BaseException:  # nobody will store what the workers are busy with
             for child in set(multiprocessing.active_children()) - others:
                 child.kill()
+            raise
+        finally:
             pool.shutdown(cancel_futures=True)
 
 
