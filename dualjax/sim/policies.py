@@ -24,7 +24,8 @@ class Actor(NamedTuple):
 
 
 def uniform(counts: jax.Array) -> jax.Array:
-    return jnp.full(counts.shape, 1 / counts.shape[1])
+    # Not a constant, which XLA would spend seconds folding, and complain of, in a large catalogue.
+    return 0 * counts + 1 / counts.shape[1]
 
 
 def popularity(counts: jax.Array) -> jax.Array:
