@@ -6,14 +6,15 @@ from functools import lru_cache, partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import special
 
 import dualjax
 from dualjax import losses
 from dualjax.embedding import Embedding, learn_embedding
 from dualjax.features import Features
-from dualjax.learners import auto, design
+from dualjax.learners import auto, design, links
 from dualjax.learners.latent import to_policy
-from dualjax.learners.regression import regress
+from dualjax.learners.regression import Posterior, regress, smoothed_rate
 from dualjax.log import Log
 from dualjax.losses import Scores
 from dualjax.losses.compose import HParams
@@ -38,24 +39,48 @@ def on_factors(log: Log, seed: int, *, ties: bool, effect: float | None) -> Poli
     return to_policy(inputs, regress(inputs.log, inputs.prior, True, effect))
 
 
-def with_policy_term(log: Log, seed: int) -> Policy:
-    """The Dual Bandit objective, started from `auto` and under the prior that `auto` chose."""
-    _, inputs, posterior, _ = auto.select(log, seed)
-    mean, variance = posterior.prior_mean.T, posterior.prior_variance[:, None]
+def without_ceiling(log: Log, seed: int) -> Policy:
+    return to_policy(*_selected(log, seed))
 
-    @losses.term
-    def prior(scores: Scores, hparams: HParams) -> jax.Array:
-        theta = jnp.vstack([scores.params.bias, scores.params.weights])
-        return jnp.sum((theta - mean) ** 2 / variance) / (2 * scores.batch.n_events)
 
-    loss = losses.mix(losses.cb, losses.likelihood + prior)
-    solution = train([Problem(inputs.log, posterior.model)], loss, [{"alpha": ALPHA}], Options())[
-        0
-    ][0]
+def with_policy_term(alpha: float, log: Log, seed: int) -> Policy:
+    """The Dual Bandit objective, started from `auto`, with the prior and the link that it chose."""
+    inputs, posterior = _selected(log, seed)[0], _levelled(log, seed)
+    shape = links.capped_shape(special.logit(smoothed_rate(log)), posterior.ceiling)
+    hparams = {
+        "alpha": alpha,
+        "link": np.array([posterior.ceiling, *shape]),
+        "mean": posterior.prior_mean.T,
+        "variance": posterior.prior_variance[:, None],
+    }
+    [[solution]] = train([Problem(inputs.log, posterior.model)], _DUAL, [hparams], Options())
     return to_policy(inputs, posterior._replace(model=Linear(*map(np.asarray, solution.params))))
 
 
-@lru_cache(maxsize=1)  # three steps share it
+@losses.term
+def _negative_log_posterior(scores: Scores, hparams: HParams) -> jax.Array:
+    ceiling, steepness, offset = hparams["link"]
+    rate = ceiling * jax.nn.sigmoid(steepness * scores.logit + offset)
+    misfit = -jnp.log(jnp.where(scores.reward > 0, rate, 1 - rate))
+    distance = jnp.vstack([scores.params.bias, scores.params.weights]) - hparams["mean"]
+    return scores.mean(misfit) + jnp.sum(distance**2 / hparams["variance"]) / (2 * scores.total)
+
+
+_DUAL = losses.mix(losses.cb, _negative_log_posterior)
+
+
+# Several steps share each of these.
+@lru_cache(maxsize=1)
+def _selected(log: Log, seed: int) -> tuple[design.Design, Posterior]:
+    return auto.select(log, seed)[1:3]
+
+
+@lru_cache(maxsize=1)
+def _levelled(log: Log, seed: int) -> Posterior:
+    return auto.with_ceiling(*_selected(log, seed))
+
+
+@lru_cache(maxsize=1)
 def _factors(log: Log, seed: int) -> tuple[Features, Log, Embedding]:
     features, encoded = design.scaled(log)
     return features, encoded, learn_embedding(encoded, auto.RANK, seed)
@@ -67,5 +92,7 @@ STEPS: dict[str, Callable[[Log, int], Policy]] = {
     "ablation_factors": partial(on_factors, ties=False, effect=0.3),
     "ablation_ties": partial(on_factors, ties=True, effect=0.3),
     "ablation_evidence": partial(on_factors, ties=True, effect=None),
-    "ablation_auto_dual": with_policy_term,
+    "ablation_counts": without_ceiling,
+    "ablation_auto_dual": partial(with_policy_term, ALPHA),
+    "ablation_auto_dual_strong": partial(with_policy_term, 0.99),
 }

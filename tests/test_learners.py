@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from scipy import optimize, sparse, stats
+from scipy import optimize, sparse, special, stats
 
 import dualjax
 from dualjax import Log, sim
 from dualjax.embedding import learn_embedding, principal_axes
-from dualjax.learners import design, reward_model
+from dualjax.learners import auto, design, links, reward_model
 from dualjax.learners.regression import Prior, regress
 from experiments import ablation, classification
 
@@ -129,3 +129,41 @@ def test_ablation_steps_beat_the_logger(step):
     world = sim.World(10)
     policy = ablation.STEPS[step](sim.simulate(world, "uniform", 1000), 0)
     assert sim.ab_test(world, [policy], 1000)[0].ctr > 0.015
+
+
+@pytest.mark.parametrize("ceiling", [0.05, 0.8])
+def test_the_capped_link_is_a_binomial_likelihood_that_touches_the_plain_one(ceiling):
+    level, events, reward = -4.0, np.array([1.0, 30, 200]), np.array([1.0, 0, 7])
+    steepness, offset = links.capped_shape(level, ceiling)
+
+    def rate(score):
+        return ceiling * special.expit(steepness * score + offset)
+
+    def slope(function, score):
+        return (function(score + 1e-5) - function(score - 1e-5)) / 2e-5
+
+    def likelihood(score):
+        return stats.binom.logpmf(reward, events, rate(score)) - np.log(
+            special.comb(events, reward)
+        )
+
+    score = np.array([-6.0, -4, -1])
+    found = links.capped(level, ceiling, score, events, reward)
+    assert found.value == pytest.approx(likelihood(score).sum())
+    np.testing.assert_allclose(found.slope, slope(likelihood, score), rtol=1e-5)
+    fisher = events * slope(rate, score) ** 2 / (rate(score) * (1 - rate(score)))
+    np.testing.assert_allclose(found.curvature, fisher, rtol=1e-5)
+    assert rate(level) == pytest.approx(special.expit(level))
+    assert slope(rate, level) == pytest.approx(slope(special.expit, level))
+
+
+@pytest.mark.parametrize("ceiling", [0.1, 1])
+def test_auto_finds_a_ceiling_only_where_there_is_one(ceiling):
+    def clicks(x, action, random):
+        offset = -3 * (ceiling == 1)
+        return random.random(len(x)) < ceiling * special.expit(offset + 2 * x[:, 0] * (action - 1))
+
+    log = table_log(clicks, 30_000, width=1)
+    inputs = design.plain_design(log)
+    found = auto.with_ceiling(inputs, regress(inputs.log, inputs.prior, True)).ceiling
+    assert found == pytest.approx(ceiling, rel=0.25)

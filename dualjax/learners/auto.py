@@ -6,19 +6,25 @@ from dualjax.embedding import learn_embedding
 from dualjax.learners import design as designs
 from dualjax.learners.design import Design
 from dualjax.learners.latent import to_policy
-from dualjax.learners.regression import Posterior, is_logistic, regress
+from dualjax.learners.regression import Posterior, is_logistic, regress, smoothed_rate
 from dualjax.log import Log
 from dualjax.options import Options
 from dualjax.policy import Policy
 
-RANK = 8
+RANK = 16  # an axis that predicts little is scaled down, so spare ones do no harm
 N_COUNTS = 24
+COUNTS_UP_TO = 256  # items; beyond, so few counts gain no clicks and triple the time
 N_HINGES = 128
 MAX_INPUTS = 50_000_000  # contexts x inputs, for the inputs that are optional
+SATURATIONS = (0.2, 0.4)  # how far from the plain logistic link to a flat one
 
 
 def auto(log: Log, options: Options, hparams: Mapping[str, float]) -> Policy:
     name, design, posterior, rivals = select(log, options.seed)
+    plain, posterior = posterior, with_ceiling(design, posterior)
+    if posterior is not plain:
+        name += f", levelling off at a reward of {posterior.ceiling:.2g}"
+        rivals["no ceiling"] = posterior.evidence - plain.evidence
     scorer = design.scorer(posterior.model)
     spreads = ", ".join(f"{spread:.2g}" for spread in posterior.spread)
     notes = (
@@ -42,14 +48,31 @@ def select(log: Log, seed: int) -> tuple[str, Design, Posterior, dict[str, float
     return best, design, posterior, leads
 
 
+def with_ceiling(design: Design, best: Posterior) -> Posterior:
+    """Lowers the highest reward that the link can predict, while that raises the evidence.
+
+    Without it, the steepest items promise rates that none reaches, and win by that promise.
+    """
+    log = design.log
+    for saturation in SATURATIONS if is_logistic(log) else ():
+        mean = smoothed_rate(log)
+        ceiling = mean / (mean + saturation * (1 - mean))
+        lower = regress(log, design.prior, True, ceiling=ceiling)
+        if not (lower.converged and lower.evidence > best.evidence):
+            break
+        best = lower
+    return best
+
+
 def candidates(log: Log, seed: int) -> Iterator[tuple[str, Design]]:
     room = min(designs.widest(log), MAX_INPUTS // log.contexts.shape[0])
     if log.schema.kind == "views":
         features, encoded = designs.scaled(log)
-        embedding = learn_embedding(encoded, RANK, seed)
+        embedding = learn_embedding(encoded, min(RANK, designs.widest(log)), seed)
         name = f"{embedding.encoder.shape[1]} factors learnt from the views"
         yield name, designs.embedded_design(features, encoded, embedding)
-        if (n_counts := min(N_COUNTS, log.n_items, room - RANK)) > 0:
+        n_counts = min(N_COUNTS, log.n_items, room - RANK)
+        if n_counts > 0 and log.n_items <= COUNTS_UP_TO:
             wider = designs.embedded_design(features, encoded, embedding, n_counts)
             yield f"{name} and the counts of {n_counts} items", wider
         return

@@ -5,11 +5,14 @@ The variances, one for each group of coefficients, maximise the evidence under a
 approximation (MacKay 1992). Rewards from 0 to 1 get a logistic link; any others are Gaussian.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
+from dualjax.learners import links
 from dualjax.log import Log
 from dualjax.models import Linear
 
@@ -31,24 +34,33 @@ class Posterior(NamedTuple):
     prior_variance: np.ndarray  # [1 + features]
     evidence: float  # the log marginal likelihood
     converged: bool
+    ceiling: float  # of a logistic link
 
 
 def is_logistic(log: Log) -> bool:
     return bool(log.reward.min() >= 0 and log.reward.max() <= 1)
 
 
-def regress(log: Log, prior: Prior, logistic: bool, effect: float | None = None) -> Posterior:
+def smoothed_rate(log: Log) -> float:
+    """The mean reward, kept off 0 and 1."""
+    total = log.count.sum()
+    return (log.mean_reward * total + 0.5) / (total + 1)
+
+
+def regress(
+    log: Log, prior: Prior, logistic: bool, effect: float | None = None, ceiling: float = 1.0
+) -> Posterior:
     """`log.contexts` are dense and centred. `effect` fixes every group's spread."""
     n_items, width = log.n_items, log.n_features + 1
-    mean = log.mean_reward
+    link: Callable[..., links.Expansion]
     if logistic:
-        unit, total = 1.0, log.count.sum()
-        level = special.logit((mean * total + 0.5) / (total + 1))
-        target = log.reward
+        unit, level = 1.0, special.logit(smoothed_rate(log))
+        link = links.logistic if ceiling == 1 else partial(links.capped, level, ceiling)
     else:
+        mean, link = log.mean_reward, links.gaussian
         unit = np.sqrt(np.average((log.reward - mean) ** 2, weights=log.weight)) or 1.0
-        level, target = mean / unit, log.reward / unit
-    rows = _by_item(log, target)
+        level = mean / unit
+    rows = _by_item(log, log.reward / unit)
     sample = log.contexts[log.context[:: max(1, len(log) // 100_000)]]
     power = np.append(1, np.mean(sample.astype(float) ** 2, axis=0))
     group = np.unique(np.append(0, prior.group), return_inverse=True)[1]
@@ -58,7 +70,7 @@ def regress(log: Log, prior: Prior, logistic: bool, effect: float | None = None)
 
     theta, variance, converged = np.zeros((n_items, width)), typical, False
     for _ in range(MAX_PASSES):
-        hessian, gradient, likelihood = _expand(log.contexts, rows, theta, level, logistic)
+        hessian, gradient, likelihood = _expand(log.contexts, rows, theta, level, link)
         pull = gradient + np.einsum("aij,aj->ai", hessian, theta)
         for _ in range(1 if effect else 3):
             fit = _combine(hessian, pull, variance[group], ties)
@@ -78,6 +90,7 @@ def regress(log: Log, prior: Prior, logistic: bool, effect: float | None = None)
         unit**2 * variance[group],
         likelihood - fit.complexity,
         bool(converged),
+        ceiling,
     )
 
 
@@ -104,30 +117,27 @@ def _by_item(log: Log, target: np.ndarray) -> list[_Rows]:
 
 
 def _expand(
-    contexts: np.ndarray, rows: list[_Rows], theta: np.ndarray, level: float, logistic: bool
+    contexts: np.ndarray,
+    rows: list[_Rows],
+    theta: np.ndarray,
+    level: float,
+    link: Callable[..., links.Expansion],
 ) -> tuple[np.ndarray, np.ndarray, float]:
-    """The log-likelihood at `theta`, with each item's gradient and negative Hessian."""
-    hessian, gradient = np.zeros((*theta.shape, theta.shape[1])), np.zeros(theta.shape)
-    value, events = 0.0, 0.0
-    for item, context, count, reward, squares in rows:
+    """Each item's negative Hessian and gradient at `theta`, and the log-likelihood."""
+    hessian, gradient, value = np.zeros((*theta.shape, theta.shape[1])), np.zeros(theta.shape), 0.0
+    for item, context, events, reward, _ in rows:
         x = np.ones((len(context), theta.shape[1]))
         x[:, 1:] = contexts[context]
-        score = x @ theta[item] + level
-        if logistic:
-            mean = special.expit(score)
-            curvature = count * mean * (1 - mean)
-            value += reward @ score - count @ np.logaddexp(0, score)
-        else:
-            mean, curvature = score, count
-            value += squares - 2 * reward @ score + count @ score**2
-        events += count.sum()
-        gradient[item] += (reward - count * mean) @ x
+        part, slope, curvature = link(x @ theta[item] + level, events, reward)
+        value += part
+        gradient[item] += slope @ x
         x *= np.sqrt(curvature)[:, None]
         hessian[item] += x.T @ x
-    if logistic:
+    if link is not links.gaussian:
         return hessian, gradient, value
-    noise = (value + BELIEF) / (events + BELIEF)
-    return hessian / noise, gradient / noise, -events * (np.log(noise) + 1) / 2
+    n_events = sum(row.events.sum() for row in rows)
+    noise = (sum(row.squares for row in rows) - 2 * value + BELIEF) / (n_events + BELIEF)
+    return hessian / noise, gradient / noise, -n_events * (np.log(noise) + 1) / 2
 
 
 class _Fit(NamedTuple):
