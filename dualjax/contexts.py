@@ -10,9 +10,10 @@ import pandas as pd
 from scipy import sparse
 
 from dualjax import io
+from dualjax.arrays import HostMatrix, as_matrix, bad_rows
 from dualjax.errors import DualjaxWarning, InputError
 from dualjax.features import recent_counts
-from dualjax.log import HostMatrix, Log, as_matrix, bad_rows
+from dualjax.log import Log
 from dualjax.schema import Schema
 
 
@@ -24,7 +25,7 @@ def as_contexts(
     if isinstance(source, Log):
         matrix = aligned_contexts(source, schema, decay)[source.context]
         if source.allowed is not None:
-            own = source.allowed[source.context] @ _matching(_ids(source.items), _ids(items))
+            own = source.allowed[source.context] @ match_names(as_ids(source.items), as_ids(items))
     elif isinstance(source, str | os.PathLike | pd.DataFrame):
         matrix, own, views = io.read_contexts(source, schema, items)
         if views is not None and decay != 1:
@@ -68,7 +69,7 @@ def aligned_contexts(log: Log, schema: Schema, decay: float = 1.0) -> HostMatrix
         example = "=".join(part for part in unseen[0] if part is not None)
         message = f"features that training never saw are ignored: {len(unseen)}, such as {example}"
         warnings.warn(message, DualjaxWarning, stacklevel=2)
-    return matrix @ _matching(have, want)
+    return matrix @ match_names(have, want)
 
 
 def _rows(values: Any, name: str) -> HostMatrix:
@@ -79,11 +80,11 @@ def _rows(values: Any, name: str) -> HostMatrix:
     return as_matrix(np.reshape(values, (1, -1)) if is_vector else values, name)
 
 
-def _ids(items: np.ndarray) -> list[str]:
+def as_ids(items: np.ndarray) -> list[str]:
     return items.astype(str).tolist()
 
 
-def _matching(have: Sequence[Any], want: Sequence[Any]) -> sparse.csr_array:
+def match_names(have: Sequence[Any], want: Sequence[Any]) -> sparse.csr_array:
     """[have, want] 1 where the names are equal."""
     place = {name: column for column, name in enumerate(want)}
     pairs = np.array([(row, place[n]) for row, n in enumerate(have) if n in place], np.int32)

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 from scipy import sparse
 
+from dualjax.arrays import HostMatrix, bad_rows
 from dualjax.errors import InputError
-from dualjax.log import HostMatrix, Log, bad_rows
+from dualjax.log import Log
 
 SCALES = ("raw", "share", "sqrt", "log", "standard")
 COUNT_SCALES = ("share", "sqrt", "log")

@@ -16,6 +16,8 @@ class Grid(Table, Sequence[Policy]):
         axes: the values along each axis; the first is `log` if a list of logs was given.
     """
 
+    axes: dict[str, list[Any]]
+
     def __init__(self, axes: dict[str, list[Any]], policies: Sequence[Policy]) -> None:
         self.axes, self._policies = axes, tuple(policies)
 

@@ -7,9 +7,10 @@ import numpy as np
 from scipy import special
 
 from dualjax import models
+from dualjax.arrays import as_matrix
 from dualjax.batch import MAX_LINEAR_WEIGHTS
 from dualjax.errors import InputError
-from dualjax.log import Log, as_matrix
+from dualjax.log import Log
 from dualjax.options import Options
 
 

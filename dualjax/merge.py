@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from dualjax.log import HostMatrix, Log
+from dualjax.arrays import HostMatrix
+from dualjax.log import Log
 
 
 def merge_events(log: Log, *also: HostMatrix) -> tuple[Log, np.ndarray]:

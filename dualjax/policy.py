@@ -43,6 +43,8 @@ class Policy:
         status: `converged`, `max_iterations`, `early_stopped`, `stalled` (no step lowered the
             loss) or `failed` (the loss was not finite).
         notes: what the learner chose or assumed.
+
+    Internal: `schema`, `scorer`, `trained_on`.
     """
 
     scorer: Scorer
@@ -66,7 +68,7 @@ class Policy:
 
     def scores(self, contexts: Any, *, allowed: Any = None) -> np.ndarray:
         """[rows, items]; -inf where an item is not allowed."""
-        return np.concatenate(list(self._blocks(contexts, allowed)))
+        return np.concatenate(list(score_blocks(self, contexts, allowed)))
 
     def probabilities(self, contexts: Any, *, allowed: Any = None) -> np.ndarray:
         """[rows, items] the softmax of the scores: the distribution that policy losses train."""
@@ -89,7 +91,7 @@ class Policy:
 
         With probability `epsilon` a row gets a random list of allowed items instead of the best.
         """
-        ranking = self._rank(contexts, k, epsilon, allowed, seed)
+        ranking = ranked(self, contexts, k, epsilon, allowed, seed)
         if (short := np.isinf(ranking.score).any(1)).any():
             raise InputError(f"row {short.argmax()} allows fewer than k = {k} items")
         return self.items[ranking.item], ranking.propensity
@@ -107,29 +109,35 @@ class Policy:
         summary = f"Policy({self.method}{settings}; {self.n_items:,} items; {self.status})"
         return "\n  ".join([summary, *self.notes])
 
-    def _rank(self, contexts: Any, k: int, epsilon: float, allowed: Any, seed: Any) -> Ranking:
-        check_count("k", k, 1, self.n_items)
-        check_fraction("epsilon", epsilon)
-        random = np.random.default_rng(seed)
-        blocks = [rank(scores, k, epsilon, random) for scores in self._blocks(contexts, allowed)]
-        return Ranking(*map(np.concatenate, zip(*blocks, strict=True)))
 
-    def _blocks(self, contexts: Any, allowed: Any = None) -> Iterator[np.ndarray]:
-        """The scores of a few rows at a time, so that no rows x items array is needed."""
-        features = self.scorer.features
-        matrix, allowed = as_contexts(contexts, allowed, self.schema, self.items, features.decay)
-        features.check(matrix)
-        depth = len(self.params.spread) if isinstance(self.params, models.LowerBound) else 1
-        size = max(1, BLOCK // max(self.n_items * depth, self.schema.width))
-        for first in range(0, max(matrix.shape[0], 1), size):
-            with np.errstate(over="ignore", invalid="ignore"):
-                scores = np.asarray(self.scorer(matrix[first : first + size]))
-            if (bad := ~np.isfinite(scores).all(1)).any():
-                raise InputError(f"row {first + bad.argmax()}: a feature is too large to score")
-            if allowed is not None:
-                mask = allowed if allowed.shape[0] == 1 else allowed[first : first + size]
-                scores = np.where(mask.toarray(), scores, -np.inf)
-            yield scores
+def ranked(
+    policy: Policy, contexts: Any, k: int, epsilon: float, allowed: Any, seed: Any
+) -> Ranking:
+    check_count("k", k, 1, policy.n_items)
+    check_fraction("epsilon", epsilon)
+    random = np.random.default_rng(seed)
+    blocks = [
+        rank(scores, k, epsilon, random) for scores in score_blocks(policy, contexts, allowed)
+    ]
+    return Ranking(*map(np.concatenate, zip(*blocks, strict=True)))
+
+
+def score_blocks(policy: Policy, contexts: Any, allowed: Any = None) -> Iterator[np.ndarray]:
+    """The scores of a few rows at a time, so that no rows x items array is needed."""
+    features = policy.scorer.features
+    matrix, allowed = as_contexts(contexts, allowed, policy.schema, policy.items, features.decay)
+    features.check(matrix)
+    depth = len(policy.params.spread) if isinstance(policy.params, models.LowerBound) else 1
+    size = max(1, BLOCK // max(policy.n_items * depth, policy.schema.width))
+    for first in range(0, max(matrix.shape[0], 1), size):
+        with np.errstate(over="ignore", invalid="ignore"):
+            scores = np.asarray(policy.scorer(matrix[first : first + size]))
+        if (bad := ~np.isfinite(scores).all(1)).any():
+            raise InputError(f"row {first + bad.argmax()}: a feature is too large to score")
+        if allowed is not None:
+            mask = allowed if allowed.shape[0] == 1 else allowed[first : first + size]
+            scores = np.where(mask.toarray(), scores, -np.inf)
+        yield scores
 
 
 def load_policy(path: str | os.PathLike[str]) -> Policy:

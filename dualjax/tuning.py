@@ -56,6 +56,8 @@ class Tuning(Table):
         evaluation: of the chosen candidate, on held-out users that neither its fit nor the
             choice saw. The candidates' own estimates flatter the winner; this does not.
         notes: the default candidates that were skipped, and why.
+
+    Internal: `candidates`.
     """
 
     policy: Policy

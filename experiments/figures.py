@@ -7,22 +7,33 @@ The paper's Figures 1, 3 and 4, which need no table, go into the first folder.
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import pandas as pd
 from absl import flags
 
 from dualjax.errors import InputError
+from dualjax.io.cells import numbers, required_labels
+from dualjax.io.files import open_source, reading
+from dualjax.io.sheet import Text
 from experiments import flagfiles, plots, rounds, style, toys
+from experiments.settings import GRIDS
 from experiments.summary import SETTING
 
 DEFAULT_FOLDERS = ("docs/results", "results")
+COUNTS = ("n_items", "train_users", "seed", "round")
 
 
-def main(argv: Sequence[str]) -> None:
+def define() -> flags.FlagValues:
     values = flags.FlagValues()
     text = f"folders to search for tables (default: {', '.join(DEFAULT_FOLDERS)})"
     flags.DEFINE_list("results_dir", None, text, flag_values=values)
-    given = flagfiles.parse(values, argv, __doc__).results_dir
+    return values
+
+
+def main(argv: Sequence[str]) -> None:
+    given = flagfiles.parse(define(), argv, __doc__).results_dir
     folders = [Path(name) for name in given or DEFAULT_FOLDERS if given or Path(name).is_dir()]
     for folder in folders:
         if not folder.is_dir():
@@ -42,20 +53,26 @@ def main(argv: Sequence[str]) -> None:
 
 
 def _read(path: Path, needed: Sequence[str] = (*SETTING, "method", "seed", "ctr")) -> pd.DataFrame:
-    try:
-        table = pd.read_csv(path)
-    except ValueError as error:
-        raise InputError(f"{path}: not a result table ({str(error).strip()})") from None
-    for column in needed:
-        if column not in table:
-            raise InputError(f"{path}: no column {column!r}; is it comma-separated, as written?")
-        if column not in ("method", "logging"):
-            bad = pd.to_numeric(table[column], errors="coerce").isna() & table[column].notna()
-            if bad.any():
-                raise InputError(f"{path}, line {bad.argmax() + 2}: {column} is not a number")
-    if table.empty and path.name != "tuning.csv":
-        raise InputError(f"{path}: the table has no rows")
-    return table
+    """The table as a sweep wrote it, or as a spreadsheet saved it again."""
+    with reading(path):
+        sheet = open_source(path, needed)
+        if isinstance(sheet, Text):
+            raise sheet.error("not a result table")
+        if path.name != "tuning.csv":
+            sheet.require_rows()
+        table: dict[str, Any] = {}
+        for name in [*needed, *GRIDS]:
+            if (column := sheet.find(name)) is None:
+                if name in needed:
+                    raise sheet.error(f"not a result table, as it has no column {name!r}")
+            elif name in ("method", "logging"):
+                found = required_labels(sheet, column)
+                table[name] = found.names.str.strip().str.lower()[found.codes]
+            else:
+                table[name] = numbers(sheet, column)
+                if name in needed and name != "ctr":
+                    sheet.refuse(~np.isfinite(table[name]), "is not a number", column)
+    return pd.DataFrame(table).astype({name: int for name in COUNTS if name in table})
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ exploration; `deployed_ctr` is what the next round's users really give it.
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +22,15 @@ from tqdm import tqdm
 import dualjax
 from dualjax import sim
 from dualjax.errors import check_choice, check_count, check_fraction
-from dualjax.log import Log, Views
+from dualjax.log import Log
 from dualjax.methods import METHODS
 from dualjax.sim.policies import LOGGERS
+from dualjax.views import Views
 from experiments import flagfiles, settings, store, style
 from experiments.summary import over_seeds
 
 
-def main(argv: Sequence[str]) -> None:
+def define() -> flags.FlagValues:
     values = flags.FlagValues()
     for flag in [
         ("n_items", int, 25, "catalogue size"),
@@ -43,7 +45,11 @@ def main(argv: Sequence[str]) -> None:
         ("output_dir", str, "results/rounds", "where results go"),
     ]:
         settings.add_flag(values, *flag)
-    flagfiles.parse(values, argv, __doc__)
+    return values
+
+
+def main(argv: Sequence[str]) -> None:
+    values = flagfiles.parse(define(), argv, __doc__)
     for name in ("rounds", "users", "test_users", "seeds"):
         check_count(
             f"--{name}", values[name].value, 1, 1000 if name in ("rounds", "seeds") else 10**6
@@ -93,7 +99,7 @@ def join(logs: Sequence[Log], n_users: int) -> Log:
     views = [log.views for log in logs if log.views is not None]
     user, item, start, stop = zip(*views, strict=True)
     users, n_views = [n_users] * len(logs), [len(items) for items in item]
-    return Log.from_arrays(
+    log = Log.from_arrays(
         sparse.vstack([log.contexts for log in logs]),
         *(
             chain([getattr(log, name) for log in logs])
@@ -102,6 +108,9 @@ def join(logs: Sequence[Log], n_users: int) -> Log:
         context=chain([log.context for log in logs], [log.contexts.shape[0] for log in logs]),
         user=chain([log.user for log in logs], users),
         items=logs[0].items,
+    )
+    return replace(
+        log,
         schema=logs[0].schema,
         views=Views(chain(user, users), chain(item), chain(start, n_views), chain(stop, n_views)),
     )

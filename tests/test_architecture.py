@@ -2,21 +2,26 @@
 
 import ast
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import dualjax
 from dualjax.cli import flags as command_flags
-from dualjax.methods import METHODS
+from dualjax.grid import Grid
+from dualjax.methods import METHODS, Learner
+from dualjax.ope.verdict import Diagnostics
 from dualjax.options import OPTION_NAMES
-from experiments import settings
+from dualjax.tuning import Tuning
+from experiments import figures, rounds, settings
+from experiments.flagfiles import CONFIGS
 
 # Each module may import only those before it.
 LAYERS = """
-errors atomic backend display schema archive log io merge matrix batch models features ranking
-contexts policy_file policy losses solve parallel options objective initial shards training
-embedding inputs learners methods grid fitting sim ope tuning __init__ cli __main__
+errors atomic backend display schema archive arrays views log io merge matrix batch models features
+ranking contexts policy_file policy losses solve parallel options objective initial shards
+training embedding inputs learners methods grid fitting sim ope tuning __init__ cli __main__
 """.split()  # noqa: SIM905
 ROOT = Path(dualjax.__file__).parent
 
@@ -55,21 +60,26 @@ assert not {"matplotlib", "sklearn", "recogym", "distributed"} & set(sys.modules
 
 
 def describe(name, value):
-    """Its signature without annotations, and a class's public members."""
-    if isinstance(value, dualjax.losses.Loss) or not callable(value):
+    """Its signature without annotations; a loss's hyperparameters; a class's public members."""
+    if isinstance(value, dualjax.losses.Loss):
+        yield " ".join([name, *sorted(value.defaults)])
+    elif not callable(value):
         yield name
     elif not inspect.isclass(value):
         signature = inspect.signature(value)
         bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
         yield f"{name}{inspect.Signature(bare)}"
     else:
-        yield name
+        internal = re.findall(r"`(\w+)`", value.__doc__.partition("Internal:")[2])
         ours = [c for c in value.__mro__ if c.__module__.startswith("dualjax")]
-        for member in sorted({m for c in ours for m in [*vars(c), *inspect.get_annotations(c)]}):
-            if not member.startswith("_"):
-                method = getattr(value, member, None)
-                is_method = inspect.isfunction(method) or inspect.ismethod(method)
-                yield from describe(f"{name}.{member}", method if is_method else None)
+        members = dict.fromkeys(m for c in ours for m in [*inspect.get_annotations(c), *vars(c)])
+        assert set(internal) <= set(members)
+        public = [m for m in members if not m.startswith("_") and m not in internal]
+        methods = [m for m in public if inspect.isroutine(getattr(value, m, None))]
+        methods = [m for m in methods if callable(getattr(value, m))]  # not cached properties
+        yield " ".join([name, *(m for m in public if m not in methods)])
+        for member in sorted(methods):
+            yield from describe(f"{name}.{member}", getattr(value, member))
 
 
 def surface(module=dualjax):
@@ -82,17 +92,23 @@ def surface(module=dualjax):
 
 
 def current_surface():
-    lines = [*surface(), *(f"method {name}" for name in METHODS)]
-    lines += [f"option {name}" for name in OPTION_NAMES]
-    lines += [f"sweep --{name}" for name in settings.define()]
+    lines = list(surface())
+    for returned in (Grid, Tuning, Diagnostics):
+        lines += describe(f"returned {returned.__name__}", returned)
+    for name, method in METHODS.items():
+        own = [*method.hparams, *method.options] if isinstance(method, Learner) else []
+        lines.append(" ".join(["method", name, *own]))
+    words = {"options": OPTION_NAMES, "flagfiles": sorted(p.stem for p in CONFIGS.glob("*.cfg"))}
+    for name, module in {"sweep": settings, "rounds": rounds, "figures": figures}.items():
+        words[f"experiments.{name}"] = [f"--{flag}" for flag in module.define()]
     commands = next(
         a.choices for a in command_flags.parser()._actions if isinstance(a.choices, dict)
     )
-    for command, parser in commands.items():
-        lines += [f"dualjax {command} {(a.option_strings or [a.dest])[0]}" for a in parser._actions]
-    return lines
+    for name, parser in commands.items():
+        words[f"dualjax {name}"] = [(a.option_strings or [a.dest])[0] for a in parser._actions[1:]]
+    return lines + [" ".join([name, *listed]) for name, listed in words.items()]
 
 
 def test_the_public_surface_is_pinned(data):
-    """A line may be added, or gain an optional argument. None may ever be taken away."""
+    """Lines, names and optional arguments may be added. None may ever be taken away."""
     assert current_surface() == (data / "public_surface.txt").read_text().splitlines()

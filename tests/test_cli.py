@@ -114,7 +114,9 @@ def test_exploration_and_allowed_items(run):
 def test_a_table_of_probabilities_from_a_file(run):
     np.save("table.npy", np.full((900, 3), 1 / 3))
     pd.DataFrame(1 / 3, range(900), IDS).to_csv("table.csv", index=False)
-    for name in ("uniform", "table.npy", "table.csv"):
+    saved = pd.DataFrame(1 / 3, range(900), IDS).to_csv(sep=";", decimal=",")
+    Path("saved.csv").write_text(f"Our policy\n\n{saved}\n", encoding="utf-8-sig")
+    for name in ("uniform", "table.npy", "table.csv", "saved.csv"):
         found = json.loads(run(f"evaluate log.csv --policy {name} --json").out)
         assert found["estimates"]["ips"]["value"] == pytest.approx(table().click.mean())
 
@@ -172,7 +174,7 @@ def test_a_report_on_a_single_row(run):
         ("tune log.csv --method best_item --svp 1", "takes --svp"),
         ("evaluate bare.csv --policy uniform --report new", "bare.csv.*--estimate-propensity$"),
         ("evaluate log.csv --policy cut", "cut"),
-        ("evaluate log.csv --policy log.csv", "not a table of probabilities"),
+        ("evaluate log.csv --policy log.csv", r"log\.csv, line \d+: .* is not a"),
         ("evaluate log.csv --policy unifrom", "unifrom"),
         ("evaluate log.csv --policy uniform --level 95", "level"),
         ("recommend cut people.csv", "cut"),

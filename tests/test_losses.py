@@ -235,3 +235,19 @@ def test_sampled_softmax_over_every_item_is_exact():
     sampled = batch._replace(clicked=batch.clicked._replace(sampled=everything))
     expected = formulas(random_log(), params)["log_cb"]
     assert jax.jit(losses.log_cb)(params, sampled) == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize("bias", [np.float32(-3), np.linspace(-2, 2, 9000, dtype=np.float32)])
+def test_a_softmax_in_blocks_is_the_whole_softmax(bias):
+    random = np.random.default_rng(0)
+    x, action = random.normal(size=(20, 3)).astype(np.float32), random.integers(0, 9000, 20)
+    batch = dualjax.pack(dualjax.Log.from_arrays(x, action, np.ones(20), np.ones(20), items=9000))
+    params = dualjax.models.Linear(random.normal(size=(3, 9000)).astype(np.float32), bias)
+
+    def whole(params):
+        return -jax.nn.log_softmax(x @ params.weights + params.bias)[np.arange(20), action].mean()
+
+    found = jax.jit(jax.value_and_grad(losses.log_cb))(params, batch)
+    expected = jax.jit(jax.value_and_grad(whole))(params)
+    for ours, theirs in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-6)

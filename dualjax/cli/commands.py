@@ -10,19 +10,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 import dualjax
 from dualjax import sim
 from dualjax.atomic import atomic_write
+from dualjax.cli.facts import brief, log_facts, policy_facts
 from dualjax.cli.output import print_ranking, printable, say, show
 from dualjax.cli.settings import FIT, READER, WORLD, candidates, given
 from dualjax.errors import InputError, check_choice, check_count
+from dualjax.io.probabilities import read_probabilities
 from dualjax.log import Log
 from dualjax.methods import METHODS
 from dualjax.ope.result import plain
-from dualjax.policy import Policy
+from dualjax.policy import Policy, ranked
 from dualjax.sim.policies import LOGGERS
+
+TABLES = (".csv", ".csv.gz", ".tsv", ".txt", ".parquet")
 
 
 def fit(flags: Namespace) -> None:
@@ -69,7 +72,7 @@ def recommend(flags: Namespace) -> None:
     if flags.seed is not None:
         check_count("seed", flags.seed, 0, 2**63 - 1)
     k = min(flags.k, policy.n_items)
-    ranking = policy._rank(flags.contexts, k, flags.epsilon or 0.0, None, flags.seed)
+    ranking = ranked(policy, flags.contexts, k, flags.epsilon or 0.0, None, flags.seed)
     print_ranking(ranking, policy.items, flags.epsilon is not None)
 
 
@@ -94,58 +97,15 @@ def simulate(flags: Namespace) -> None:
 def inspect(flags: Namespace) -> None:
     is_policy = _start(flags.log).startswith(b"PK") and not given(flags, READER)
     is_policy = is_policy and not _is_other_zip(flags.log)
-    facts = _policy_facts(dualjax.load_policy(flags.log)) if is_policy else _log_facts(_read(flags))
+    facts = policy_facts(dualjax.load_policy(flags.log)) if is_policy else log_facts(_read(flags))
     if flags.json:
         print(json.dumps(plain(facts), indent=2, allow_nan=False))
         return
     notes = facts.pop("notes")
     for name, value in facts.items():
-        print(printable(f"{name.replace('_', ' '):<20}{_brief(value)}"))
+        print(printable(f"{name.replace('_', ' '):<20}{brief(value)}"))
     for note in notes:
         say(note, to_stdout=True)
-
-
-def _log_facts(log: Log) -> dict[str, Any]:
-    shown, p = np.bincount(log.action, log.count, log.n_items), log.propensity
-    order = np.argsort(-shown, kind="stable")[:5]
-    return {
-        "kind": f"log of {log.schema.kind} contexts",
-        "events": len(log),
-        "users": None if log.user is None else log.n_users,
-        "items": log.n_items,
-        "never_shown": int(np.sum(shown == 0)),
-        "most_shown": {str(log.items[j]): shown[j] / shown.sum() for j in order},
-        "features": log.n_features,
-        "clicks": np.count_nonzero(log.reward),
-        "reward": {"min": log.reward.min(), "mean": log.mean_reward, "max": log.reward.max()},
-        "propensity": None
-        if p is None
-        else {"min": p.min(), "median": np.median(p), "max": p.max()},
-        "notes": log.notes,
-    }
-
-
-def _policy_facts(policy: Policy) -> dict[str, Any]:
-    return {
-        "kind": f"policy for {policy.schema.kind} contexts",
-        "method": policy.method,
-        "settings": policy.hparams,
-        "status": policy.status,
-        "items": policy.items.tolist(),
-        "features": [*policy.schema.numeric, *policy.schema.categorical],
-        "notes": policy.notes,
-    }
-
-
-def _brief(value: Any) -> str:
-    if isinstance(value, dict):
-        return ", ".join(f"{key}: {_brief(item)}" for key, item in value.items()) or "none"
-    if isinstance(value, list):
-        more = f", ... ({len(value):,} in all)" if len(value) > 10 else ""
-        return ", ".join(map(str, value[:10])) + more or "none"
-    if isinstance(value, float):
-        return f"{value:.4g}"
-    return "none" if value is None else str(value)
 
 
 def _read(flags: Namespace) -> Log:
@@ -175,12 +135,9 @@ def _read_target(name: str) -> Any:
         return name
     if _start(name).startswith(b"\x93NUMPY"):
         return _read_numbers(name)
-    if _start(name).startswith(b"PK") or not name.lower().endswith((".csv", ".csv.gz")):
+    if _start(name).startswith(b"PK") or not name.lower().endswith(TABLES):
         return dualjax.load_policy(name)
-    try:
-        return pd.read_csv(name, dtype=float, encoding="utf-8-sig")
-    except (ValueError, EOFError) as error:
-        raise InputError(f"{name}: not a table of probabilities ({error})") from None
+    return read_probabilities(name)
 
 
 def _read_numbers(path: str) -> np.ndarray:

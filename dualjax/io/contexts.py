@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from dualjax.arrays import HostMatrix
 from dualjax.errors import DualjaxWarning
 from dualjax.io import cells, features, roles, stream, vw
 from dualjax.io.cells import Labels
@@ -19,8 +20,8 @@ from dualjax.io.files import open_source, reading
 from dualjax.io.items import item_lists
 from dualjax.io.roles import Options, Roles
 from dualjax.io.sheet import Sheet, Text, is_unnamed, key, listing
-from dualjax.log import HostMatrix, Views
 from dualjax.schema import Schema
+from dualjax.views import Views
 
 _CLEAR = 5  # so many different ids in a row are a header, not counts that happen to equal them
 

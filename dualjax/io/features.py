@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
+from dualjax.arrays import HostMatrix
 from dualjax.io import cells, items
 from dualjax.io.cells import Labels
 from dualjax.io.roles import NAMES
 from dualjax.io.sheet import Sheet, is_unnamed, key, listing, show
-from dualjax.log import HostMatrix
 from dualjax.schema import Schema
 
 MAX_LEVELS = 100_000

@@ -44,14 +44,13 @@ def read_feedback(feedback: Mapping[str, Any], options: Options) -> Log:
     with located(_NAME, sheet.place):
         if n_items is not None:
             check_count("n_actions", n_items, 1, MAX_ITEMS)
-        return Log.from_arrays(
+        log = Log.from_arrays(
             contexts,
             logging=logging,
             items=n_items,
-            schema=schema,
-            notes=("format: Open Bandit Pipeline feedback", *notes),
             **{part: columns[name] for part, name in parts.items()},  # type: ignore[arg-type]
         )
+    return replace(log, schema=schema, notes=("format: Open Bandit Pipeline feedback", *notes))
 
 
 def _array(given: Mapping[str, Any], name: str, n_axes: int, n_rounds: int | None) -> np.ndarray:

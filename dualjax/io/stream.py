@@ -1,5 +1,6 @@
 """Streams of views and recommendations, RecoGym's among them."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +9,9 @@ from dualjax.io import cells, items, roles
 from dualjax.io.items import Mention
 from dualjax.io.roles import Options, Roles
 from dualjax.io.sheet import Sheet, key, listing, located, show
-from dualjax.log import MAX_ITEMS, Log, Views
+from dualjax.log import MAX_ITEMS, Log
 from dualjax.schema import Schema
+from dualjax.views import Views
 
 MAX_HISTORY = 2_000_000_000  # views, summed over all contexts' histories
 _VIEW = ("organic", "view", "viewed", "pageview", "productview", "itemview")
@@ -181,7 +183,7 @@ def read_stream(sheet: Sheet, parts: Roles, options: Options) -> Log:
     what = "RecoGym log" if is_recogym(parts) else "stream of views and recommendations"
     used = (*roles.describe(parts), items.describe(catalogue, mentions))
     with located(sheet.name, events.place):
-        return Log.from_arrays(
+        log = Log.from_arrays(
             views.counts(len(catalogue)),
             shown.among(catalogue),
             context=context,
@@ -189,11 +191,14 @@ def read_stream(sheet: Sheet, parts: Roles, options: Options) -> Log:
             allowed=allowed,
             logging=None if logging is None else logging.matrix[logging.codes[first]],
             items=catalogue,
-            schema=Schema("views", tuple(catalogue.astype(str).tolist())),
-            views=views,
-            notes=(f"format: {what} ({sheet.format})", *used, *notes, *sheet.notes),
             **values,
         )
+    return replace(
+        log,
+        schema=Schema("views", tuple(catalogue.astype(str).tolist())),
+        views=views,
+        notes=(f"format: {what} ({sheet.format})", *used, *notes, *sheet.notes),
+    )
 
 
 def _views(sheet: Sheet, history: History, catalogue: np.ndarray, rows: np.ndarray) -> Views:

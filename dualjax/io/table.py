@@ -1,5 +1,7 @@
 """Tables with one row per recommendation, the Open Bandit Dataset's among them."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from dualjax.io import cells, features, items, roles
@@ -50,17 +52,16 @@ def read_table(sheet: Sheet, options: Options) -> Log:
     )
     allowed = None if lists is None else lists.matrix(catalogue)
     with located(sheet.name, sheet.place):
-        return Log.from_arrays(
+        log = Log.from_arrays(
             contexts,
             shown.among(catalogue),
             user=user,
             position=position,
             allowed=allowed,
             items=catalogue,
-            schema=schema,
-            notes=notes,
             **values,
         )
+    return replace(log, schema=schema, notes=notes)
 
 
 def _position(sheet: Sheet, column: str) -> np.ndarray | None:

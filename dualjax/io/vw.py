@@ -4,6 +4,7 @@ import math
 import re
 from array import array
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -228,13 +229,12 @@ def read_vw(text: Text, options: Options) -> Log:
     if skipped := len(everything) - len(examples):
         notes.append(f"skipped {skipped:,} unlabelled example{'s' * (skipped > 1)}")
     with located(text.name, lambda event: f"line {examples[event].number}"):
-        return Log.from_arrays(
+        log = Log.from_arrays(
             contexts,
             pd.Index(items.astype(str)).get_indexer(list(shown)),
             0.0 - np.array(cost),  # a cost of 0 must not become -0
             propensity,
             allowed=allowed,
             items=items,
-            schema=Schema("tokens", tuple(tokens)),
-            notes=tuple(notes),
         )
+    return replace(log, schema=Schema("tokens", tuple(tokens)), notes=tuple(notes))

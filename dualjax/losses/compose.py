@@ -18,7 +18,10 @@ LossFunction: TypeAlias = Callable[[Any, Batch, HParams], Any]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Loss:
-    """A pure `loss(params, batch, hparams)`. Made by `term`, `+`, `*`, `mix` or `weighted`."""
+    """A pure `loss(params, batch, hparams)`. Made by `term`, `+`, `*`, `mix` or `weighted`.
+
+    Internal: `body`, `reward_model`, `rewards`, `whole_log`.
+    """
 
     body: Body
     name: str

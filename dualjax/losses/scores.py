@@ -6,19 +6,30 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from dualjax.backend import on_cpu
 from dualjax.batch import Batch
 from dualjax.errors import InputError
+from dualjax.losses.normaliser import log_normaliser
 from dualjax.matrix import Matrix, pair_scores, take
 from dualjax.models import Linear
 
 EXCLUDED = -1e30  # the logit of an item that is not allowed; -inf would turn 0 * x into NaN
+BLOCKS_FROM = 8192  # items
 
 
 class Scores:
     """One forward pass, shared by all terms of a loss. Arrays have an entry per row.
 
     Rows carry counts and padding, so reduce them with `mean`, `sum` and `variance` only.
+
+    Internal: `batch`, `total`.
     """
+
+    params: Any
+    action: jax.Array
+    reward: jax.Array
+    batch: Batch
+    total: jax.Array
 
     def __init__(self, params: Any, batch: Batch) -> None:
         self.params, self.batch = params, batch
@@ -76,6 +87,9 @@ class Scores:
         """ln pi, of the logged action."""
         if self.batch.sampled is not None:
             return self._sampled_log_probability()
+        if self._is_vast:
+            normaliser = log_normaliser(self._hidden, self._head, self.params.bias)
+            return self.logit - take(normaliser, self.batch.context)
         (logits, peak, normaliser), context = self._softmax, self.batch.context
         return self.logged(logits) - take(peak, context) - take(normaliser, context)
 
@@ -118,6 +132,12 @@ class Scores:
     def _hidden(self) -> Any:
         hidden = self.params.embed(self.batch.contexts)
         return hidden.block if isinstance(hidden, Matrix) and hidden.columns is None else hidden
+
+    @property
+    def _is_vast(self) -> bool:
+        """Whether all items' scores would outgrow a CPU's cache, and blocks of them can serve."""
+        is_plain = self.batch.allowed is None and not isinstance(self._hidden, Matrix)
+        return is_plain and self._head.shape[1] >= BLOCKS_FROM and on_cpu()
 
     @cached_property
     def _products(self) -> jax.Array:

@@ -19,7 +19,10 @@ UNSEEN = 3  # clicks that may be expected where none was seen: the rule of three
 
 @dataclass(frozen=True, eq=False)
 class Feedback:
-    """What estimators read. Each is [events]."""
+    """What estimators read. Each is [events].
+
+    Internal: `mean`, `n_events`.
+    """
 
     reward: np.ndarray  # r
     propensity: np.ndarray  # p
@@ -75,6 +78,8 @@ class Values(NamedTuple):
 
     `tail` holds the numerator's standard deviations on the few heaviest events. Resampling cannot
     see that noise in a log where none of them happened to be clicked.
+
+    Internal: `tail`.
     """
 
     numerator: Any

@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from dualjax.contexts import _ids, _matching, aligned_contexts
+from dualjax.arrays import HostMatrix, bad_rows
+from dualjax.contexts import aligned_contexts, as_ids, match_names
 from dualjax.errors import InputError, check_choice, check_fraction
-from dualjax.log import HostMatrix, Log, bad_rows
-from dualjax.policy import Policy
+from dualjax.log import Log
+from dualjax.policy import Policy, score_blocks
 
 
 class Target(NamedTuple):
@@ -38,11 +39,11 @@ def as_target(log: Log, policy: Any, epsilon: float = 0.0) -> Target:
 def choices(log: Log, policy: Policy) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Per context, the best item's index in the log (or -1), and how many items the policy may
     show; and for each of the log's items, whether the policy knows it."""
-    matching = _matching(_ids(log.items), _ids(policy.items))
+    matching = match_names(as_ids(log.items), as_ids(policy.items))
     if not matching.nnz:
         raise InputError(
-            f"the policy knows none of the log's items: it has {_ids(policy.items[:3])}, "
-            f"and the log {_ids(log.items[:3])}"
+            f"the policy knows none of the log's items: it has {as_ids(policy.items[:3])}, "
+            f"and the log {as_ids(log.items[:3])}"
         )
     place = np.full(policy.n_items, -1, np.int32)
     place[matching.tocoo().col] = matching.tocoo().row
@@ -56,7 +57,9 @@ def choices(log: Log, policy: Policy) -> tuple[np.ndarray, np.ndarray, np.ndarra
         if not n_open.all():
             served = np.flatnonzero(n_open)
             contexts, allowed = contexts[served], allowed[served]
-    best[served] = place[np.concatenate([s.argmax(1) for s in policy._blocks(contexts, allowed)])]
+    best[served] = place[
+        np.concatenate([s.argmax(1) for s in score_blocks(policy, contexts, allowed)])
+    ]
     return best, n_open, matching.sum(axis=1) > 0
 
 
@@ -123,7 +126,7 @@ def _tabled(log: Log, table: Any) -> Target:
 
 def _by_item(frame: pd.DataFrame, log: Log) -> pd.DataFrame:
     """Columns named after the items may come in any order."""
-    names, ids = [str(name) for name in frame.columns], _ids(log.items)
+    names, ids = [str(name) for name in frame.columns], as_ids(log.items)
     if sorted(names) == sorted(ids):
         return frame.set_axis(names, axis=1)[ids]
     if isinstance(frame.columns, pd.RangeIndex):

@@ -8,13 +8,15 @@ import jax
 import numpy as np
 from scipy import sparse
 
+from dualjax.arrays import HostMatrix
 from dualjax.errors import InputError, check_count
-from dualjax.log import MAX_EVENTS, HostMatrix, Log, Views
+from dualjax.log import MAX_EVENTS, Log
 from dualjax.schema import Schema
 from dualjax.sim import draws, users
 from dualjax.sim.policies import Actor, as_actor
 from dualjax.sim.users import Events, Lanes
 from dualjax.sim.world import Hidden, World
+from dualjax.views import Views
 
 STEPS_PER_CALL = 64
 
@@ -85,7 +87,7 @@ def _to_log(steps: Events, n_items: int) -> Log:
     stop, context = np.unique(np.cumsum(is_view)[is_run], return_inverse=True)
     viewer = user[is_view]
     views = Views(viewer, view[is_view], np.searchsorted(viewer, viewer[stop - 1]), stop)
-    return Log.from_arrays(
+    log = Log.from_arrays(
         views.counts(n_items),
         steps.action[event],
         reward,
@@ -93,9 +95,8 @@ def _to_log(steps: Events, n_items: int) -> Log:
         context=np.repeat(context.astype(np.int32), length[is_run]),
         user=np.repeat(user, length),
         items=n_items,
-        schema=Schema("views", tuple(map(str, range(n_items)))),
-        views=views,
     )
+    return replace(log, schema=Schema("views", tuple(map(str, range(n_items)))), views=views)
 
 
 def _distributions(actor: Actor, log: Log) -> HostMatrix:

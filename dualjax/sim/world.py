@@ -40,6 +40,8 @@ class World:
         drift: standard deviation of a step of taste.
         drift_in_bandit: whether taste drifts after every event, not only before a view.
         unit_bandit_factors: whether click factors are scaled to length 1.
+
+    Internal: `hidden`, `n_swaps`, `recommendations_per_user`.
     """
 
     n_items: int = 10

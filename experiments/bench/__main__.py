@@ -24,6 +24,8 @@ SECTIONS = {
     "simulator": "simulators",
     "users": "growth",
     "items": "growth",
+    "worlds": "growth",
+    "negatives": "growth",
     "auto": "growth",
 }
 

@@ -59,6 +59,32 @@ def items() -> Iterator[str]:
         yield f"{n_items:,} items: {'; '.join(parts)}"
 
 
+def worlds() -> Iterator[str]:
+    """With the default number of swaps, which pair items by their inner products."""
+    for n_items in (1000, 10_000, 100_000):
+        seconds, memory = apart(_build_world, n_items)
+        yield f"{n_items:,} items: {seconds:.1f} s, {memory:.2f} GB at the peak"
+
+
+def _build_world(n_items: int) -> tuple[float, float]:
+    return timed(lambda: sim.World(n_items).hidden)[0], peak_gb()
+
+
+def negatives() -> Iterator[str]:
+    """What a sampled softmax costs in CTR, at 1,000 items and 20,000 users, over three logs."""
+    world, counts = sim.World(1000), (0, 256, 32)
+    ctrs, seconds = np.zeros((2, 3, len(counts)))
+    settings: dict[str, Any] = {"model": "low_rank", "scale": "sqrt", "intercept": True}
+    for seed in range(len(ctrs)):
+        log = sim.simulate(world, "uniform", 20_000, seed=seed)
+        fit = partial(dualjax.fit, log, "log_cb", solver="minibatch", seed=seed, **settings)
+        seconds[seed], arms = zip(*(timed(partial(fit, negatives=n)) for n in counts), strict=True)
+        ctrs[seed] = [100 * arm.ctr for arm in sim.ab_test(world, arms, 5000, seed=seed).values()]
+    for n, ctr, time in zip(counts, ctrs.T, seconds.mean(axis=0), strict=True):
+        name = f"{n} negatives" if n else "full softmax"
+        yield f"{name}: CTR {ctr.mean():.3f}% (by log: {ctr.round(3)}), {time:.1f} s a fit"
+
+
 def auto() -> Iterator[str]:
     """Cold: selection and compilation included."""
     for logging in ("popularity", "uniform"):

@@ -1,0 +1,85 @@
+"""A caller's values as arrays of known type and shape, or an error that says what is wrong."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+from scipy import sparse
+
+from dualjax.errors import EventError, InputError
+
+HostMatrix: TypeAlias = Any  # a 2-D numpy array or a scipy.sparse.csr_array
+
+
+def as_matrix(values: Any, name: str) -> HostMatrix:
+    """A float32 matrix, sparse if it came sparse."""
+    if sparse.issparse(values):
+        matrix = sparse.csr_array(values, dtype=np.float32)
+        matrix.sum_duplicates()
+        return matrix
+    try:
+        with np.errstate(over="ignore"):  # what overflows is reported as not finite
+            matrix = np.asarray(values, np.float32)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be a table of numbers ({error})") from None
+    if matrix.ndim != 2:
+        raise InputError(f"{name} must have rows and columns, but has shape {matrix.shape}")
+    return matrix
+
+
+def bad_rows(matrix: HostMatrix, is_good: Any = np.isfinite) -> np.ndarray:
+    """[rows] whether a row holds a value that `is_good` refuses."""
+    if not sparse.issparse(matrix):
+        return ~is_good(matrix).all(axis=1)
+    bad = np.zeros(matrix.shape[0], bool)
+    bad[np.searchsorted(matrix.indptr, np.flatnonzero(~is_good(matrix.data)), "right") - 1] = True
+    return bad
+
+
+def refuse(bad: np.ndarray, cause: str, values: np.ndarray | None = None) -> None:
+    if bad.any():
+        event = int(bad.argmax())
+        raise EventError(event, cause if values is None else cause.format(f"{values[event]:.10g}"))
+
+
+def _column(name: str, values: Any, n_events: int) -> np.ndarray:
+    column = np.asarray(values)
+    if column.shape != (n_events,):
+        raise InputError(f"{name} has shape {column.shape}, but there are {n_events:,} events")
+    return column
+
+
+def as_numbers(name: str, values: Any, n_events: int) -> np.ndarray:
+    column = _column(name, values, n_events)
+    try:
+        column = column.astype(np.float64, copy=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be numbers ({error})") from None
+    refuse(np.isnan(column), f"{name} is missing or NaN")
+    refuse(np.abs(column) > 1e30, name + " is {}, which is too large", column)
+    return column
+
+
+def as_indices(name: str, values: Any, n_events: int, limit: int) -> np.ndarray:
+    column = _column(name, values, n_events)
+    if column.dtype.kind not in "iu":
+        column = as_numbers(name, column, n_events)
+        refuse(column != np.floor(column), name + " {} is not a whole number", column)
+    refuse((column < 0) | (column >= limit), f"{name} {{}} is outside 0 to {limit - 1:,}", column)
+    return column.astype(np.int32, copy=False)
+
+
+def as_codes(name: str, values: Any, n_events: int, limit: int) -> np.ndarray:
+    column = _column(name, values, n_events)
+    if column.dtype.kind not in "iu" or column.min() < 0 or column.max() >= limit:
+        column = np.unique(column.astype(str), return_inverse=True)[1]
+    return column.astype(np.int32, copy=False)
+
+
+def as_item_table(name: str, values: Any, shape: tuple[int, int], dtype: Any) -> HostMatrix | None:
+    if values is None:
+        return None
+    table = sparse.csr_array(as_matrix(values, name), dtype=dtype, copy=True)
+    if table.shape != shape:
+        raise InputError(f"{name} has shape {table.shape}, but contexts x items is {shape}")
+    table.eliminate_zeros()
+    return table
