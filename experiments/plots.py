@@ -4,33 +4,42 @@ from pathlib import Path
 
 import pandas as pd
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
-from dualjax.methods import TUNED
+from dualjax.methods import PAPER_METHODS, TUNED
 from experiments import style
 from experiments.settings import REFERENCES
 from experiments.summary import gap_closed, over_seeds
 
 LOGGING = {"epsilon": "ε-greedy", "released_epsilon": "ε-greedy (as released)"}
-MAX_LINES = 12  # methods in one panel; more are ranked instead
+MAX_LINES = 9  # methods in one panel; more are ranked instead
 
 
 def draw_sweep(folder: Path, results: pd.DataFrame, tuning: pd.DataFrame) -> list[Path]:
-    crowded = results.method.nunique() - len(REFERENCES) > MAX_LINES and results.ctr.notna().all()
-    paths = [
-        style.save(ranking(results) if crowded else learning_curves(results), folder / "figure")
-    ]
+    has_gaps = set(REFERENCES) <= set(results.method) and results.ctr.notna().all()
+    crowded = has_gaps and results.method.nunique() - len(REFERENCES) > MAX_LINES
+    figures = {"figure": ranking(results) if crowded else learning_curves(results)}
+    if crowded and len(set(results.method) & set(PAPER_METHODS)) > 1:
+        shown = results.method.isin([*REFERENCES, *PAPER_METHODS, "auto"])
+        figures["curves"] = learning_curves(results[shown])
     for name in dict.fromkeys(TUNED.values()):
         if name in tuning and tuning[name].notna().any():
-            paths.append(style.save(sensitivity(tuning, name), folder / f"tuning_{name}"))
-        else:  # of an earlier request in this folder
-            for kind in ("png", "pdf"):
-                (folder / f"tuning_{name}.{kind}").unlink(missing_ok=True)
-    return paths
+            figures[f"tuning_{name}"] = sensitivity(tuning, name)
+    for stem in {"curves", *(f"tuning_{name}" for name in TUNED.values())} - set(figures):
+        for kind in ("png", "pdf"):  # of an earlier request in this folder
+            (folder / f"{stem}.{kind}").unlink(missing_ok=True)
+    return [style.save(figure, folder / stem) for stem, figure in figures.items()]
 
 
 def learning_curves(results: pd.DataFrame) -> Figure:
     """The KDD paper's Figure 2: CTR against the size of the log."""
     figure = _curves(results, "train_users", "Training users")
+    for axis in figure.axes:
+        if results.train_users.nunique() == 1:
+            axis.set_xticks([0], [f"{results.train_users.iloc[0]:,}"])
+        else:
+            axis.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 4, 5, 10]))
+            axis.xaxis.set_major_formatter("{x:,.0f}")
     figure.suptitle("CTR in A/B tests: mean and 95% interval over seeds", fontsize=11)
     return figure
 
@@ -70,6 +79,10 @@ def _curves(table: pd.DataFrame, x: str, label: str) -> Figure:
     sizes, loggers, methods = (list(table[c].unique()) for c in ("n_items", "logging", "method"))
     figure, axes = style.panels(len(sizes), len(loggers), sharex=True, sharey="row")
     means = over_seeds(table, ["n_items", "logging", "method", x]).sort_values(x)
+    if table[x].nunique() == 1:  # side by side around 0, or the methods would hide each other
+        lines = [method for method in methods if method not in REFERENCES]
+        means[x] = means.method.map({m: j - (len(lines) - 1) / 2 for j, m in enumerate(lines)})
+        axes[0, 0].set_xlim(-len(lines) / 2 - 0.5, len(lines) / 2 + 0.5)
     for (n_items, logging), part in means.groupby(["n_items", "logging"]):
         axis = axes[sizes.index(n_items), loggers.index(logging)]
         axis.set_title(f"{n_items:,} items, {LOGGING.get(logging, logging)} logging", fontsize=10)

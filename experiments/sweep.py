@@ -56,13 +56,16 @@ def _compute(values: flags.FlagValues, protocol: Protocol, folder: Path, results
     pause = 0.5 if sys.stderr.isatty() else 10
     with (
         place as run,
-        tqdm(total=total, bar_format=PROGRESS, mininterval=pause, smoothing=0) as bar,
+        tqdm(
+            desc="starting", total=total, bar_format=PROGRESS, mininterval=pause, smoothing=0
+        ) as bar,
     ):
         for phase, name in (("tune", "tuning"), ("final", "final runs")):
             todo = {
                 cell: runs for cell, runs in _work(values, results).items() if cell.phase == phase
             }
-            bar.set_description_str(name)
+            if todo:
+                bar.set_description_str(name)
             for cell, finished in run(protocol, todo):
                 results[cell] = results.get(cell, {}) | finished
                 store.save(folder, cell, results[cell])
