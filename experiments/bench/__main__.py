@@ -26,6 +26,7 @@ SECTIONS = {
     "items": "growth",
     "worlds": "growth",
     "negatives": "growth",
+    "serving": "growth",
     "auto": "growth",
 }
 

@@ -85,6 +85,16 @@ def negatives() -> Iterator[str]:
         yield f"{name}: CTR {ctr.mean():.3f}% (by log: {ctr.round(3)}), {time:.1f} s a fit"
 
 
+def serving() -> Iterator[str]:
+    """The ten best of 10,000 items for 5,000 users; the peer sorts every row of the same scores."""
+    log = sim.simulate(sim.World(10_000, swaps=0), "uniform", 100)
+    policy = dualjax.fit(log, "log_cb", model="low_rank", max_iterations=2)
+    contexts = log.contexts[log.context[:5000]]
+    ours = timed(partial(policy.recommend, contexts, 10), 3)[0]
+    peer = timed(lambda: np.argsort(-policy.scores(contexts), axis=1)[:, :10], 3)[0]
+    yield f"{contexts.shape[0] / ours:,.0f} lists a second, {peer / ours:.1f} times NumPy's argsort"
+
+
 def auto() -> Iterator[str]:
     """Cold: selection and compilation included."""
     for logging in ("popularity", "uniform"):
