@@ -13,6 +13,11 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest file goes first, so that no worker is left alone with it at the end."""
+    items.sort(key=lambda item: item.path.name != "test_sweep.py")
+
+
 @pytest.fixture(scope="session")
 def data():
     """The folder of samples and reference figures that the project carries."""

@@ -35,26 +35,29 @@ def render(
     name: str, log: Log, policy: str, result: Evaluation, tuning: Tuning | None = None
 ) -> str:
     source = "users of {} that the tuning never saw" if tuning else "{}"
+    summary, *choices = map(str.strip, policy.splitlines())
     parts = [
         "<h1>Does the policy beat the one that made the log?</h1>",
-        _text(f"Judged on {source.format(name)}. {policy.splitlines()[0]}"),
+        _text(f"Judged on {source.format(name)}. {summary}"),
         f'<div class="box {result.verdict.split()[0]}"><b>{result.verdict.capitalize()}</b>'
         f"{escape(_sentence(result.reason))}</div>",
         *(f'<div class="box warning">{escape(_sentence(w))}</div>' for w in result.warnings),
         "<h2>Difference from the logging policy</h2>",
         _text(
-            f"The logging policy earned {result.logging.value:.4g} per event. Lines are "
-            f"{100 * result.level:g}% intervals. The verdict rests on dr; the grey estimators may "
-            "be biased in return for a narrower interval, which leaves that bias out."
+            f"The logging policy earned {result.logging.value:.4g} per event, and this one would "
+            f"earn {result.estimates['dr'].value:.4g} by the doubly robust estimate (dr), on which "
+            f"the verdict rests. Lines are {100 * result.level:g}% intervals. The grey estimators "
+            "may be biased in return for a narrower interval, which leaves that bias out."
         ),
         _differences(result),
         _table(result.to_frame()),
         "<h2>How far the log can speak for the policy</h2>",
         _table(_diagnostics(result), "words"),
         *(_candidates(tuning) if tuning else []),
+        *(["<h2>The policy</h2>", _list(choices)] if choices else []),
         "<h2>The log</h2>",
         _text(str(log)),
-        _list([*log.notes, *(line.strip() for line in policy.splitlines()[1:])]),
+        _list(log.notes),
         _exposure(log),
     ]
     head = (

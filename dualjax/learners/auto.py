@@ -31,7 +31,7 @@ def auto(log: Log, options: Options, hparams: Mapping[str, float]) -> Policy:
         f"chose {'logistic' if is_logistic(log) else 'linear'} regression on {name}, "
         f"served by the model {type(scorer.params).__name__}",
         f"prior spreads set by the evidence (intercepts first): {spreads}",
-        *(f"log evidence {lead:.1f} higher than with {other}" for other, lead in rivals.items()),
+        *(f"log evidence {lead:,.2f} higher than with {other}" for other, lead in rivals.items()),
     )
     return to_policy(design, posterior, notes=notes)
 
