@@ -92,6 +92,11 @@ def _curves(table: pd.DataFrame, x: str, label: str) -> Figure:
                 axis.axhline(100 * line["mean"].mean(), **look)
             elif len(line):
                 style.band(axis, line[x], line["mean"], line["half"], look)
+    if table.seed.nunique() == 2:  # their intervals are so wide that they would flatten the lines
+        for n_items, part in means.dropna(subset="mean").groupby("n_items"):
+            low, high = 100 * part["mean"].min(), 100 * part["mean"].max()
+            margin = (high - low) / 5 or 0.1
+            axes[sizes.index(n_items), 0].set_ylim(low - margin, high + margin)
     for axis in axes[-1]:
         axis.set_xlabel(label)
     for axis in axes[:, 0]:
