@@ -58,8 +58,12 @@ def test_likelihood_with_a_prior_reaches_scipys_optimum():
 
     best = optimize.minimize(objective, np.zeros(17), tol=1e-10)
     policy = fit(log, "likelihood", prior=0.5, scale="raw", intercept=False)
-    assert policy.loss == pytest.approx(best.fun, rel=1e-5)
+    assert policy.status == "converged" and policy.loss == pytest.approx(best.fun, rel=1e-5)
     np.testing.assert_allclose(policy.params.weights.ravel(), best.x[:-1], atol=5e-3)
+
+
+# Two runs agree on any CPU only at an optimum: on the way, rounding sends them apart.
+WELL_POSED = {"scale": "sqrt", "l2": 0.01}
 
 
 def test_a_grid_over_logs_compiles_once_and_matches_separate_fits(compilations):
@@ -67,10 +71,11 @@ def test_a_grid_over_logs_compiles_once_and_matches_separate_fits(compilations):
     logs = [sim.simulate(world, "uniform", 300 + 25 * seed, seed=seed) for seed in range(5)]
     loss = losses.log_dual_bandit.named("fresh")  # so that no earlier test has compiled it
     compilations.clear()
-    grid = fit_grid(logs, loss, alpha=alphas)
+    grid = fit_grid(logs, loss, alpha=alphas, **WELL_POSED)
     assert len(compilations) == 1 and len({len(log) for log in logs}) == 5
-    separate = [[fit(log, loss, alpha=alpha).loss for alpha in alphas] for log in logs]
-    np.testing.assert_allclose(grid.loss, separate, rtol=1e-3)
+    separate = [fit(log, loss, alpha=alpha, **WELL_POSED) for log in logs for alpha in alphas]
+    assert {policy.status for policy in [*grid, *separate]} == {"converged"}
+    np.testing.assert_allclose(grid.loss.ravel(), [policy.loss for policy in separate], rtol=1e-4)
     assert grid[3, 2] is grid[32] and grid[3, 2].hparams["alpha"] == alphas[2]
     assert grid.to_frame().log.tolist() == np.repeat(range(5), 10).tolist()
 
@@ -82,9 +87,10 @@ def test_options_are_grid_axes_too():
 
 
 def test_one_failed_member_leaves_the_others_alone():
-    grid = fit_grid(easy_log(), "log_dual_bandit", alpha=[0.5, np.nan, 0.9])
-    assert grid.status[1] == "failed" and grid[1].iterations == 0
-    assert grid.loss[2] == pytest.approx(fit(easy_log(), "log_dual_bandit", alpha=0.9).loss)
+    grid = fit_grid(easy_log(), "log_dual_bandit", alpha=[0.5, np.nan, 0.9], l2=0.01)
+    assert grid.status.tolist() == ["converged", "failed", "converged"] and grid[1].iterations == 0
+    alone = fit(easy_log(), "log_dual_bandit", alpha=0.9, l2=0.01)
+    assert grid.loss[2] == pytest.approx(alone.loss, rel=1e-4)
 
 
 SHARDED = """
@@ -94,9 +100,9 @@ assert jax.local_device_count() == 3
 seen, put = set(), jax.device_put
 parallel.jax.device_put = lambda x, device=None: seen.add(device) or put(x, device)
 log, alphas = dualjax.read_log({path!r}), np.linspace(0.5, 0.9, 7)
-one_by_one = dualjax.fit_grid(log, "log_dual_bandit", alpha=alphas, l2=0.01).loss
+one_by_one = dualjax.fit_grid(log, "log_dual_bandit", alpha=alphas, **{settings}).loss
 training.on_cpu = lambda: False  # the accelerators' way: vmapped chunks
-chunked = dualjax.fit_grid([log, log], "log_dual_bandit", alpha=alphas, l2=0.01).loss
+chunked = dualjax.fit_grid([log, log], "log_dual_bandit", alpha=alphas, **{settings}).loss
 assert seen >= set(jax.local_devices())
 print(*one_by_one, *chunked.ravel())
 """
@@ -104,11 +110,14 @@ print(*one_by_one, *chunked.ravel())
 
 def test_grids_spread_over_devices(data, recogym_log):
     flags = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_force_host_platform_device_count=3"}
-    script = SHARDED.format(path=str(data / "recogym_popularity_10.csv.gz"))
+    script = SHARDED.format(path=str(data / "recogym_popularity_10.csv.gz"), settings=WELL_POSED)
     output = subprocess.check_output([sys.executable, "-c", script], env=os.environ | flags)
-    expected = fit_grid(recogym_log, "log_dual_bandit", alpha=np.linspace(0.5, 0.9, 7), l2=0.01)
+    expected = fit_grid(
+        recogym_log, "log_dual_bandit", alpha=np.linspace(0.5, 0.9, 7), **WELL_POSED
+    )
+    assert (expected.status == "converged").all()
     np.testing.assert_allclose(
-        np.array(output.split(), float), np.tile(expected.loss, 3), rtol=1e-3
+        np.array(output.split(), float), np.tile(expected.loss, 3), rtol=1e-4
     )
 
 

@@ -181,7 +181,7 @@ def test_a_separable_log_with_huge_features(settings):
 def test_a_grid_is_silent_and_equals_separate_fits(capfd):
     penalties = [0.01, 0.03, 0.1, 0.3, 1]
     grid = fit_grid(own(), "log_cb", l2=penalties)
-    assert capfd.readouterr() == ("", "")
+    assert capfd.readouterr() == ("", "") and (grid.status == "converged").all()
     assert grid.loss == pytest.approx([fit(own(), "log_cb", l2=v).loss for v in penalties], 1e-3)
 
 
@@ -206,7 +206,8 @@ def test_no_click_is_refused_and_one_click_gives_no_nan(method):
 
 
 def test_every_shared_log_loads(shared, capsys):
-    for path in sorted(path for path in shared.rglob("*") if path.is_file()):
+    files = (path for path in shared.rglob("*") if path.is_file())
+    for path in sorted(path for path in files if shared / "real" not in path.parents):  # no logs
         status = main(["evaluate", str(path), "--policy", "uniform", "--json"])
         printed = capsys.readouterr()
         if path.name == "item_context.csv":
