@@ -1,10 +1,10 @@
 """Recommendation policies from logged bandit feedback."""
 
 from dualjax import losses, models, ope, sim
-from dualjax.errors import DualjaxWarning, InputError
+from dualjax.base.errors import DualjaxWarning, InputError
+from dualjax.data.log import Log
 from dualjax.fitting import fit, fit_grid, pack
 from dualjax.io import read_log, write_log
-from dualjax.log import Log
 from dualjax.ope.evaluation import evaluate
 from dualjax.policy import Policy, load_policy
 from dualjax.tuning import tune

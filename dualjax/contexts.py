@@ -10,11 +10,11 @@ import pandas as pd
 from scipy import sparse
 
 from dualjax import io
-from dualjax.arrays import HostMatrix, as_matrix, bad_rows
-from dualjax.errors import DualjaxWarning, InputError
-from dualjax.features import recent_counts
-from dualjax.log import Log
-from dualjax.schema import Schema
+from dualjax.base.errors import DualjaxWarning, InputError
+from dualjax.data.arrays import HostMatrix, as_matrix, bad_rows
+from dualjax.data.encoder import recent_counts
+from dualjax.data.log import Log
+from dualjax.data.schema import Schema
 
 
 def as_contexts(

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dualjax.arrays import HostMatrix
-from dualjax.errors import InputError
-from dualjax.log import Log
+from dualjax.base.errors import InputError
+from dualjax.data.arrays import HostMatrix
+from dualjax.data.log import Log
 from dualjax.losses import log_cb
 from dualjax.models import LowRank
 from dualjax.options import Options

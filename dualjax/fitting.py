@@ -10,20 +10,20 @@ from typing import Any
 import jax
 import numpy as np
 
-from dualjax.batch import Batch, pad_alike, to_batch
+from dualjax.base.errors import DualjaxWarning, InputError, check_choice
+from dualjax.data.log import Log
 from dualjax.embedding import pretrained
-from dualjax.errors import DualjaxWarning, InputError, check_choice
 from dualjax.grid import Grid
 from dualjax.initial import check_size, initial_params
 from dualjax.inputs import learn_inputs
 from dualjax.io import read_log
 from dualjax.learners import reward_model as rewards
 from dualjax.learners.propensity import with_estimated_propensity
-from dualjax.log import Log
 from dualjax.losses.compose import HParams, LossFunction, as_loss
 from dualjax.methods import METHODS, Learner
 from dualjax.objective import check_hparam, check_rewards
 from dualjax.options import OPTION_NAMES, Options
+from dualjax.packing.batch import Batch, pad_alike, to_batch
 from dualjax.policy import Policy, Scorer
 from dualjax.solve import STATUSES
 from dualjax.training import Problem, train

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from dualjax.display import Table
+from dualjax.base.display import Table
 from dualjax.policy import Policy
 
 

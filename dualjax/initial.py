@@ -7,11 +7,11 @@ import numpy as np
 from scipy import special
 
 from dualjax import models
-from dualjax.arrays import as_matrix
-from dualjax.batch import MAX_LINEAR_WEIGHTS
-from dualjax.errors import InputError
-from dualjax.log import Log
+from dualjax.base.errors import InputError
+from dualjax.data.arrays import as_matrix
+from dualjax.data.log import Log
 from dualjax.options import Options
+from dualjax.packing.batch import MAX_LINEAR_WEIGHTS
 
 
 def check_size(n_features: int, n_items: int, options: Options) -> None:

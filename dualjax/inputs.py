@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from dualjax.data.encoder import Features, learn_features
+from dualjax.data.log import Log
 from dualjax.embedding import learn_embedding
-from dualjax.features import Features, learn_features
-from dualjax.log import Log
 from dualjax.options import Options
 
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from dualjax import losses
+from dualjax.data.log import Log
 from dualjax.learners import auto, baselines, latent
-from dualjax.log import Log
 from dualjax.options import Options
 from dualjax.policy import Policy
 

@@ -8,12 +8,12 @@ from typing import Any
 
 import jax
 
-from dualjax.batch import Batch
-from dualjax.errors import InputError, check_choice
-from dualjax.log import Log
+from dualjax.base.errors import InputError, check_choice
+from dualjax.data.log import Log
 from dualjax.losses import gaussian_prior, l2, weighted
 from dualjax.losses.compose import HParams, LossFunction, as_loss
 from dualjax.options import OPTION_NAMES
+from dualjax.packing.batch import Batch
 
 PENALTIES = {"l2": weighted(l2, "l2"), "prior": gaussian_prior}
 RANGES = {

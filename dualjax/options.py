@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from dualjax.errors import InputError, check_choice, check_count, check_fraction
-from dualjax.features import SCALES
-from dualjax.log import Log
+from dualjax.base.errors import InputError, check_choice, check_count, check_fraction
+from dualjax.data.encoder import SCALES
+from dualjax.data.log import Log
 
 MODELS = ("linear", "low_rank", "mlp")
 SOLVERS = ("lbfgs", "minibatch")

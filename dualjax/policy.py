@@ -10,11 +10,11 @@ import numpy as np
 from scipy import special
 
 from dualjax import models, policy_file
+from dualjax.base.errors import InputError, check_count, check_fraction
 from dualjax.contexts import as_contexts
-from dualjax.errors import InputError, check_count, check_fraction
-from dualjax.features import Features
+from dualjax.data.encoder import Features
+from dualjax.data.schema import Schema
 from dualjax.ranking import Ranking, rank
-from dualjax.schema import Schema
 
 BLOCK = 2**22  # scores held at a time
 

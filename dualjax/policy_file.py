@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from dualjax import models
-from dualjax.archive import read_archive, write_archive
-from dualjax.errors import InputError, check_choice, check_fraction
-from dualjax.features import SCALES, Features
-from dualjax.schema import Schema
+from dualjax.base.archive import read_archive, write_archive
+from dualjax.base.errors import InputError, check_choice, check_fraction
+from dualjax.data.encoder import SCALES, Features
+from dualjax.data.schema import Schema
 
 VERSION = 1
 DETAILS = ("method", "hparams", "status", "loss", "iterations", "notes", "trained_on")

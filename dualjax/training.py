@@ -9,15 +9,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from dualjax import parallel, shards
-from dualjax.backend import on_cpu
-from dualjax.batch import Batch, Predicted, pad_alike, to_batch
-from dualjax.errors import DualjaxWarning, InputError
-from dualjax.log import Log
+from dualjax.base import parallel
+from dualjax.base.backend import on_cpu
+from dualjax.base.errors import DualjaxWarning, InputError
+from dualjax.data.log import Log
 from dualjax.losses.compose import HParams, LossFunction, as_loss
 from dualjax.models import Linear
 from dualjax.objective import Objective
 from dualjax.options import Options
+from dualjax.packing import shards
+from dualjax.packing.batch import Batch, Predicted, pad_alike, to_batch
 from dualjax.solve import Solution, lbfgs, minibatch
 
 FULL_BATCH_SCORES = 100_000_000  # contexts x items, past which minibatches are the default

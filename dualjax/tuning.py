@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualjax.display import Table
-from dualjax.errors import InputError, check_choice, check_count, check_fraction
+from dualjax.base.display import Table
+from dualjax.base.errors import InputError, check_choice, check_count, check_fraction
+from dualjax.data.log import Log
 from dualjax.fitting import fit, fit_grid
 from dualjax.io import read_log
 from dualjax.learners.design import plain_design
 from dualjax.learners.reward_model import cross_fit
-from dualjax.log import Log
 from dualjax.methods import METHODS, TUNED
 from dualjax.ope import Estimate, Evaluation, Feedback, Values, shrinkage_dr
 from dualjax.ope.evaluation import PLAIN, announced, assess, with_propensity

@@ -10,12 +10,12 @@ from scipy import special
 
 import dualjax
 from dualjax import losses
+from dualjax.data.encoder import Features
+from dualjax.data.log import Log
 from dualjax.embedding import Embedding, learn_embedding
-from dualjax.features import Features
 from dualjax.learners import auto, design, links
 from dualjax.learners.latent import to_policy
 from dualjax.learners.regression import Posterior, regress, smoothed_rate
-from dualjax.log import Log
 from dualjax.losses import Scores
 from dualjax.losses.compose import HParams
 from dualjax.models import Linear

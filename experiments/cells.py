@@ -8,13 +8,13 @@ from typing import Any
 import jax
 
 from dualjax import sim
-from dualjax.batch import lengths, to_batch
-from dualjax.errors import InputError
+from dualjax.base.errors import InputError
+from dualjax.data.log import Log
 from dualjax.fitting import fit_each
-from dualjax.log import Log
 from dualjax.losses import Loss
 from dualjax.methods import METHODS
 from dualjax.options import OPTION_NAMES, Options
+from dualjax.packing.batch import lengths, to_batch
 from dualjax.policy import Policy
 from experiments import family, rivals
 from experiments.plan import MEASURES, Cell, Run

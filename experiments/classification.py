@@ -14,8 +14,8 @@ import pandas as pd
 from absl import flags
 
 import dualjax
-from dualjax.errors import check_count
-from dualjax.log import Log
+from dualjax.base.errors import check_count
+from dualjax.data.log import Log
 from experiments import flagfiles, rivals, settings
 from experiments.summary import over_seeds
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from dualjax import losses
-from dualjax.backend import on_cpu
+from dualjax.base.backend import on_cpu
 from dualjax.losses import Loss, Scores
 from dualjax.losses.compose import HParams
 from experiments.plan import Run

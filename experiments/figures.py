@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 from absl import flags
 
-from dualjax.errors import InputError
+from dualjax.base.errors import InputError
 from dualjax.io.cells import numbers, required_labels
 from dualjax.io.files import open_source, reading
 from dualjax.io.sheet import Text

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from absl import flags
 
-from dualjax.errors import InputError, check_choice
+from dualjax.base.errors import InputError, check_choice
 
 CONFIGS = Path(__file__).parent / "configs"
 MAX_BYTES = 1_000_000

@@ -7,7 +7,7 @@ from typing import Any
 from absl import flags
 
 import dualjax
-from dualjax.errors import check_choice
+from dualjax.base.errors import check_choice
 from dualjax.losses import Loss
 from dualjax.methods import METHODS, TUNED
 from experiments import flagfiles, store

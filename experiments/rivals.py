@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 from scipy import sparse
 
-from dualjax.errors import InputError
-from dualjax.features import Features, learn_features
-from dualjax.log import Log
+from dualjax.base.errors import InputError
+from dualjax.data.encoder import Features, learn_features
+from dualjax.data.log import Log
 from dualjax.models import Linear
 from dualjax.policy import Policy, Scorer
 from experiments import ablation

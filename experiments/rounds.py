@@ -21,11 +21,11 @@ from tqdm import tqdm
 
 import dualjax
 from dualjax import sim
-from dualjax.errors import check_choice, check_count, check_fraction
-from dualjax.log import Log
+from dualjax.base.errors import check_choice, check_count, check_fraction
+from dualjax.data.log import Log
+from dualjax.data.views import Views
 from dualjax.methods import METHODS
 from dualjax.sim.policies import LOGGERS
-from dualjax.views import Views
 from experiments import flagfiles, settings, store, style
 from experiments.summary import over_seeds
 

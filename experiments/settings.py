@@ -8,10 +8,10 @@ from typing import Any
 
 from absl import flags
 
-from dualjax.errors import InputError, check_choice, check_count
-from dualjax.features import SCALES
+from dualjax.base.errors import InputError, check_choice, check_count
+from dualjax.data.encoder import SCALES
+from dualjax.data.log import MAX_EVENTS
 from dualjax.initial import check_size
-from dualjax.log import MAX_EVENTS
 from dualjax.losses import Loss
 from dualjax.methods import METHODS, PAPER_METHODS, TUNED
 from dualjax.objective import check_hparam

@@ -9,8 +9,8 @@ from typing import Any
 
 import filelock
 
-from dualjax.atomic import atomic_write
-from dualjax.errors import InputError
+from dualjax.base.atomic import atomic_write
+from dualjax.base.errors import InputError
 from experiments.plan import MEASURES, Cell, Run
 from experiments.settings import Protocol
 

@@ -7,7 +7,7 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 
-from dualjax.atomic import atomic_write
+from dualjax.base.atomic import atomic_write
 
 # Okabe and Ito's palette, which the common kinds of colour blindness leave distinct.
 ORANGE, SKY, GREEN, BLUE = "#E69F00", "#56B4E9", "#009E73", "#0072B2"

@@ -12,8 +12,8 @@ from typing import Any, TypeAlias
 
 import jax
 
-from dualjax.backend import cores, on_cpu
-from dualjax.errors import InputError
+from dualjax.base.backend import cores, on_cpu
+from dualjax.base.errors import InputError
 from experiments.cells import run_cell, use_compilation_cache
 from experiments.plan import Cell, Plan, Run, cost
 from experiments.settings import Protocol

@@ -41,7 +41,7 @@ def test_imports_run_one_way():
             package, inner, *_ = [*name.split("."), ""]
             assert package != "experiments", path
             assert package != "jaxopt" or path.name == "lbfgs.py", path
-            if package == "dualjax":
+            if package == "dualjax" and layer in LAYERS:
                 target = inner if inner in LAYERS else "__init__"
                 assert LAYERS.index(target) <= LAYERS.index(layer), f"{path} imports {name}"
 

@@ -10,7 +10,7 @@ from scipy import optimize, special
 import dualjax
 from dualjax import DualjaxWarning, InputError, Log, fit, fit_grid, losses, sim
 from dualjax.methods import METHODS
-from dualjax.shards import to_shards
+from dualjax.packing.shards import to_shards
 
 
 def easy_log(n_events=3000, seed=0, n_items=4):
@@ -95,7 +95,8 @@ def test_one_failed_member_leaves_the_others_alone():
 
 SHARDED = """
 import jax, numpy as np, dualjax
-from dualjax import parallel, training
+from dualjax.base import parallel
+from dualjax.learners import training
 assert jax.local_device_count() == 3
 seen, put = set(), jax.device_put
 parallel.jax.device_put = lambda x, device=None: seen.add(device) or put(x, device)

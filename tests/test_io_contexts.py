@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 from scipy import sparse
 
-from dualjax.errors import DualjaxWarning, InputError
+from dualjax.base.errors import DualjaxWarning, InputError
+from dualjax.data.schema import Schema
 from dualjax.io import read_contexts, read_log
-from dualjax.schema import Schema
 
 pytestmark = pytest.mark.filterwarnings("error")
 TABLE = Schema("table", ("age",), {"city": ("NA", "Oslo"), "position": ("1", "2")}), ["a", "b"]

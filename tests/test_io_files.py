@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dualjax.errors import InputError
+from dualjax.base.errors import InputError
 from dualjax.io import files, read_log, sheet
 
 CLEAN = "action,reward,propensity,income,city\n007,1,0.25,1250.5,Köln\n7,0,0.125,-3,Århus\n"

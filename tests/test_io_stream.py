@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from dualjax.errors import DualjaxWarning, InputError
+from dualjax.base.errors import DualjaxWarning, InputError
 from dualjax.io import read_log, write, write_log
 
 HEADER = "t,u,z,v,a,c,ps,ps-a\n"

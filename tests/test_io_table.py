@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse
 
-from dualjax.errors import InputError
+from dualjax.base.errors import InputError
 from dualjax.io import read_log
 
 SAVE = {

@@ -2,7 +2,7 @@
 
 import pytest
 
-from dualjax.errors import InputError
+from dualjax.base.errors import InputError
 from dualjax.io import read_log
 
 

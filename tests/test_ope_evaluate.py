@@ -13,12 +13,12 @@ from scipy import sparse
 
 import dualjax
 from dualjax import DualjaxWarning, InputError, Log, Policy, evaluate, sim
-from dualjax.features import Features
+from dualjax.data.encoder import Features
+from dualjax.data.schema import Schema
 from dualjax.learners.design import plain_design
 from dualjax.learners.reward_model import cross_fit
 from dualjax.models import Linear
 from dualjax.policy import Scorer
-from dualjax.schema import Schema
 from experiments import coverage
 
 pytestmark = pytest.mark.filterwarnings(

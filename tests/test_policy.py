@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from scipy import sparse, special
 
 from dualjax import InputError, Policy, load_policy
-from dualjax.features import SCALES, Features
+from dualjax.data.encoder import SCALES, Features
+from dualjax.data.schema import Schema
 from dualjax.models import Linear
 from dualjax.policy import Scorer
-from dualjax.schema import Schema
 
 WEIGHTS = np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32)
 POLICY = Policy(

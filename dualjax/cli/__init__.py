@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 
+from dualjax.base.errors import DualjaxWarning, InputError
 from dualjax.cli.flags import parse
 from dualjax.cli.output import check_outputs, say
-from dualjax.errors import DualjaxWarning, InputError
 
 __all__ = ["main"]
 

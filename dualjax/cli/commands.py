@@ -13,13 +13,13 @@ import numpy as np
 
 import dualjax
 from dualjax import sim
-from dualjax.atomic import atomic_write
+from dualjax.base.atomic import atomic_write
+from dualjax.base.errors import InputError, check_choice, check_count
 from dualjax.cli.facts import brief, log_facts, policy_facts
 from dualjax.cli.output import print_ranking, printable, say, show
 from dualjax.cli.settings import FIT, READER, WORLD, candidates, given
-from dualjax.errors import InputError, check_choice, check_count
+from dualjax.data.log import Log
 from dualjax.io.probabilities import read_probabilities
-from dualjax.log import Log
 from dualjax.methods import METHODS
 from dualjax.ope.result import plain
 from dualjax.policy import Policy, ranked

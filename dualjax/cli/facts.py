@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from dualjax.log import Log
+from dualjax.data.log import Log
 from dualjax.policy import Policy
 
 

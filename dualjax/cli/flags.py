@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 from typing import Any, NoReturn
 
+from dualjax.base.errors import InputError
 from dualjax.cli import commands
 from dualjax.cli.settings import FIT, READER, WORLD, Flag
-from dualjax.errors import InputError
 from dualjax.methods import METHODS
 from dualjax.sim.policies import LOGGERS
 from dualjax.tuning import RANKERS

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from dualjax.base.errors import InputError
 from dualjax.cli.settings import OPTIONS
-from dualjax.errors import InputError
 from dualjax.ranking import Ranking
 
 _OPTION = re.compile(rf"(?<![\w'\"/.-])({'|'.join(OPTIONS)})=(?:True\b|'(\w+)'|(\d+)|(?![\w'\"]))")

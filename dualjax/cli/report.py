@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from dualjax.log import Log
+from dualjax.data.log import Log
 from dualjax.ope import Estimate, Evaluation
 from dualjax.tuning import Tuning
 

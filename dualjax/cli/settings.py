@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import fields
 from typing import Any, TypeAlias
 
-from dualjax.errors import InputError, check_choice
-from dualjax.features import SCALES
+from dualjax.base.errors import InputError, check_choice
+from dualjax.data.encoder import SCALES
 from dualjax.methods import METHODS, TUNED, Learner
 from dualjax.options import MODELS, SOLVERS
 from dualjax.sim import World

@@ -10,8 +10,10 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from dualjax.arrays import HostMatrix
-from dualjax.errors import DualjaxWarning
+from dualjax.base.errors import DualjaxWarning
+from dualjax.data.arrays import HostMatrix
+from dualjax.data.schema import Schema
+from dualjax.data.views import Views
 from dualjax.io import cells, features, roles, stream, vw
 from dualjax.io.cells import Labels
 from dualjax.io.delimited import HEADERLESS
@@ -20,8 +22,6 @@ from dualjax.io.files import open_source, reading
 from dualjax.io.items import item_lists
 from dualjax.io.roles import Options, Roles
 from dualjax.io.sheet import Sheet, Text, is_unnamed, key, listing
-from dualjax.schema import Schema
-from dualjax.views import Views
 
 _CLEAR = 5  # so many different ids in a row are a header, not counts that happen to equal them
 

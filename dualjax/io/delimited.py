@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from dualjax.errors import InputError
+from dualjax.base.errors import InputError
 from dualjax.io.cells import decimal_mark
 from dualjax.io.sheet import Sheet, Text, key
 

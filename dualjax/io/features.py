@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
-from dualjax.arrays import HostMatrix
+from dualjax.data.arrays import HostMatrix
+from dualjax.data.schema import Schema
 from dualjax.io import cells, items
 from dualjax.io.cells import Labels
 from dualjax.io.roles import NAMES
 from dualjax.io.sheet import Sheet, is_unnamed, key, listing, show
-from dualjax.schema import Schema
 
 MAX_LEVELS = 100_000
 MAX_CELLS = 2_000_000_000  # rows x feature columns, a categorical column counting once

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 import pandas as pd
 import pyarrow as pa
 
-from dualjax.errors import InputError
+from dualjax.base.errors import InputError
 from dualjax.io.delimited import read_delimited
 from dualjax.io.json_lines import read_json_lines
 from dualjax.io.parquet import read_parquet

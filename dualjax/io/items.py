@@ -9,11 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
-from dualjax.errors import InputError
+from dualjax.base.errors import InputError
+from dualjax.data.log import MAX_ITEMS
 from dualjax.io import cells
 from dualjax.io.cells import Labels
 from dualjax.io.sheet import Sheet, gist, show
-from dualjax.log import MAX_ITEMS
 
 MAX_ALLOWED = 200_000_000  # allowed items, summed over all rows
 _INTEGER = r"0|-?[1-9][0-9]{0,17}"  # survives int() and str() unchanged, and fits in 64 bits

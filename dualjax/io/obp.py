@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dualjax.errors import InputError, check_count
+from dualjax.base.errors import InputError, check_count
+from dualjax.data.log import MAX_ITEMS, Log
 from dualjax.io import features, roles
 from dualjax.io.roles import Options
 from dualjax.io.sheet import from_frame, gist, listing, located
 from dualjax.io.table import read_features
-from dualjax.log import MAX_ITEMS, Log
 
 _NAME = "feedback dict"
 _KEYS = {"action": "action", "reward": "reward", "propensity": "pscore", "position": "position"}

@@ -7,7 +7,7 @@ from typing import BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dualjax.errors import InputError
+from dualjax.base.errors import InputError
 from dualjax.io.sheet import Sheet, gist
 
 

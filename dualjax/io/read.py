@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 
+from dualjax.data.log import Log
 from dualjax.io.files import open_source, reading
 from dualjax.io.obp import read_feedback
 from dualjax.io.roles import Options
@@ -13,7 +14,6 @@ from dualjax.io.sheet import Text
 from dualjax.io.stream import read_stream, stream_roles
 from dualjax.io.table import read_table
 from dualjax.io.vw import read_vw
-from dualjax.log import Log
 
 
 def read_log(

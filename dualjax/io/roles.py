@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dualjax.errors import InputError, check_count
+from dualjax.base.errors import InputError, check_count
+from dualjax.data.log import MAX_ITEMS
 from dualjax.io import cells
 from dualjax.io.sheet import Sheet, key, listing, show
-from dualjax.log import MAX_ITEMS
 
 NAMES = {  # in order of preference
     "action": ("action", "action_id", "item_id", "item", "arm"),

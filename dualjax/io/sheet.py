@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dualjax.errors import EventError, InputError
-from dualjax.log import MAX_EVENTS
+from dualjax.base.errors import EventError, InputError
+from dualjax.data.log import MAX_EVENTS
 
 MAX_COLUMNS = 100_000
 _UNNAMED = re.compile(r"|unnamed: ?\d+(\.\d+)?|__index_level_\d+__", re.IGNORECASE)

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dualjax.data.log import MAX_ITEMS, Log
+from dualjax.data.schema import Schema
+from dualjax.data.views import Views
 from dualjax.io import cells, items, roles
 from dualjax.io.items import Mention
 from dualjax.io.roles import Options, Roles
 from dualjax.io.sheet import Sheet, key, listing, located, show
-from dualjax.log import MAX_ITEMS, Log
-from dualjax.schema import Schema
-from dualjax.views import Views
 
 MAX_HISTORY = 2_000_000_000  # views, summed over all contexts' histories
 _VIEW = ("organic", "view", "viewed", "pageview", "productview", "itemview")

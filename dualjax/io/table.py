@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
+from dualjax.data.log import Log
 from dualjax.io import cells, features, items, roles
 from dualjax.io.features import Feature
 from dualjax.io.roles import Options, Roles
 from dualjax.io.sheet import Sheet, key, listing, located
-from dualjax.log import Log
 
 _OPEN_BANDIT = {"action": "itemid", "reward": "click", "propensity": "propensityscore"}
 

@@ -11,11 +11,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from dualjax.data.log import MAX_ITEMS, Log
+from dualjax.data.schema import Schema
 from dualjax.io.items import MAX_ALLOWED, check_catalogue
 from dualjax.io.roles import Options
 from dualjax.io.sheet import Text, located, show
-from dualjax.log import MAX_ITEMS, Log
-from dualjax.schema import Schema
 
 MAX_TOKENS = 5_000_000
 _ENTRY = re.compile(r"([0-9]{1,18})(?::([^:]+))?(?::([^:]+))?")

@@ -14,10 +14,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from dualjax.atomic import atomic_write
-from dualjax.errors import DualjaxWarning, InputError
-from dualjax.log import Log
-from dualjax.views import Views
+from dualjax.base.atomic import atomic_write
+from dualjax.base.errors import DualjaxWarning, InputError
+from dualjax.data.log import Log
+from dualjax.data.views import Views
 
 MAX_LOGGING = 100_000_000  # events x items: more numbers in `ps-a` could not be read back as text
 # RecoGym's names say that ids are positions, so other ids go under other names.

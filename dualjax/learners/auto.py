@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 
+from dualjax.data.log import Log
 from dualjax.embedding import learn_embedding
 from dualjax.learners import design as designs
 from dualjax.learners.design import Design
 from dualjax.learners.latent import to_policy
 from dualjax.learners.regression import Posterior, is_logistic, regress, smoothed_rate
-from dualjax.log import Log
 from dualjax.options import Options
 from dualjax.policy import Policy
 

@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 from scipy import linalg, sparse
 
-from dualjax.batch import MAX_LINEAR_WEIGHTS
-from dualjax.errors import InputError
-from dualjax.features import Features
+from dualjax.base.errors import InputError
+from dualjax.data.encoder import Features
+from dualjax.data.log import Log
+from dualjax.data.merge import merge_events
 from dualjax.inputs import learn_inputs
-from dualjax.log import Log
-from dualjax.merge import merge_events
 from dualjax.models import LowerBound, LowRank
 from dualjax.options import Options
+from dualjax.packing.batch import MAX_LINEAR_WEIGHTS
 from dualjax.policy import Policy, Scorer
 
 SMOOTHING_CLICKS = 10

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
+from dualjax.data.encoder import Features, learn_features
+from dualjax.data.log import Log
 from dualjax.embedding import Embedding, principal_axes
-from dualjax.features import Features, learn_features
 from dualjax.learners.regression import Prior
-from dualjax.log import Log
 from dualjax.models import MLP, Linear, LowRank
 from dualjax.policy import Scorer
 

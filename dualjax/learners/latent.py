@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
+from dualjax.data.log import Log
 from dualjax.embedding import learn_embedding
 from dualjax.learners.design import Design, embedded_design, scaled, widest
 from dualjax.learners.regression import Posterior, is_logistic, regress
-from dualjax.log import Log
 from dualjax.options import Options
 from dualjax.policy import Policy
 

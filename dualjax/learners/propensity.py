@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 from scipy import special
 
-from dualjax.features import learn_features
+from dualjax.data.encoder import learn_features
+from dualjax.data.log import Log
 from dualjax.initial import initial_params
-from dualjax.log import Log
 from dualjax.losses import log_cb
 from dualjax.options import Options
 from dualjax.policy import BLOCK, Scorer

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from dualjax.data.log import Log
 from dualjax.learners import links
-from dualjax.log import Log
 from dualjax.models import Linear
 
 TYPICAL_EFFECT = 0.3  # the spread of scores that a group is assumed to cause, until shown otherwise

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-from dualjax.batch import Predicted
+from dualjax.data.log import Log
 from dualjax.learners.design import Design, plain_design
 from dualjax.learners.regression import is_logistic, regress
-from dualjax.log import Log
 from dualjax.models import Linear
+from dualjax.packing.batch import Predicted
 
 
 class CrossFit(NamedTuple):

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias, overload
 
 import jax
 
-from dualjax.batch import Batch
 from dualjax.losses.scores import Scores
+from dualjax.packing.batch import Batch
 
 HParams: TypeAlias = Mapping[str, Any]
 Body: TypeAlias = Callable[[Scores, HParams], Any]

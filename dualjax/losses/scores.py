@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from dualjax.backend import on_cpu
-from dualjax.batch import Batch
-from dualjax.errors import InputError
+from dualjax.base.backend import on_cpu
+from dualjax.base.errors import InputError
 from dualjax.losses.normaliser import log_normaliser
-from dualjax.matrix import Matrix, pair_scores, take
 from dualjax.models import Linear
+from dualjax.packing.batch import Batch
+from dualjax.packing.matrix import Matrix, pair_scores, take
 
 EXCLUDED = -1e30  # the logit of an item that is not allowed; -inf would turn 0 * x into NaN
 BLOCKS_FROM = 8192  # items

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from dualjax.losses.compose import HParams, term
 from dualjax.losses.scores import EXCLUDED, Scores
-from dualjax.matrix import take
+from dualjax.packing.matrix import take
 
 UNIT, POSITIVE = (0, 1), (0, math.inf)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualjax.errors import InputError
+from dualjax.base.errors import InputError
 
 UNSEEN = 3  # clicks that may be expected where none was seen: the rule of three
 

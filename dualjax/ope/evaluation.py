@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from dualjax.errors import DualjaxWarning, InputError, check_choice, check_count
+from dualjax.base.errors import DualjaxWarning, InputError, check_choice, check_count
+from dualjax.data.log import Log
 from dualjax.io import read_log
 from dualjax.learners.design import Design, plain_design
 from dualjax.learners.propensity import with_estimated_propensity
 from dualjax.learners.reward_model import CrossFit, cross_fit
-from dualjax.log import Log
 from dualjax.ope import estimators as formulas
 from dualjax.ope.estimators import Feedback, Values
 from dualjax.ope.expectations import expected_reward, predict, remainders, unseen_mass

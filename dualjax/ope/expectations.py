@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse, special
 
-from dualjax.arrays import HostMatrix
+from dualjax.data.arrays import HostMatrix
+from dualjax.data.log import Log
 from dualjax.learners.reward_model import CrossFit
-from dualjax.log import Log
 from dualjax.ope.targets import Target
 from dualjax.policy import BLOCK
 

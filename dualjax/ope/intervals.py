@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse, special
 
-from dualjax.errors import InputError
+from dualjax.base.errors import InputError
 from dualjax.ope.estimators import Values
 
 GROUPS = 2000

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dualjax.display import Table
+from dualjax.base.display import Table
 from dualjax.ope.intervals import Estimate
 from dualjax.ope.verdict import Diagnostics
 

@@ -7,10 +7,10 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from dualjax.arrays import HostMatrix, bad_rows
+from dualjax.base.errors import InputError, check_choice, check_fraction
 from dualjax.contexts import aligned_contexts, as_ids, match_names
-from dualjax.errors import InputError, check_choice, check_fraction
-from dualjax.log import Log
+from dualjax.data.arrays import HostMatrix, bad_rows
+from dualjax.data.log import Log
 from dualjax.policy import Policy, score_blocks
 
 

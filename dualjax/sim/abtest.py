@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dualjax import parallel
-from dualjax.backend import on_cpu
-from dualjax.display import Table
-from dualjax.errors import InputError, check_count
+from dualjax.base import parallel
+from dualjax.base.backend import on_cpu
+from dualjax.base.display import Table
+from dualjax.base.errors import InputError, check_count
 from dualjax.sim import draws, users
 from dualjax.sim.policies import Actor, as_actor
 from dualjax.sim.users import Lanes

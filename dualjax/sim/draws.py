@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dualjax.backend import matmul
-from dualjax.errors import check_count
+from dualjax.base.backend import matmul
+from dualjax.base.errors import check_count
 
 
 def stream(seed: int, purpose: str) -> np.ndarray:

@@ -8,15 +8,15 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from dualjax.arrays import HostMatrix
-from dualjax.errors import InputError, check_count
-from dualjax.log import MAX_EVENTS, Log
-from dualjax.schema import Schema
+from dualjax.base.errors import InputError, check_count
+from dualjax.data.arrays import HostMatrix
+from dualjax.data.log import MAX_EVENTS, Log
+from dualjax.data.schema import Schema
+from dualjax.data.views import Views
 from dualjax.sim import draws, users
 from dualjax.sim.policies import Actor, as_actor
 from dualjax.sim.users import Events, Lanes
 from dualjax.sim.world import Hidden, World
-from dualjax.views import Views
 
 STEPS_PER_CALL = 64
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
 
-from dualjax.backend import matmul
-from dualjax.errors import InputError, check_choice, check_fraction
+from dualjax.base.backend import matmul
+from dualjax.base.errors import InputError, check_choice, check_fraction
 from dualjax.policy import Policy, Scorer
 from dualjax.sim.world import Hidden
 

@@ -11,9 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from dualjax.errors import InputError, check_count
+from dualjax.base.errors import InputError, check_count
+from dualjax.data.log import Log
 from dualjax.io import read_log
-from dualjax.log import Log
 from dualjax.sim import draws, users
 from dualjax.sim.abtest import ABTest, name_arms, summarise
 from dualjax.sim.policies import as_actor

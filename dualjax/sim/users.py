@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dualjax.backend import matmul, on_cpu
-from dualjax.errors import InputError
+from dualjax.base.backend import matmul, on_cpu
+from dualjax.base.errors import InputError
 from dualjax.sim import draws
 from dualjax.sim.policies import Actor
 from dualjax.sim.world import Hidden, click_probability

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from jax.nn import sigmoid
 
-from dualjax.errors import InputError, check_count
-from dualjax.log import MAX_ITEMS
+from dualjax.base.errors import InputError, check_count
+from dualjax.data.log import MAX_ITEMS
 
 
 class Hidden(NamedTuple):

@@ -11,8 +11,8 @@ import numpy as np
 import optax
 from tqdm import tqdm
 
-from dualjax.archive import read_archive, write_archive
-from dualjax.errors import InputError
+from dualjax.base.archive import read_archive, write_archive
+from dualjax.base.errors import InputError
 from dualjax.solve import CONVERGED, EARLY_STOPPED, FAILED, MAX_ITERATIONS, Solution
 
 CHECKPOINT_VERSION = 1

@@ -11,8 +11,8 @@ from importlib.metadata import version
 
 from absl import flags
 
-from dualjax.backend import cores
-from dualjax.errors import check_choice
+from dualjax.base.backend import cores
+from dualjax.base.errors import check_choice
 from experiments import flagfiles, rivals, settings
 from experiments.bench.measure import apart, device, report
 

@@ -9,9 +9,9 @@ import numpy as np
 
 import dualjax
 from dualjax import losses, sim
-from dualjax.backend import matmul
+from dualjax.base.backend import matmul
+from dualjax.data.merge import merge_events
 from dualjax.initial import initial_params
-from dualjax.merge import merge_events
 from dualjax.options import Options
 from experiments.bench import peers
 from experiments.bench.measure import apart, peak_gb, timed

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import optimize, sparse, special
 from sklearn.linear_model import LogisticRegression
 
-from dualjax.log import Log
+from dualjax.data.log import Log
 from dualjax.models import Linear
 from experiments.bench.measure import timed
 

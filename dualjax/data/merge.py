@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from dualjax.arrays import HostMatrix
-from dualjax.log import Log
+from dualjax.data.arrays import HostMatrix
+from dualjax.data.log import Log
 
 
 def merge_events(log: Log, *also: HostMatrix) -> tuple[Log, np.ndarray]:

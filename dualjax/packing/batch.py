@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from dualjax.backend import on_cpu
-from dualjax.log import Log
-from dualjax.matrix import DENSE_UP_TO, Matrix, Pairs
-from dualjax.merge import merge_events
+from dualjax.base.backend import on_cpu
+from dualjax.data.log import Log
+from dualjax.data.merge import merge_events
+from dualjax.packing.matrix import DENSE_UP_TO, Matrix, Pairs
 
 MAX_LINEAR_WEIGHTS = 25_000_000
 

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from scipy import sparse
 
-from dualjax.errors import EventError, InputError
+from dualjax.base.errors import EventError, InputError
 
 HostMatrix: TypeAlias = Any  # a 2-D numpy array or a scipy.sparse.csr_array
 

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from dualjax.arrays import HostMatrix, bad_rows
-from dualjax.errors import InputError
-from dualjax.log import Log
+from dualjax.base.errors import InputError
+from dualjax.data.arrays import HostMatrix, bad_rows
+from dualjax.data.log import Log
 
 SCALES = ("raw", "share", "sqrt", "log", "standard")
 COUNT_SCALES = ("share", "sqrt", "log")

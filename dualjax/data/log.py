@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from dualjax.arrays import (
+from dualjax.base.errors import InputError, check_count
+from dualjax.data.arrays import (
     HostMatrix,
     as_codes,
     as_indices,
@@ -17,9 +18,8 @@ from dualjax.arrays import (
     bad_rows,
     refuse,
 )
-from dualjax.errors import InputError, check_count
-from dualjax.schema import Schema
-from dualjax.views import Views
+from dualjax.data.schema import Schema
+from dualjax.data.views import Views
 
 MAX_ITEMS = 1_000_000
 MAX_EVENTS = 200_000_000

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from dualjax.batch import Batch, Predicted, lengths, pad_alike, rung, to_batch
-from dualjax.log import Log
+from dualjax.data.log import Log
+from dualjax.packing.batch import Batch, Predicted, lengths, pad_alike, rung, to_batch
 
 MAX_SCORES = 2**24  # contexts x items in one minibatch
 

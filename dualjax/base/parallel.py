@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from dualjax.backend import cores, on_cpu
+from dualjax.base.backend import cores, on_cpu
 
 
 def fitting(member_bytes: float) -> int:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from dualjax.arrays import HostMatrix
-from dualjax.backend import matmul
+from dualjax.base.backend import matmul
+from dualjax.data.arrays import HostMatrix
 
 DENSE_UP_TO = 48  # columns
 HOT_COLUMNS = 32

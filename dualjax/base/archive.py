@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from dualjax.atomic import atomic_write
-from dualjax.errors import InputError
+from dualjax.base.atomic import atomic_write
+from dualjax.base.errors import InputError
 
 MAX_BYTES = 4 * 2**30
 

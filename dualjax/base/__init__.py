@@ -1,0 +1,1 @@
+"""What every other folder leans on: errors, atomic files, archives and devices."""

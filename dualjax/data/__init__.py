@@ -1,0 +1,1 @@
+"""The validated log, and the encoded examples that a model learns from."""

@@ -1,0 +1,1 @@
+"""Examples as padded arrays of a few fixed shapes: batches and minibatches."""
