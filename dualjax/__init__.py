@@ -3,11 +3,11 @@
 from dualjax import losses, models, ope, sim
 from dualjax.base.errors import DualjaxWarning, InputError
 from dualjax.data.log import Log
-from dualjax.fitting import fit, fit_grid, pack
 from dualjax.io import read_log, write_log
-from dualjax.ope.evaluation import evaluate
-from dualjax.policy import Policy, load_policy
-from dualjax.tuning import tune
+from dualjax.serving.policy import Policy, load_policy
+from dualjax.workflows.evaluation import evaluate
+from dualjax.workflows.fitting import fit, fit_grid, pack
+from dualjax.workflows.tuning import tune
 
 __all__ = [
     "DualjaxWarning",

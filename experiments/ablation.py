@@ -12,16 +12,16 @@ import dualjax
 from dualjax import losses
 from dualjax.data.encoder import Features
 from dualjax.data.log import Log
-from dualjax.embedding import Embedding, learn_embedding
 from dualjax.learners import auto, design, links
+from dualjax.learners.embedding import Embedding, learn_embedding
 from dualjax.learners.latent import to_policy
+from dualjax.learners.options import Options
 from dualjax.learners.regression import Posterior, regress, smoothed_rate
+from dualjax.learners.training import Problem, train
 from dualjax.losses import Scores
 from dualjax.losses.compose import HParams
 from dualjax.models import Linear
-from dualjax.options import Options
-from dualjax.policy import Policy
-from dualjax.training import Problem, train
+from dualjax.serving.policy import Policy
 
 ALPHA = 0.999
 

@@ -10,12 +10,12 @@ import jax
 from dualjax import sim
 from dualjax.base.errors import InputError
 from dualjax.data.log import Log
-from dualjax.fitting import fit_each
+from dualjax.learners.methods import METHODS
+from dualjax.learners.options import OPTION_NAMES, Options
 from dualjax.losses import Loss
-from dualjax.methods import METHODS
-from dualjax.options import OPTION_NAMES, Options
 from dualjax.packing.batch import lengths, to_batch
-from dualjax.policy import Policy
+from dualjax.serving.policy import Policy
+from dualjax.workflows.fitting import fit_each
 from experiments import family, rivals
 from experiments.plan import MEASURES, Cell, Run
 from experiments.settings import REFERENCES, Protocol

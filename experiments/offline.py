@@ -8,8 +8,8 @@ from absl import flags
 
 import dualjax
 from dualjax.base.errors import check_choice
+from dualjax.learners.methods import METHODS, TUNED
 from dualjax.losses import Loss
-from dualjax.methods import METHODS, TUNED
 from experiments import flagfiles, store
 from experiments.settings import INCIDENTAL, Protocol
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from absl import flags
 
-from dualjax.methods import TUNED
+from dualjax.learners.methods import TUNED
 from experiments.settings import GRIDS, REFERENCES
 
 MEASURES = ("ctr", "status", "ctr_low", "ctr_high", "sampled_ctr", "clicks", "events")

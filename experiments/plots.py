@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from dualjax.methods import PAPER_METHODS, TUNED
+from dualjax.learners.methods import PAPER_METHODS, TUNED
 from experiments import style
 from experiments.settings import REFERENCES
 from experiments.summary import gap_closed, over_seeds

@@ -18,7 +18,7 @@ from dualjax.base.errors import InputError
 from dualjax.data.encoder import Features, learn_features
 from dualjax.data.log import Log
 from dualjax.models import Linear
-from dualjax.policy import Policy, Scorer
+from dualjax.serving.policy import Policy, Scorer
 from experiments import ablation
 
 VW_BITS, VW_CONSTANT = 24, 11650396

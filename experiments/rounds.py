@@ -24,7 +24,7 @@ from dualjax import sim
 from dualjax.base.errors import check_choice, check_count, check_fraction
 from dualjax.data.log import Log
 from dualjax.data.views import Views
-from dualjax.methods import METHODS
+from dualjax.learners.methods import METHODS
 from dualjax.sim.policies import LOGGERS
 from experiments import flagfiles, settings, store, style
 from experiments.summary import over_seeds

@@ -11,11 +11,11 @@ from absl import flags
 from dualjax.base.errors import InputError, check_choice, check_count
 from dualjax.data.encoder import SCALES
 from dualjax.data.log import MAX_EVENTS
-from dualjax.initial import check_size
+from dualjax.learners.initial import check_size
+from dualjax.learners.methods import METHODS, PAPER_METHODS, TUNED
+from dualjax.learners.options import MODELS, SOLVERS, Options
 from dualjax.losses import Loss
-from dualjax.methods import METHODS, PAPER_METHODS, TUNED
-from dualjax.objective import check_hparam
-from dualjax.options import MODELS, SOLVERS, Options
+from dualjax.losses.objective import check_hparam
 from dualjax.sim import World, recogym
 from dualjax.sim.policies import LOGGERS
 from dualjax.sim.users import MAX_USERS

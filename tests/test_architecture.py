@@ -9,11 +9,11 @@ from pathlib import Path
 
 import dualjax
 from dualjax.cli import flags as command_flags
-from dualjax.grid import Grid
-from dualjax.methods import METHODS, Learner
+from dualjax.learners.methods import METHODS, Learner
+from dualjax.learners.options import OPTION_NAMES
 from dualjax.ope.verdict import Diagnostics
-from dualjax.options import OPTION_NAMES
-from dualjax.tuning import Tuning
+from dualjax.workflows.grid import Grid
+from dualjax.workflows.tuning import Tuning
 from experiments import figures, rounds, settings
 from experiments.flagfiles import CONFIGS
 

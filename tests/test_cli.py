@@ -18,9 +18,9 @@ from hypothesis import strategies as st
 import dualjax
 from dualjax.cli import main, output
 from dualjax.cli.flags import parse
-from dualjax.methods import METHODS, Learner
-from dualjax.objective import RANGES
-from dualjax.options import Options
+from dualjax.learners.methods import METHODS, Learner
+from dualjax.learners.options import Options
+from dualjax.losses.objective import RANGES
 
 IDS = ["007", "-3", "=1+1"]
 

@@ -9,7 +9,7 @@ from scipy import optimize, special
 
 import dualjax
 from dualjax import DualjaxWarning, InputError, Log, fit, fit_grid, losses, sim
-from dualjax.methods import METHODS
+from dualjax.learners.methods import METHODS
 from dualjax.packing.shards import to_shards
 
 

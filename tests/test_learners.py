@@ -6,8 +6,8 @@ from scipy import optimize, sparse, special, stats
 
 import dualjax
 from dualjax import Log, sim
-from dualjax.embedding import learn_embedding, principal_axes
 from dualjax.learners import auto, design, links, reward_model
+from dualjax.learners.embedding import learn_embedding, principal_axes
 from dualjax.learners.regression import Prior, regress
 from experiments import ablation, classification
 

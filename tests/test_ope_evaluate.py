@@ -18,7 +18,7 @@ from dualjax.data.schema import Schema
 from dualjax.learners.design import plain_design
 from dualjax.learners.reward_model import cross_fit
 from dualjax.models import Linear
-from dualjax.policy import Scorer
+from dualjax.serving.policy import Scorer
 from experiments import coverage
 
 pytestmark = pytest.mark.filterwarnings(

@@ -13,7 +13,7 @@ from dualjax import InputError, Policy, load_policy
 from dualjax.data.encoder import SCALES, Features
 from dualjax.data.schema import Schema
 from dualjax.models import Linear
-from dualjax.policy import Scorer
+from dualjax.serving.policy import Scorer
 
 WEIGHTS = np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32)
 POLICY = Policy(

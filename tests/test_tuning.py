@@ -4,7 +4,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from dualjax import InputError, Log, tune, tuning
+from dualjax import InputError, Log, tune
+from dualjax.workflows import tuning
 
 pytestmark = pytest.mark.filterwarnings("ignore::dualjax.DualjaxWarning")
 

@@ -20,9 +20,9 @@ from dualjax.cli.output import print_ranking, printable, say, show
 from dualjax.cli.settings import FIT, READER, WORLD, candidates, given
 from dualjax.data.log import Log
 from dualjax.io.probabilities import read_probabilities
-from dualjax.methods import METHODS
+from dualjax.learners.methods import METHODS
 from dualjax.ope.result import plain
-from dualjax.policy import Policy, ranked
+from dualjax.serving.policy import Policy, ranked
 from dualjax.sim.policies import LOGGERS
 
 TABLES = (".csv", ".csv.gz", ".tsv", ".txt", ".parquet")

@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 from dualjax.base.errors import InputError
 from dualjax.cli import commands
 from dualjax.cli.settings import FIT, READER, WORLD, Flag
-from dualjax.methods import METHODS
+from dualjax.learners.methods import METHODS
 from dualjax.sim.policies import LOGGERS
-from dualjax.tuning import RANKERS
+from dualjax.workflows.tuning import RANKERS
 
 
 class _Parser(argparse.ArgumentParser):

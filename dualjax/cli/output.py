@@ -13,7 +13,7 @@ import numpy as np
 
 from dualjax.base.errors import InputError
 from dualjax.cli.settings import OPTIONS
-from dualjax.ranking import Ranking
+from dualjax.serving.ranking import Ranking
 
 _OPTION = re.compile(rf"(?<![\w'\"/.-])({'|'.join(OPTIONS)})=(?:True\b|'(\w+)'|(\d+)|(?![\w'\"]))")
 _NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from dualjax.data.log import Log
 from dualjax.ope import Estimate, Evaluation
-from dualjax.tuning import Tuning
+from dualjax.workflows.tuning import Tuning
 
 INK, ACCENT, MUTED = "#1f2933", "#1f63b5", "#7b8794"
 PLOTTED = 25  # candidates

@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 from dualjax.base.errors import InputError, check_choice
 from dualjax.data.encoder import SCALES
-from dualjax.methods import METHODS, TUNED, Learner
-from dualjax.options import MODELS, SOLVERS
+from dualjax.learners.methods import METHODS, TUNED, Learner
+from dualjax.learners.options import MODELS, SOLVERS
 from dualjax.sim import World
-from dualjax.tuning import DEFAULT_METHODS, default_grid
+from dualjax.workflows.tuning import DEFAULT_METHODS, default_grid
 
 Flag: TypeAlias = tuple[Any, str]  # its type and its help
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterator, Mapping
 
 from dualjax.data.log import Log
-from dualjax.embedding import learn_embedding
 from dualjax.learners import design as designs
 from dualjax.learners.design import Design
+from dualjax.learners.embedding import learn_embedding
 from dualjax.learners.latent import to_policy
+from dualjax.learners.options import Options
 from dualjax.learners.regression import Posterior, is_logistic, regress, smoothed_rate
-from dualjax.options import Options
-from dualjax.policy import Policy
+from dualjax.serving.policy import Policy
 
 RANK = 16  # an axis that predicts little is scaled down, so spare ones do no harm
 N_COUNTS = 24

@@ -10,11 +10,11 @@ from dualjax.base.errors import InputError
 from dualjax.data.encoder import Features
 from dualjax.data.log import Log
 from dualjax.data.merge import merge_events
-from dualjax.inputs import learn_inputs
+from dualjax.learners.inputs import learn_inputs
+from dualjax.learners.options import Options
 from dualjax.models import LowerBound, LowRank
-from dualjax.options import Options
 from dualjax.packing.batch import MAX_LINEAR_WEIGHTS
-from dualjax.policy import Policy, Scorer
+from dualjax.serving.policy import Policy, Scorer
 
 SMOOTHING_CLICKS = 10
 

@@ -8,10 +8,10 @@ from scipy import sparse
 
 from dualjax.data.encoder import Features, learn_features
 from dualjax.data.log import Log
-from dualjax.embedding import Embedding, principal_axes
+from dualjax.learners.embedding import Embedding, principal_axes
 from dualjax.learners.regression import Prior
 from dualjax.models import MLP, Linear, LowRank
-from dualjax.policy import Scorer
+from dualjax.serving.policy import Scorer
 
 HESSIAN_BUDGET = 20_000_000  # items x inputs^2
 PASS_BUDGET = 1e11  # events x inputs^2

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 
 from dualjax.data.log import Log
-from dualjax.embedding import learn_embedding
 from dualjax.learners.design import Design, embedded_design, scaled, widest
+from dualjax.learners.embedding import learn_embedding
+from dualjax.learners.options import Options
 from dualjax.learners.regression import Posterior, is_logistic, regress
-from dualjax.options import Options
-from dualjax.policy import Policy
+from dualjax.serving.policy import Policy
 
 
 def blob(log: Log, options: Options, hparams: Mapping[str, float]) -> Policy:

@@ -7,11 +7,11 @@ from scipy import special
 
 from dualjax.data.encoder import learn_features
 from dualjax.data.log import Log
-from dualjax.initial import initial_params
+from dualjax.learners.initial import initial_params
+from dualjax.learners.options import Options
+from dualjax.learners.training import Problem, train
 from dualjax.losses import log_cb
-from dualjax.options import Options
-from dualjax.policy import BLOCK, Scorer
-from dualjax.training import Problem, train
+from dualjax.serving.policy import BLOCK, Scorer
 
 LINEAR_UP_TO = 250_000  # weights
 FLOOR = 1e-4  # of the uniform propensity: a model's error must not make a weight of 10^9

@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 
 from dualjax.base.backend import matmul
 from dualjax.base.errors import InputError, check_choice, check_fraction
-from dualjax.policy import Policy, Scorer
+from dualjax.serving.policy import Policy, Scorer
 from dualjax.sim.world import Hidden
 
 EPSILON = 0.01

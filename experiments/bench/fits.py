@@ -11,8 +11,8 @@ import dualjax
 from dualjax import losses, sim
 from dualjax.base.backend import matmul
 from dualjax.data.merge import merge_events
-from dualjax.initial import initial_params
-from dualjax.options import Options
+from dualjax.learners.initial import initial_params
+from dualjax.learners.options import Options
 from experiments.bench import peers
 from experiments.bench.measure import apart, peak_gb, timed
 

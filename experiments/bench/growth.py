@@ -9,9 +9,9 @@ import numpy as np
 
 import dualjax
 from dualjax import losses, sim
-from dualjax.initial import initial_params
-from dualjax.objective import Objective
-from dualjax.options import Options
+from dualjax.learners.initial import initial_params
+from dualjax.learners.options import Options
+from dualjax.losses.objective import Objective
 from dualjax.packing import shards
 from dualjax.solve import minibatch
 from experiments.bench.measure import apart, peak_gb, timed

@@ -12,21 +12,21 @@ import numpy as np
 
 from dualjax.base.errors import DualjaxWarning, InputError, check_choice
 from dualjax.data.log import Log
-from dualjax.embedding import pretrained
-from dualjax.grid import Grid
-from dualjax.initial import check_size, initial_params
-from dualjax.inputs import learn_inputs
 from dualjax.io import read_log
 from dualjax.learners import reward_model as rewards
+from dualjax.learners.embedding import pretrained
+from dualjax.learners.initial import check_size, initial_params
+from dualjax.learners.inputs import learn_inputs
+from dualjax.learners.methods import METHODS, Learner
+from dualjax.learners.options import OPTION_NAMES, Options
 from dualjax.learners.propensity import with_estimated_propensity
+from dualjax.learners.training import Problem, train
 from dualjax.losses.compose import HParams, LossFunction, as_loss
-from dualjax.methods import METHODS, Learner
-from dualjax.objective import check_hparam, check_rewards
-from dualjax.options import OPTION_NAMES, Options
+from dualjax.losses.objective import check_hparam, check_rewards
 from dualjax.packing.batch import Batch, pad_alike, to_batch
-from dualjax.policy import Policy, Scorer
+from dualjax.serving.policy import Policy, Scorer
 from dualjax.solve import STATUSES
-from dualjax.training import Problem, train
+from dualjax.workflows.grid import Grid
 
 MAX_GRID = 100_000
 

@@ -7,10 +7,10 @@ import numpy as np
 from dualjax.base.errors import InputError
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.log import Log
+from dualjax.learners.options import Options
+from dualjax.learners.training import Problem, train
 from dualjax.losses import log_cb
 from dualjax.models import LowRank
-from dualjax.options import Options
-from dualjax.training import Problem, train
 
 FULL_SOFTMAX_UP_TO = 256  # items
 FULL_BATCH_SCORES = 3_000_000  # contexts x items: a few thousand numbers need no more data

@@ -15,12 +15,12 @@ from dualjax.learners.propensity import with_estimated_propensity
 from dualjax.learners.reward_model import CrossFit, cross_fit
 from dualjax.ope import estimators as formulas
 from dualjax.ope.estimators import Feedback, Values
-from dualjax.ope.expectations import expected_reward, predict, remainders, unseen_mass
 from dualjax.ope.intervals import bootstrap, check_level, slope
 from dualjax.ope.result import Evaluation
-from dualjax.ope.targets import Target, as_target
 from dualjax.ope.verdict import UNSURE, diagnose, doubts, judge
-from dualjax.policy import Policy
+from dualjax.serving.policy import Policy
+from dualjax.workflows.expectations import expected_reward, predict, remainders, unseen_mass
+from dualjax.workflows.targets import Target, as_target
 
 ALWAYS = ("ips", "snips", "dm", "dr")
 PLAIN: dict[str, Callable[[Feedback], Values]] = {

@@ -9,8 +9,8 @@ from scipy import sparse, special
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.log import Log
 from dualjax.learners.reward_model import CrossFit
-from dualjax.ope.targets import Target
-from dualjax.policy import BLOCK
+from dualjax.serving.policy import BLOCK
+from dualjax.workflows.targets import Target
 
 
 def predict(model: CrossFit, fold: np.ndarray, context: np.ndarray, item: np.ndarray) -> np.ndarray:

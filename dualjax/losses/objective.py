@@ -10,9 +10,9 @@ import jax
 
 from dualjax.base.errors import InputError, check_choice
 from dualjax.data.log import Log
+from dualjax.learners.options import OPTION_NAMES
 from dualjax.losses import gaussian_prior, l2, weighted
 from dualjax.losses.compose import HParams, LossFunction, as_loss
-from dualjax.options import OPTION_NAMES
 from dualjax.packing.batch import Batch
 
 PENALTIES = {"l2": weighted(l2, "l2"), "prior": gaussian_prior}

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from dualjax import losses
 from dualjax.data.log import Log
 from dualjax.learners import auto, baselines, latent
-from dualjax.options import Options
-from dualjax.policy import Policy
+from dualjax.learners.options import Options
+from dualjax.serving.policy import Policy
 
 
 class Learner(NamedTuple):

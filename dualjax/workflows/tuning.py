@@ -11,18 +11,18 @@ import numpy as np
 from dualjax.base.display import Table
 from dualjax.base.errors import InputError, check_choice, check_count, check_fraction
 from dualjax.data.log import Log
-from dualjax.fitting import fit, fit_grid
 from dualjax.io import read_log
 from dualjax.learners.design import plain_design
+from dualjax.learners.methods import METHODS, TUNED
 from dualjax.learners.reward_model import cross_fit
-from dualjax.methods import METHODS, TUNED
 from dualjax.ope import Estimate, Evaluation, Feedback, Values, shrinkage_dr
-from dualjax.ope.evaluation import PLAIN, announced, assess, with_propensity
-from dualjax.ope.expectations import predict
 from dualjax.ope.intervals import bootstrap
 from dualjax.ope.result import plain
-from dualjax.ope.targets import as_target, choices
-from dualjax.policy import Policy
+from dualjax.serving.policy import Policy
+from dualjax.workflows.evaluation import PLAIN, announced, assess, with_propensity
+from dualjax.workflows.expectations import predict
+from dualjax.workflows.fitting import fit, fit_grid
+from dualjax.workflows.targets import as_target, choices
 
 DEFAULT_METHODS = ("auto", "best_item", "pessimistic_ridge", "log_dual_bandit", "poem")
 GRIDS = {

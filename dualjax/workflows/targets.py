@@ -8,10 +8,10 @@ import pandas as pd
 from scipy import sparse
 
 from dualjax.base.errors import InputError, check_choice, check_fraction
-from dualjax.contexts import aligned_contexts, as_ids, match_names
 from dualjax.data.arrays import HostMatrix, bad_rows
 from dualjax.data.log import Log
-from dualjax.policy import Policy, score_blocks
+from dualjax.serving.policy import Policy, score_blocks
+from dualjax.serving.requests import aligned_contexts, as_ids, match_names
 
 
 class Target(NamedTuple):

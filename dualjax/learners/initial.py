@@ -10,7 +10,7 @@ from dualjax import models
 from dualjax.base.errors import InputError
 from dualjax.data.arrays import as_matrix
 from dualjax.data.log import Log
-from dualjax.options import Options
+from dualjax.learners.options import Options
 from dualjax.packing.batch import MAX_LINEAR_WEIGHTS
 
 

@@ -13,10 +13,10 @@ from dualjax.base import parallel
 from dualjax.base.backend import on_cpu
 from dualjax.base.errors import DualjaxWarning, InputError
 from dualjax.data.log import Log
+from dualjax.learners.options import Options
 from dualjax.losses.compose import HParams, LossFunction, as_loss
+from dualjax.losses.objective import Objective
 from dualjax.models import Linear
-from dualjax.objective import Objective
-from dualjax.options import Options
 from dualjax.packing import shards
 from dualjax.packing.batch import Batch, Predicted, pad_alike, to_batch
 from dualjax.solve import Solution, lbfgs, minibatch

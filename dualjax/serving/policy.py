@@ -9,12 +9,13 @@ import jax
 import numpy as np
 from scipy import special
 
-from dualjax import models, policy_file
+from dualjax import models
 from dualjax.base.errors import InputError, check_count, check_fraction
-from dualjax.contexts import as_contexts
 from dualjax.data.encoder import Features
 from dualjax.data.schema import Schema
-from dualjax.ranking import Ranking, rank
+from dualjax.serving import policy_file
+from dualjax.serving.ranking import Ranking, rank
+from dualjax.serving.requests import as_contexts
 
 BLOCK = 2**22  # scores held at a time
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from dualjax.data.encoder import Features, learn_features
 from dualjax.data.log import Log
-from dualjax.embedding import learn_embedding
-from dualjax.options import Options
+from dualjax.learners.embedding import learn_embedding
+from dualjax.learners.options import Options
 
 
 def learn_inputs(log: Log, options: Options) -> Features:

@@ -1,0 +1,1 @@
+"""A learnt policy: its requests, its rankings and its file."""
