@@ -17,9 +17,11 @@ from dualjax.base.errors import InputError
 from dualjax.io.cells import numbers, required_labels
 from dualjax.io.files import open_source, reading
 from dualjax.io.sheet import Text
-from experiments import flagfiles, plots, rounds, style, toys
-from experiments.settings import GRIDS
-from experiments.summary import SETTING
+from experiments import rounds
+from experiments.plotting import plots, style, toys
+from experiments.runner import flagfiles
+from experiments.runner.summary import SETTING
+from experiments.runner.sweep_flags import GRIDS
 
 DEFAULT_FOLDERS = ("docs/results", "results")
 COUNTS = ("n_items", "train_users", "seed", "round")

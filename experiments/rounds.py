@@ -26,8 +26,9 @@ from dualjax.data.log import Log
 from dualjax.data.views import Views
 from dualjax.learners.methods import METHODS
 from dualjax.sim.policies import LOGGERS
-from experiments import flagfiles, settings, store, style
-from experiments.summary import over_seeds
+from experiments.plotting import style
+from experiments.runner import flagfiles, store, sweep_flags
+from experiments.runner.summary import over_seeds
 
 
 def define() -> flags.FlagValues:
@@ -44,7 +45,7 @@ def define() -> flags.FlagValues:
         ("seeds", int, 3, "repetitions"),
         ("output_dir", str, "results/rounds", "where results go"),
     ]:
-        settings.add_flag(values, *flag)
+        sweep_flags.add_flag(values, *flag)
     return values
 
 

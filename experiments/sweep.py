@@ -13,23 +13,23 @@ from pathlib import Path
 from absl import flags
 from tqdm import tqdm
 
-from experiments import flagfiles, offline, plan, settings, store, summary, workers
-from experiments.plan import Plan, Results
-from experiments.settings import INCIDENTAL, Protocol
+from experiments.runner import flagfiles, offline, plan, store, summary, sweep_flags, workers
+from experiments.runner.plan import Plan, Results
+from experiments.runner.sweep_flags import INCIDENTAL, Protocol
 
 PROGRESS = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left"
 
 
 def main(argv: Sequence[str]) -> None:
-    values = flagfiles.parse(settings.define(), argv, __doc__)
+    values = flagfiles.parse(sweep_flags.define(), argv, __doc__)
     folder, started = Path(values.output_dir).expanduser(), time.monotonic()
-    protocol = settings.check(values)
+    protocol = sweep_flags.check(values)
     if values.log is not None:
         return offline.sweep(values, protocol, folder)
     if values.dry_run:
         store.check_settings(folder, store.describe(protocol))
         return _list_work(values, store.load(folder))
-    from experiments import plots  # matplotlib is slow to load, and workers import this module
+    from experiments.plotting import plots
 
     with store.claim(folder, store.describe(protocol)):
         results = store.load(folder)

@@ -14,8 +14,9 @@ from dualjax.learners.options import OPTION_NAMES
 from dualjax.ope.verdict import Diagnostics
 from dualjax.workflows.grid import Grid
 from dualjax.workflows.tuning import Tuning
-from experiments import figures, rounds, settings
-from experiments.flagfiles import CONFIGS
+from experiments import figures, rounds
+from experiments.runner import sweep_flags
+from experiments.runner.flagfiles import CONFIGS
 
 # Each module may import only those before it.
 LAYERS = """
@@ -99,7 +100,7 @@ def current_surface():
         own = [*method.hparams, *method.options] if isinstance(method, Learner) else []
         lines.append(" ".join(["method", name, *own]))
     words = {"options": OPTION_NAMES, "flagfiles": sorted(p.stem for p in CONFIGS.glob("*.cfg"))}
-    for name, module in {"sweep": settings, "rounds": rounds, "figures": figures}.items():
+    for name, module in {"sweep": sweep_flags, "rounds": rounds, "figures": figures}.items():
         words[f"experiments.{name}"] = [f"--{flag}" for flag in module.define()]
     commands = next(
         a.choices for a in command_flags.parser()._actions if isinstance(a.choices, dict)

@@ -1,12 +1,12 @@
 import pytest
 
 from dualjax import InputError
-from experiments import flagfiles, settings
+from experiments.runner import flagfiles, sweep_flags
 
 
 def parse(*argv):
-    values = flagfiles.parse(settings.define(), [str(word) for word in argv])
-    settings.check(values)
+    values = flagfiles.parse(sweep_flags.define(), [str(word) for word in argv])
+    sweep_flags.check(values)
     return values
 
 
@@ -73,7 +73,7 @@ def test_bad_flags_are_named(flag, message):
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in flagfiles.CONFIGS.glob("*.cfg")))
 def test_packaged_flagfiles_survive_a_round_trip(name, tmp_path, monkeypatch):
-    monkeypatch.setattr("experiments.rivals.check_installed", lambda method: None)
+    monkeypatch.setattr("experiments.studies.rivals.check_installed", lambda method: None)
     monkeypatch.chdir(tmp_path)
     values = parse(f"--flagfile={name}")
     (tmp_path / "flags.cfg").write_text(flagfiles.serialise(values))

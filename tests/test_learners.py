@@ -9,7 +9,7 @@ from dualjax import Log, sim
 from dualjax.learners import auto, design, links, reward_model
 from dualjax.learners.embedding import learn_embedding, principal_axes
 from dualjax.learners.regression import Prior, regress
-from experiments import ablation, classification
+from experiments.studies import ablation, classification
 
 
 def table_log(reward_of, n_events=4000, n_items=3, width=2, seed=0):

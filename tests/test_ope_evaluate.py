@@ -19,7 +19,7 @@ from dualjax.learners.design import plain_design
 from dualjax.learners.reward_model import cross_fit
 from dualjax.models import Linear
 from dualjax.serving.policy import Scorer
-from experiments import coverage
+from experiments.studies import coverage
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::dualjax.DualjaxWarning", "error::RuntimeWarning:dualjax"

@@ -8,7 +8,8 @@ import pytest
 
 from dualjax import InputError
 from dualjax.sim import recogym
-from experiments import rivals, workers
+from experiments.runner import workers
+from experiments.studies import rivals
 
 
 def test_the_wheel_works_beside_a_users_own_experiments_folder(tmp_path):

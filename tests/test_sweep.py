@@ -16,8 +16,10 @@ from jax.flatten_util import ravel_pytree
 
 import dualjax
 from dualjax import InputError, losses, sim
-from experiments import family, figures, rounds, store, summary, sweep, toys
-from experiments.plan import Cell, Run
+from experiments import figures, rounds, sweep
+from experiments.plotting import toys
+from experiments.runner import family, store, summary
+from experiments.runner.plan import Cell, Run
 
 FLAGS = [
     "--train_users=150",

@@ -13,8 +13,9 @@ from absl import flags
 
 from dualjax.base.backend import cores
 from dualjax.base.errors import check_choice
-from experiments import flagfiles, rivals, settings
 from experiments.bench.measure import apart, device, report
+from experiments.runner import flagfiles, sweep_flags
+from experiments.studies import rivals
 
 SECTIONS = {
     "grid": "fits",
@@ -33,7 +34,7 @@ SECTIONS = {
 
 def main(argv: Sequence[str]) -> None:
     values = flags.FlagValues()
-    settings.add_flag(values, "only", [str], ",".join(SECTIONS), "which to run")
+    sweep_flags.add_flag(values, "only", [str], ",".join(SECTIONS), "which to run")
     for name in flagfiles.parse(values, argv, __doc__).only:
         check_choice("--only", name, SECTIONS)
     rivals.check_installed("sklearn_ipw")

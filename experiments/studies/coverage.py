@@ -1,4 +1,4 @@
-"""How often offline intervals cover a policy's true value: python -m experiments.coverage"""
+"""How often offline intervals cover a policy's true value: python -m experiments.studies.coverage"""
 
 import argparse
 import warnings

@@ -1,6 +1,6 @@
 """`auto` and the peers on scikit-learn's bundled data sets, turned into bandit logs.
 
-    python -m experiments.classification
+    python -m experiments.studies.classification
 
 The logger is skewed: it mostly follows a classifier trained on 20 examples, and otherwise shows
 class j with weight 1 / (j + 1). A right answer earns a reward with probability 0.8, and a wrong
@@ -16,8 +16,9 @@ from absl import flags
 import dualjax
 from dualjax.base.errors import check_count
 from dualjax.data.log import Log
-from experiments import flagfiles, rivals, settings
-from experiments.summary import over_seeds
+from experiments.runner import flagfiles, sweep_flags
+from experiments.runner.summary import over_seeds
+from experiments.studies import rivals
 
 DATA_SETS = ("digits", "breast_cancer", "wine", "iris")
 PEERS = ("sklearn_ipw", "vw_mtr", "vw_dr")
@@ -25,7 +26,7 @@ PEERS = ("sklearn_ipw", "vw_mtr", "vw_dr")
 
 def main(argv: Sequence[str]) -> None:
     values = flags.FlagValues()
-    settings.add_flag(values, "seeds", int, 10, "splits and logs of each data set")
+    sweep_flags.add_flag(values, "seeds", int, 10, "splits and logs of each data set")
     check_count("--seeds", flagfiles.parse(values, argv, __doc__).seeds, 1, 1000)
     for peer in PEERS:
         rivals.check_installed(peer)

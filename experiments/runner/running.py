@@ -16,9 +16,10 @@ from dualjax.losses import Loss
 from dualjax.packing.batch import lengths, to_batch
 from dualjax.serving.policy import Policy
 from dualjax.workflows.fitting import fit_each
-from experiments import family, rivals
-from experiments.plan import MEASURES, Cell, Run
-from experiments.settings import REFERENCES, Protocol
+from experiments.runner import family
+from experiments.runner.plan import MEASURES, Cell, Run
+from experiments.runner.sweep_flags import REFERENCES, Protocol
+from experiments.studies import rivals
 
 PROBE_SEED = 2**40
 CACHE_BYTES = 2 * 2**30

@@ -10,7 +10,7 @@ from matplotlib.figure import Figure
 import dualjax
 from dualjax import losses
 from dualjax.losses import Loss
-from experiments import style
+from experiments.plotting import style
 
 P_A = np.linspace(0.01, 0.99, 99)
 ESTIMATORS = {

@@ -14,9 +14,9 @@ import jax
 
 from dualjax.base.backend import cores, on_cpu
 from dualjax.base.errors import InputError
-from experiments.cells import run_cell, use_compilation_cache
-from experiments.plan import Cell, Plan, Run, cost
-from experiments.settings import Protocol
+from experiments.runner.plan import Cell, Plan, Run, cost
+from experiments.runner.running import run_cell, use_compilation_cache
+from experiments.runner.sweep_flags import Protocol
 
 Runner: TypeAlias = Callable[[Protocol, Plan], Iterator[tuple[Cell, dict[Run, Any]]]]
 

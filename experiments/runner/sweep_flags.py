@@ -19,7 +19,7 @@ from dualjax.losses.objective import check_hparam
 from dualjax.sim import World, recogym
 from dualjax.sim.policies import LOGGERS
 from dualjax.sim.users import MAX_USERS
-from experiments import rivals
+from experiments.studies import rivals
 
 GRIDS = {
     "alpha": "0.8,0.95,0.99",

@@ -19,7 +19,7 @@ from dualjax.data.encoder import Features, learn_features
 from dualjax.data.log import Log
 from dualjax.models import Linear
 from dualjax.serving.policy import Policy, Scorer
-from experiments import ablation
+from experiments.studies import ablation
 
 VW_BITS, VW_CONSTANT = 24, 11650396
 PACKAGES = {"vw_mtr": "vowpalwabbit", "vw_dr": "vowpalwabbit", "sklearn_ipw": "sklearn"}

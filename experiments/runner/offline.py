@@ -10,8 +10,8 @@ import dualjax
 from dualjax.base.errors import check_choice
 from dualjax.learners.methods import METHODS, TUNED
 from dualjax.losses import Loss
-from experiments import flagfiles, store
-from experiments.settings import INCIDENTAL, Protocol
+from experiments.runner import flagfiles, store
+from experiments.runner.sweep_flags import INCIDENTAL, Protocol
 
 
 def sweep(values: flags.FlagValues, protocol: Protocol, folder: Path) -> None:

@@ -13,7 +13,7 @@ from dualjax import losses
 from dualjax.base.backend import on_cpu
 from dualjax.losses import Loss, Scores
 from dualjax.losses.compose import HParams
-from experiments.plan import Run
+from experiments.runner.plan import Run
 
 VALUE = losses.mix(losses.likelihood, losses.ips_likelihood, "ips")
 POLICY = losses.mix(losses.cb, losses.log_cb, "log") + losses.weighted(

@@ -11,8 +11,8 @@ import filelock
 
 from dualjax.base.atomic import atomic_write
 from dualjax.base.errors import InputError
-from experiments.plan import MEASURES, Cell, Run
-from experiments.settings import Protocol
+from experiments.runner.plan import MEASURES, Cell, Run
+from experiments.runner.sweep_flags import Protocol
 
 VERSION = 1
 MANIFEST = "sweep.json"

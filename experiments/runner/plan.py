@@ -9,7 +9,7 @@ import pandas as pd
 from absl import flags
 
 from dualjax.learners.methods import TUNED
-from experiments.settings import GRIDS, REFERENCES
+from experiments.runner.sweep_flags import GRIDS, REFERENCES
 
 MEASURES = ("ctr", "status", "ctr_low", "ctr_high", "sampled_ctr", "clicks", "events")
 

@@ -16,7 +16,7 @@ from absl import flags
 
 from dualjax.base.errors import InputError, check_choice
 
-CONFIGS = Path(__file__).parent / "configs"
+CONFIGS = Path(__file__).parents[1] / "configs"
 MAX_BYTES = 1_000_000
 
 

@@ -7,9 +7,9 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from dualjax.learners.methods import PAPER_METHODS, TUNED
-from experiments import style
-from experiments.settings import REFERENCES
-from experiments.summary import gap_closed, over_seeds
+from experiments.plotting import style
+from experiments.runner.summary import gap_closed, over_seeds
+from experiments.runner.sweep_flags import REFERENCES
 
 LOGGING = {"epsilon": "ε-greedy", "released_epsilon": "ε-greedy (as released)"}
 MAX_LINES = 9  # methods in one panel; more are ranked instead

@@ -1,0 +1,1 @@
+"""The sweep's machinery: flags, plans, workers and stored results."""

@@ -1,0 +1,1 @@
+"""The measurements behind the docs' figures, and the peers that they compare."""
