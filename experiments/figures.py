@@ -15,7 +15,7 @@ from absl import flags
 
 from dualjax.base.errors import InputError
 from dualjax.io.cells import numbers, required_labels
-from dualjax.io.files import open_source, reading
+from dualjax.io.containers.files import open_source, reading
 from dualjax.io.sheet import Text
 from experiments import rounds
 from experiments.plotting import plots, style, toys

@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dualjax.base.errors import InputError
-from dualjax.io import files, read_log, sheet
+from dualjax.io import read_log, sheet
+from dualjax.io.containers import files
 
 CLEAN = "action,reward,propensity,income,city\n007,1,0.25,1250.5,Köln\n7,0,0.125,-3,Århus\n"
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")

@@ -19,7 +19,7 @@ from dualjax.cli.facts import brief, log_facts, policy_facts
 from dualjax.cli.output import print_ranking, printable, say, show
 from dualjax.cli.settings import FIT, READER, WORLD, candidates, given
 from dualjax.data.log import Log
-from dualjax.io.probabilities import read_probabilities
+from dualjax.io.layouts.probabilities import read_probabilities
 from dualjax.learners.methods import METHODS
 from dualjax.ope.result import plain
 from dualjax.serving.policy import Policy, ranked

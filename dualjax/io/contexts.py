@@ -14,12 +14,13 @@ from dualjax.base.errors import DualjaxWarning
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.schema import Schema
 from dualjax.data.views import Views
-from dualjax.io import cells, features, roles, stream, vw
+from dualjax.io import cells, features, roles
 from dualjax.io.cells import Labels
-from dualjax.io.delimited import HEADERLESS
+from dualjax.io.containers.delimited import HEADERLESS
+from dualjax.io.containers.files import open_source, reading
 from dualjax.io.features import Feature
-from dualjax.io.files import open_source, reading
 from dualjax.io.items import item_lists
+from dualjax.io.layouts import stream, vw
 from dualjax.io.roles import Options, Roles
 from dualjax.io.sheet import Sheet, Text, is_unnamed, key, listing
 

@@ -7,13 +7,13 @@ from typing import Any
 import pandas as pd
 
 from dualjax.data.log import Log
-from dualjax.io.files import open_source, reading
-from dualjax.io.obp import read_feedback
+from dualjax.io.containers.files import open_source, reading
+from dualjax.io.layouts.obp import read_feedback
+from dualjax.io.layouts.stream import read_stream, stream_roles
+from dualjax.io.layouts.table import read_table
+from dualjax.io.layouts.vw import read_vw
 from dualjax.io.roles import Options
 from dualjax.io.sheet import Text
-from dualjax.io.stream import read_stream, stream_roles
-from dualjax.io.table import read_table
-from dualjax.io.vw import read_vw
 
 
 def read_log(

@@ -3,7 +3,7 @@
 import pandas as pd
 
 from dualjax.io.cells import numbers
-from dualjax.io.files import open_source, reading
+from dualjax.io.containers.files import open_source, reading
 from dualjax.io.sheet import Text, is_unnamed
 
 

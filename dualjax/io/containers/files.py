@@ -15,9 +15,9 @@ import pandas as pd
 import pyarrow as pa
 
 from dualjax.base.errors import InputError
-from dualjax.io.delimited import read_delimited
-from dualjax.io.json_lines import read_json_lines
-from dualjax.io.parquet import read_parquet
+from dualjax.io.containers.delimited import read_delimited
+from dualjax.io.containers.json_lines import read_json_lines
+from dualjax.io.containers.parquet import read_parquet
 from dualjax.io.roles import usual_names
 from dualjax.io.sheet import Sheet, Text, from_frame, gist, key
 

@@ -10,9 +10,9 @@ import pandas as pd
 from dualjax.base.errors import InputError, check_count
 from dualjax.data.log import MAX_ITEMS, Log
 from dualjax.io import features, roles
+from dualjax.io.layouts.table import read_features
 from dualjax.io.roles import Options
 from dualjax.io.sheet import from_frame, gist, listing, located
-from dualjax.io.table import read_features
 
 _NAME = "feedback dict"
 _KEYS = {"action": "action", "reward": "reward", "propensity": "pscore", "position": "position"}

@@ -1,0 +1,1 @@
+"""Kinds of file, each opened as named columns or as lines of text."""
