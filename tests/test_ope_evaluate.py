@@ -13,7 +13,7 @@ from scipy import sparse
 
 import dualjax
 from dualjax import DualjaxWarning, InputError, Log, Policy, evaluate, sim
-from dualjax.data.encoder import Features
+from dualjax.data.encoder import Encoder
 from dualjax.data.schema import Schema
 from dualjax.learners.design import plain_design
 from dualjax.learners.reward_model import cross_fit
@@ -36,7 +36,7 @@ def shop(n=4000, logger=(0.5, 0.3, 0.2), seed=0, rate=RATE, **extra):
 
 
 def linear(weights, bias, items, names=("x0", "x1")):
-    scorer = Scorer(Features(), Linear(np.float32(weights), np.float32(bias)))
+    scorer = Scorer(Encoder(), Linear(np.float32(weights), np.float32(bias)))
     return Policy(scorer, np.array(items), Schema("table", names))
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from dualjax.base.backend import cores, on_cpu
 
 
-def fitting(member_bytes: float) -> int:
+def members_per_device(member_bytes: float) -> int:
     """How many members of this size one device can work on at once."""
     limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 4e9)
     return max(1, int(limit / 2 / member_bytes))
@@ -57,7 +57,7 @@ def map_members(
             with compiling:  # the second thread then finds the first one's program
                 compiled = program.lower(*static, *arguments).compile()
             # A chunk is sized to fill its device, so other callers may compile but not run.
-            with _turn(device) if size > 1 else nullcontext():
+            with _device_lock(device) if size > 1 else nullcontext():
                 result = jax.device_get(compiled(*arguments))
         finally:
             free.put(place)
@@ -91,7 +91,7 @@ def _chunks(members: Sequence[Any], chunk: int, n_devices: int) -> list[tuple[li
 
 
 @cache
-def _turn(device: Any) -> Lock:
+def _device_lock(device: Any) -> Lock:
     return Lock()
 
 

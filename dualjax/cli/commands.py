@@ -21,7 +21,7 @@ from dualjax.cli.settings import FIT, READER, WORLD, candidates, given
 from dualjax.data.log import Log
 from dualjax.io.layouts.probabilities import read_probabilities
 from dualjax.learners.methods import METHODS
-from dualjax.ope.result import plain
+from dualjax.ope.result import as_json
 from dualjax.serving.policy import Policy, ranked
 from dualjax.sim.policies import LOGGERS
 
@@ -39,7 +39,7 @@ def fit(flags: Namespace) -> None:
     if policy.status == "failed":
         raise InputError(f"{flags.log}: the fit failed, so no policy was written")
     policy.save(flags.out)
-    _tell(flags.log, log, flags.out, policy)
+    _describe_run(flags.log, log, flags.out, policy)
 
 
 def tune(flags: Namespace) -> None:
@@ -51,7 +51,7 @@ def tune(flags: Namespace) -> None:
     if flags.out:
         tuning.policy.save(flags.out)
     _save(flags.report, page)
-    _tell(flags.log, log, flags.out or "chosen", tuning.policy)
+    _describe_run(flags.log, log, flags.out or "chosen", tuning.policy)
     show(tuning, flags.json)
 
 
@@ -62,7 +62,7 @@ def evaluate(flags: Namespace) -> None:
         result = dualjax.evaluate(log, policy, **options)
     about = Path(flags.policy).name + (f": {policy}" if isinstance(policy, Policy) else "")
     _save(flags.report, flags.report and _report(flags.log, log, about, result))
-    _tell(flags.log, log)
+    _describe_run(flags.log, log)
     show(result, flags.json)
 
 
@@ -91,7 +91,7 @@ def simulate(flags: Namespace) -> None:
     options = given(flags, ["seed", "distributions"])
     log = sim.simulate(sim.World(**settings), logger, flags.n_users, **options)
     dualjax.write_log(log, flags.out)
-    _tell(flags.out, log)
+    _describe_run(flags.out, log)
 
 
 def inspect(flags: Namespace) -> None:
@@ -99,7 +99,7 @@ def inspect(flags: Namespace) -> None:
     is_policy = is_policy and not _is_other_zip(flags.log)
     facts = policy_facts(dualjax.load_policy(flags.log)) if is_policy else log_facts(_read(flags))
     if flags.json:
-        print(json.dumps(plain(facts), indent=2, allow_nan=False))
+        print(json.dumps(as_json(facts), indent=2, allow_nan=False))
         return
     notes = facts.pop("notes")
     for name, value in facts.items():
@@ -121,7 +121,7 @@ def _naming(path: str) -> Iterator[None]:
         raise InputError(f"{path}: {error}" if "the log" in str(error) else str(error)) from None
 
 
-def _tell(path: str, log: Log, out: str = "", policy: Policy | None = None) -> None:
+def _describe_run(path: str, log: Log, out: str = "", policy: Policy | None = None) -> None:
     """Comes after the work, so that a refusal is the only line."""
     say(f"{path}: {log}")
     for note in log.notes:

@@ -16,7 +16,7 @@ from dualjax.cli.settings import OPTIONS
 from dualjax.serving.ranking import Ranking
 
 _OPTION = re.compile(rf"(?<![\w'\"/.-])({'|'.join(OPTIONS)})=(?:True\b|'(\w+)'|(\d+)|(?![\w'\"]))")
-_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+_PLAIN_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
 ROWS_AT_A_TIME = 50_000
 
 
@@ -80,7 +80,7 @@ def print_ranking(ranking: Ranking, items: np.ndarray, with_propensity: bool) ->
 def cell(text: str) -> str:
     """An id as a CSV cell. One that a spreadsheet would run gets an apostrophe in front."""
     is_formula = text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r"))
-    if is_formula and not _NUMBER.fullmatch(text):
+    if is_formula and not _PLAIN_NUMBER.fullmatch(text):
         text = f"'{text}"
     # Some spreadsheets split at semicolons or tabs, which would start a new cell inside the id.
     return '"{}"'.format(text.replace('"', '""')) if re.search(r'[",;\t\r\n]', text) else text

@@ -17,7 +17,7 @@ COUNT_SCALES = ("share", "sqrt", "log")
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Features:
+class Encoder:
     """`(scale(x) - shift) * factor @ embedding`, on NumPy, SciPy or JAX matrices.
 
     `decay` acts before all this, when views are counted.
@@ -54,10 +54,10 @@ class Features:
         return replace(log, contexts=self(recent_counts(log, self.decay)))
 
 
-def learn_features(log: Log, scale: str, decay: float = 1.0) -> Features:
+def learn_scaling(log: Log, scale: str, decay: float = 1.0) -> Encoder:
     if decay != 1 and log.views is None:
         raise InputError("decay needs the order of each user's views, and this log has none")
-    features = Features(scale, float(decay))
+    features = Encoder(scale, float(decay))
     features.check(log.contexts)
     if scale != "standard":
         return features

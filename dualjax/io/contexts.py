@@ -21,7 +21,7 @@ from dualjax.io.containers.files import open_source, reading
 from dualjax.io.features import Feature
 from dualjax.io.items import item_lists
 from dualjax.io.layouts import stream, vw
-from dualjax.io.roles import Options, Roles
+from dualjax.io.roles import ReadOptions, Roles
 from dualjax.io.sheet import Sheet, Text, is_unnamed, key, listing
 
 _CLEAR = 5  # so many different ids in a row are a header, not counts that happen to equal them
@@ -199,9 +199,9 @@ def _without_prefix(sheet: Sheet, ids: list[str]) -> list[str]:
 
 def _stream_roles(sheet: Sheet) -> Roles | None:
     """The parts of a log's stream, or of a plain list of views: a user and an item to a row."""
-    parts = stream.stream_roles(sheet, Options())
+    parts = stream.stream_roles(sheet, ReadOptions())
     if parts is None:
-        parts = roles.assign(sheet, Options(), stream=True)
+        parts = roles.assign(sheet, ReadOptions(), stream=True)
         if "view" not in parts and "reward" in parts:
             return None
         viewed = parts.get("view") or parts.get("action")

@@ -13,7 +13,7 @@ from dualjax.base.errors import InputError
 from dualjax.data.log import MAX_ITEMS
 from dualjax.io import cells
 from dualjax.io.cells import Labels
-from dualjax.io.sheet import Sheet, gist, show
+from dualjax.io.sheet import Sheet, short_message, show
 
 MAX_ALLOWED = 200_000_000  # allowed items, summed over all rows
 _INTEGER = r"0|-?[1-9][0-9]{0,17}"  # survives int() and str() unchanged, and fits in 64 bits
@@ -185,7 +185,9 @@ def distributions(sheet: Sheet, column: str) -> Distributions | str:
     except pa.ArrowException as error:
         bad = pd.to_numeric(entries.to_pandas().astype(str), errors="coerce").isna().to_numpy()
         row = int(np.argmax(codes == bad.argmax() // width))
-        raise sheet.error(f"{show(column)} is not a list of numbers ({gist(error)})", row) from None
+        raise sheet.error(
+            f"{show(column)} is not a list of numbers ({short_message(error)})", row
+        ) from None
     return Distributions(codes, sparse.csr_array(flat.reshape(-1, width)))
 
 

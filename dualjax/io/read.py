@@ -12,7 +12,7 @@ from dualjax.io.layouts.obp import read_feedback
 from dualjax.io.layouts.stream import read_stream, stream_roles
 from dualjax.io.layouts.table import read_table
 from dualjax.io.layouts.vw import read_vw
-from dualjax.io.roles import Options
+from dualjax.io.roles import ReadOptions
 from dualjax.io.sheet import Text
 
 
@@ -59,7 +59,7 @@ def read_log(
     action, reward, propensity, user, weight, allowed, view = (
         None if name is None else str(name) for name in columns
     )
-    options = Options(
+    options = ReadOptions(
         *(action, reward, propensity, user, weight, allowed, view),
         features=None if features is None else _names(features),
         ignore=_names(ignore),

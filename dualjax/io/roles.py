@@ -38,7 +38,7 @@ Roles = dict[str, str]  # part -> column
 
 
 @dataclass(frozen=True)
-class Options:
+class ReadOptions:
     """The keyword arguments of `read_log`."""
 
     action: str | None = None
@@ -63,7 +63,7 @@ class Options:
     def accept_only(self, source: str, what: str, *names: str) -> None:
         """Refuses an option that this kind of log would silently pass over."""
         for name, value in vars(self).items():
-            if name not in names and value != getattr(Options, name):
+            if name not in names and value != getattr(ReadOptions, name):
                 raise InputError(f"{source}: {name}= does not apply to {what}")
 
 
@@ -84,7 +84,7 @@ def named(sheet: Sheet, option: str, names: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def assign(sheet: Sheet, options: Options, stream: bool) -> Roles:
+def assign(sheet: Sheet, options: ReadOptions, stream: bool) -> Roles:
     """The column of each part that the sheet has."""
     usual = dict(NAMES)
     if stream:

@@ -161,7 +161,7 @@ def listing(names: Sequence[str], most: int = 8) -> str:
     return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
-def gist(error: BaseException) -> str:
+def short_message(error: BaseException) -> str:
     """Another library's message, on one short line."""
     text = " ".join(str(error).split())[:120]
     return "".join(c if c.isprintable() else "?" for c in text)

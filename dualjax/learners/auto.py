@@ -65,10 +65,10 @@ def with_ceiling(design: Design, best: Posterior) -> Posterior:
 
 
 def candidates(log: Log, seed: int) -> Iterator[tuple[str, Design]]:
-    room = min(designs.widest(log), MAX_INPUTS // log.contexts.shape[0])
+    room = min(designs.affordable_width(log), MAX_INPUTS // log.contexts.shape[0])
     if log.schema.kind == "views":
         features, encoded = designs.scaled(log)
-        embedding = learn_embedding(encoded, min(RANK, designs.widest(log)), seed)
+        embedding = learn_embedding(encoded, min(RANK, designs.affordable_width(log)), seed)
         name = f"{embedding.encoder.shape[1]} factors learnt from the views"
         yield name, designs.embedded_design(features, encoded, embedding)
         n_counts = min(N_COUNTS, log.n_items, room - RANK)

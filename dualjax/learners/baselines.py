@@ -7,7 +7,7 @@ import numpy as np
 from scipy import linalg, sparse
 
 from dualjax.base.errors import InputError
-from dualjax.data.encoder import Features
+from dualjax.data.encoder import Encoder
 from dualjax.data.log import Log
 from dualjax.data.merge import merge_events
 from dualjax.learners.inputs import learn_inputs
@@ -26,7 +26,7 @@ def best_item(log: Log, options: Options, hparams: Mapping[str, float]) -> Polic
     rate = total / (np.bincount(log.action, log.count, log.n_items) + extra)
     nothing = np.zeros((log.n_features, 0), np.float32), np.zeros((0, log.n_items), np.float32)
     params = LowRank(*nothing, rate.astype(np.float32))
-    return Policy(Scorer(Features(), params), log.items, log.schema)
+    return Policy(Scorer(Encoder(), params), log.items, log.schema)
 
 
 def pessimistic_ridge(log: Log, options: Options, hparams: Mapping[str, float]) -> Policy:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from dualjax.data.encoder import Features, learn_features
+from dualjax.data.encoder import Encoder, learn_scaling
 from dualjax.data.log import Log
 from dualjax.learners.embedding import Embedding, principal_axes
 from dualjax.learners.regression import Prior
@@ -28,7 +28,7 @@ class Hinges(NamedTuple):
 class Design(NamedTuple):
     """inputs = features(contexts) @ encoder - centre, followed by any hinges of those"""
 
-    features: Features
+    features: Encoder
     encoder: np.ndarray | None  # [features, inputs]; None keeps every feature
     centre: np.ndarray  # [inputs]
     prior: Prior
@@ -58,13 +58,13 @@ class Design(NamedTuple):
         return MLP(encoder, offset, weights, model.bias - hinges.centre @ bent)
 
 
-def scaled(log: Log, decay: float = 1.0) -> tuple[Features, Log]:
+def scaled(log: Log, decay: float = 1.0) -> tuple[Encoder, Log]:
     """Square roots of shares of views, which tame heavy users and popular items; else z-scores."""
-    features = learn_features(log, "sqrt" if log.schema.kind == "views" else "standard", decay)
+    features = learn_scaling(log, "sqrt" if log.schema.kind == "views" else "standard", decay)
     return features, features.encode(log)
 
 
-def widest(log: Log) -> int:
+def affordable_width(log: Log) -> int:
     """The most inputs that the regression can afford on this log."""
     affordable = min(HESSIAN_BUDGET / log.n_items, PASS_BUDGET / len(log)) ** 0.5
     return int(np.clip(affordable, 4, 512))
@@ -73,7 +73,7 @@ def widest(log: Log) -> int:
 def plain_design(log: Log, seed: int = 0) -> Design:
     """The scaled features, or their principal axes where they are view counts or too many."""
     features, log = scaled(log)
-    width = min(12, widest(log)) if log.schema.kind == "views" else widest(log)
+    width = min(12, affordable_width(log)) if log.schema.kind == "views" else affordable_width(log)
     if log.n_features > width:
         return embedded_design(features, log, Embedding(principal_axes(log.contexts, width, seed)))
     # Numbers and categories each get a prior of their own.
@@ -83,9 +83,7 @@ def plain_design(log: Log, seed: int = 0) -> Design:
     )
 
 
-def embedded_design(
-    features: Features, log: Log, embedding: Embedding, n_counts: int = 0
-) -> Design:
+def embedded_design(features: Encoder, log: Log, embedding: Embedding, n_counts: int = 0) -> Design:
     """Ties an item's clicks to its organic views, as strongly as the log bears out.
 
     The prior mean of its intercept follows its popularity, and that of its slopes its factors.
@@ -122,7 +120,7 @@ def hinged_design(design: Design, n_hinges: int, seed: int = 0) -> Design:
     )
 
 
-def make_design(features: Features, log: Log, encoder: np.ndarray | None, prior: Prior) -> Design:
+def make_design(features: Encoder, log: Log, encoder: np.ndarray | None, prior: Prior) -> Design:
     """`log` holds the scaled contexts, which this call may centre in place."""
     inputs = log.contexts if encoder is None else log.contexts @ encoder
     inputs = inputs.toarray() if sparse.issparse(inputs) else inputs

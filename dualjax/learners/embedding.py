@@ -13,7 +13,7 @@ from dualjax.losses import log_cb
 from dualjax.models import LowRank
 
 FULL_SOFTMAX_UP_TO = 256  # items
-FULL_BATCH_SCORES = 3_000_000  # contexts x items: a few thousand numbers need no more data
+ENOUGH_SCORES = 3_000_000  # contexts x items: a few thousand numbers need no more data
 NEGATIVES = 256
 
 
@@ -39,7 +39,7 @@ def learn_embedding(log: Log, rank: int, seed: int = 0) -> Embedding:
     level = np.log(views + 0.5, dtype=np.float32)
     start = LowRank(axes, np.zeros((axes.shape[1], log.n_items), np.float32), level - level.mean())
     if log.n_items <= FULL_SOFTMAX_UP_TO:
-        n_folds = -(-pairs.contexts.shape[0] * log.n_items // FULL_BATCH_SCORES)
+        n_folds = -(-pairs.contexts.shape[0] * log.n_items // ENOUGH_SCORES)
         pairs = pairs.select(pairs.folds(n_folds, seed) == 0)
         options = Options(solver="lbfgs", max_iterations=100)
     else:

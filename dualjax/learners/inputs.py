@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from dualjax.data.encoder import Features, learn_features
+from dualjax.data.encoder import Encoder, learn_scaling
 from dualjax.data.log import Log
 from dualjax.learners.embedding import learn_embedding
 from dualjax.learners.options import Options
 
 
-def learn_inputs(log: Log, options: Options) -> Features:
+def learn_inputs(log: Log, options: Options) -> Encoder:
     assert options.scale is not None
-    features = learn_features(log, options.scale, options.decay)
+    features = learn_scaling(log, options.scale, options.decay)
     if not options.embedding:
         return features
     embedding = learn_embedding(features.encode(log), options.embedding, options.seed)

@@ -19,7 +19,7 @@ from dualjax.models import Linear
 TYPICAL_EFFECT = 0.3  # the spread of scores that a group is assumed to cause, until shown otherwise
 BELIEF = 2.0  # how many well-measured coefficients that assumption is worth
 MAX_PASSES = 30
-BLOCK = 65_536
+ROWS_PER_BLOCK = 65_536
 
 
 class Prior(NamedTuple):
@@ -71,9 +71,9 @@ def regress(
     theta, variance, converged = np.zeros((n_items, width)), typical, False
     for _ in range(MAX_PASSES):
         hessian, gradient, likelihood = _expand(log.contexts, rows, theta, level, link)
-        pull = gradient + np.einsum("aij,aj->ai", hessian, theta)
+        information = gradient + np.einsum("aij,aj->ai", hessian, theta)
         for _ in range(1 if effect else 3):
-            fit = _combine(hessian, pull, variance[group], ties)
+            fit = _combine(hessian, information, variance[group], ties)
             if not effect:
                 size = np.bincount(group, fit.squares) + BELIEF * typical
                 variance = size / (np.bincount(group, fit.freedom) + BELIEF)
@@ -109,7 +109,7 @@ def _by_item(log: Log, target: np.ndarray) -> list[_Rows]:
     )
     count, reward, squares = (np.bincount(row, log.count * target**j) for j in range(3))
     item, context = np.divmod(keys, n_contexts)
-    starts = np.union1d(np.flatnonzero(np.diff(item)) + 1, np.arange(0, len(keys), BLOCK))
+    starts = np.union1d(np.flatnonzero(np.diff(item)) + 1, np.arange(0, len(keys), ROWS_PER_BLOCK))
     return [
         _Rows(item[a], context[a:b], count[a:b], reward[a:b], squares[a:b].sum())
         for a, b in zip(starts, [*starts[1:], len(keys)], strict=True)
@@ -148,13 +148,15 @@ class _Fit(NamedTuple):
     complexity: float  # what the evidence deducts from the likelihood
 
 
-def _combine(hessian: np.ndarray, pull: np.ndarray, variance: np.ndarray, ties: np.ndarray) -> _Fit:
-    """The posterior, for a likelihood exp(pull . theta - theta' hessian theta / 2)."""
+def _combine(
+    hessian: np.ndarray, information: np.ndarray, variance: np.ndarray, ties: np.ndarray
+) -> _Fit:
+    """The posterior, for a likelihood exp(information . theta - theta' hessian theta / 2)."""
     width = len(variance)
     precision = hessian + np.diag(1 / variance)
     covariance = np.linalg.inv(precision)
     gain = covariance @ hessian
-    own = np.einsum("aij,aj->ai", covariance, pull)
+    own = np.einsum("aij,aj->ai", covariance, information)
     moved = gain @ ties
     # The common intercept is left nearly free; the common slopes are as large as an item's own.
     shared_variance = np.full(ties.shape[2], TYPICAL_EFFECT**2)
@@ -164,7 +166,7 @@ def _combine(hessian: np.ndarray, pull: np.ndarray, variance: np.ndarray, ties: 
     shared = np.linalg.solve(shared_precision, scaled.T @ own.ravel())
     offset = own - moved @ shared
     squares = (offset**2).sum(0)
-    volume = np.linalg.slogdet(precision)[1].sum() + len(pull) * np.log(variance).sum()
+    volume = np.linalg.slogdet(precision)[1].sum() + len(information) * np.log(variance).sum()
     volume += np.linalg.slogdet(shared_precision)[1] + np.log(shared_variance).sum()
     distance = squares @ (1 / variance) + shared**2 @ (1 / shared_variance)
     freedom = np.einsum("aii->i", gain)

@@ -37,9 +37,9 @@ def train(
     loss: LossFunction,
     members: Sequence[HParams],
     options: Options,
-    at_least: Sequence[int] | None = None,
+    min_lengths: Sequence[int] | None = None,
 ) -> list[list[Solution]]:
-    """A solution for each problem and member. `at_least` is passed on to `pad_alike`."""
+    """A solution for each problem and member. `min_lengths` is passed on to `pad_alike`."""
     n_scores = max(problem.log.contexts.shape[0] * problem.log.n_items for problem in problems)
     sampling = bool(options.negatives or options.checkpoint)
     solver = options.solver or (
@@ -56,7 +56,7 @@ def train(
             f"L-BFGS would hold {n_scores:,} scores, and the limit is {MAX_SCORES:,}; "
             "use the minibatch solver"
         )
-    return _by_lbfgs(problems, loss, members, options.max_iterations, at_least)
+    return _by_lbfgs(problems, loss, members, options.max_iterations, min_lengths)
 
 
 def _by_lbfgs(
@@ -64,12 +64,12 @@ def _by_lbfgs(
     loss: LossFunction,
     members: Sequence[HParams],
     max_iterations: int,
-    at_least: Sequence[int] | None,
+    min_lengths: Sequence[int] | None,
 ) -> list[list[Solution]]:
     batches = [to_batch(log, linear=isinstance(s, Linear), predicted=p) for log, s, p in problems]
     if len({jax.tree.structure(batch) for batch in batches}) > 1:
         raise InputError("the logs of one grid must hold the same kinds of columns")
-    batches = pad_alike(batches, at_least)
+    batches = pad_alike(batches, min_lengths)
     starts = [problem.start for problem in problems]
     size = _member_bytes(batches[0], starts[0], problems[0].log.n_items)
     alone = len(problems) == 1
@@ -87,7 +87,7 @@ def _by_lbfgs(
         ],
         static=(Objective(loss),),
         # A CPU is fastest with one member per core: its working set then stays in cache.
-        chunk=1 if on_cpu() else parallel.fitting(size),
+        chunk=1 if on_cpu() else parallel.members_per_device(size),
         threads=max(1, int(PARALLEL_BYTES / size)),
     )
     return [

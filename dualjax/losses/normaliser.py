@@ -5,16 +5,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-BLOCK = 512  # items: a minibatch's scores of this many stay in a core's cache
+ITEMS_PER_BLOCK = 512  # items: a minibatch's scores of this many stay in a core's cache
 
 
 def log_normaliser(hidden: jax.Array, head: jax.Array, bias: Any) -> jax.Array:
     """[contexts] logsumexp(hidden @ head + bias). The gradient computes each block again."""
     n_items = head.shape[1]
-    spare = -n_items % BLOCK
-    heads = jnp.pad(head.T, ((0, spare), (0, 0))).reshape(-1, BLOCK, len(head))
+    spare = -n_items % ITEMS_PER_BLOCK
+    heads = jnp.pad(head.T, ((0, spare), (0, 0))).reshape(-1, ITEMS_PER_BLOCK, len(head))
     biases = jnp.pad(jnp.broadcast_to(bias, n_items), (0, spare), constant_values=-jnp.inf)
-    return _over_blocks(hidden, heads, biases.reshape(-1, BLOCK))
+    return _over_blocks(hidden, heads, biases.reshape(-1, ITEMS_PER_BLOCK))
 
 
 @jax.custom_vjp

@@ -87,7 +87,7 @@ class Scores:
         """ln pi, of the logged action."""
         if self.batch.sampled is not None:
             return self._sampled_log_probability()
-        if self._is_vast:
+        if self._needs_blocks:
             normaliser = log_normaliser(self._hidden, self._head, self.params.bias)
             return self.logit - take(normaliser, self.batch.context)
         (logits, peak, normaliser), context = self._softmax, self.batch.context
@@ -134,7 +134,7 @@ class Scores:
         return hidden.block if isinstance(hidden, Matrix) and hidden.columns is None else hidden
 
     @property
-    def _is_vast(self) -> bool:
+    def _needs_blocks(self) -> bool:
         """Whether all items' scores would outgrow a CPU's cache, and blocks of them can serve."""
         is_plain = self.batch.allowed is None and not isinstance(self._hidden, Matrix)
         return is_plain and self._head.shape[1] >= BLOCKS_FROM and on_cpu()

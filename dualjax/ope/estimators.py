@@ -182,7 +182,7 @@ def cab(feedback: Feedback, clip: float, remainder: np.ndarray) -> Values:
     return ips(feedback, clip)._replace(base=remainder)
 
 
-def less_logged(feedback: Feedback, values: Values) -> Values:
+def minus_logged_reward(feedback: Feedback, values: Values) -> Values:
     """The paired difference between an estimate and the log's mean reward."""
     return values._replace(base=values.base - feedback.reward, tail=values.tail - feedback._tail(1))
 

@@ -69,7 +69,9 @@ def bootstrap(count: np.ndarray, user: np.ndarray | None, seed: int = 0) -> Boot
     group = unit if n_units <= GROUPS else random.integers(GROUPS, size=n_units)[unit]
     bounds = np.concatenate([[0], np.cumsum(pieces)])
     groups = sparse.csc_array((share, group, bounds), shape=(n_groups, len(count)))
-    return Bootstrap(count, groups, np.bincount(group, share, n_groups), _extra(n_groups, seed))
+    return Bootstrap(
+        count, groups, np.bincount(group, share, n_groups), _extra_draws(n_groups, seed)
+    )
 
 
 def estimate(
@@ -129,6 +131,6 @@ def _value(sums: np.ndarray) -> np.ndarray:
 
 
 @lru_cache(maxsize=1)
-def _extra(n_groups: int, seed: int) -> np.ndarray:
+def _extra_draws(n_groups: int, seed: int) -> np.ndarray:
     draws = np.random.default_rng([seed, 1]).integers(n_groups, size=(RESAMPLES, n_groups))
     return np.stack([np.bincount(row, minlength=n_groups) for row in draws]) - 1.0

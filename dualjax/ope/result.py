@@ -36,7 +36,7 @@ class Evaluation(Table):
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON: a number that the log cannot give is None."""
-        return plain(vars(self))
+        return as_json(vars(self))
 
     def _rows(self) -> list[dict[str, Any]]:
         return [
@@ -73,14 +73,14 @@ class Evaluation(Table):
         return f"<p><b>{first}</b></p><p>{'<br>'.join(rest)}</p>{table}"
 
 
-def plain(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     """Only what JSON can hold."""
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, dict):
-        return {str(key): plain(item) for key, item in value.items()}
+        return {str(key): as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
+        return [as_json(item) for item in value]
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float):

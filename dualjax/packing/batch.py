@@ -62,18 +62,20 @@ def to_batch(
     clicks = replace(clicks, weight=clicks.count * (clicks.reward != 0))
     clicked = _rows(clicks, n_events, predicted and predicted.select(np.unique(log.context[rows])))
     pairs = None
-    if linear and _pairs_pay(log):
+    if linear and _pairs_are_faster(log):
         # One item's rows side by side stay in the cache while its gradient is gathered.
         log = replace(log, views=None).select(np.argsort(log.action, kind="stable"))
         pairs = Pairs.of(log.contexts[log.context], log.action, log.n_items)
     return _rows(log, n_events, predicted)._replace(clicked=clicked, pairs=pairs)
 
 
-def pad_alike(batches: Sequence[Batch], at_least: Sequence[int] | None = None) -> list[Batch]:
-    """Pads batches to one shape: the next of four sizes per doubling, or `at_least` if larger."""
+def pad_alike(batches: Sequence[Batch], min_lengths: Sequence[int] | None = None) -> list[Batch]:
+    """Pads batches to one shape: `min_lengths`, or else the next of four sizes per doubling."""
     needed = np.max([lengths(batch) for batch in batches], axis=0)
-    floors = np.zeros_like(needed) if at_least is None else at_least
-    sizes = [floor if floor >= n else rung(n) for n, floor in zip(needed, floors, strict=True)]
+    floors = np.zeros_like(needed) if min_lengths is None else min_lengths
+    sizes = [
+        floor if floor >= n else padded_length(n) for n, floor in zip(needed, floors, strict=True)
+    ]
     return [_pad(batch, sizes) for batch in batches]
 
 
@@ -83,7 +85,7 @@ def lengths(batch: Batch) -> list[int]:
     return [len(leaf) if _field(path) in _FILL else 0 for path, leaf in leaves]
 
 
-def rung(length: float) -> int:
+def padded_length(length: float) -> int:
     return 32 * math.ceil(2 ** (math.ceil(4 * math.log2(max(length, 32))) / 4) / 32)
 
 
@@ -127,7 +129,7 @@ def _rows(log: Log, n_events: np.floating, predicted: Predicted | None) -> Batch
     )
 
 
-def _pairs_pay(log: Log) -> bool:
+def _pairs_are_faster(log: Log) -> bool:
     """Whether scoring every item would be slower. An accelerator is good at dense products."""
     return (
         sparse.issparse(log.contexts)

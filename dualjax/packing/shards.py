@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from dualjax.data.log import Log
-from dualjax.packing.batch import Batch, Predicted, lengths, pad_alike, rung, to_batch
+from dualjax.packing.batch import Batch, Predicted, lengths, pad_alike, padded_length, to_batch
 
-MAX_SCORES = 2**24  # contexts x items in one minibatch
+MAX_MINIBATCH_SCORES = 2**24  # contexts x items in one minibatch
 
 
 def to_shards(
@@ -32,7 +32,7 @@ def to_shards(
         batches.append(to_batch(bare.select(rows), linear=linear, predicted=part))
     total = np.sum([batch.total for batch in batches], dtype=np.float32)
     clicks = np.mean([batch.clicked.total for batch in batches if batch.clicked], dtype=np.float32)
-    sizes = [rung(n) for n in np.max([lengths(batch) for batch in batches], axis=0)]
+    sizes = [padded_length(n) for n in np.max([lengths(batch) for batch in batches], axis=0)]
     for number, batch in enumerate(batches):  # in place, to hold the log only once more
         assert batch.clicked is not None
         clicked = batch.clicked._replace(total=clicks, n_events=total)
@@ -44,7 +44,9 @@ def to_shards(
 def default_size(log: Log, negatives: int) -> int:
     """A hundred steps an epoch or more, within a bound on the scores that a step holds."""
     events_per_context = len(log) / log.contexts.shape[0]
-    fitting = MAX_SCORES / (negatives or log.n_items) * (1 if negatives else events_per_context)
+    fitting = (
+        MAX_MINIBATCH_SCORES / (negatives or log.n_items) * (1 if negatives else events_per_context)
+    )
     return int(max(16, min(np.clip(len(log) / 100, 256, 32_768), fitting)))
 
 

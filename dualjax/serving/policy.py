@@ -11,19 +11,19 @@ from scipy import special
 
 from dualjax import models
 from dualjax.base.errors import InputError, check_count, check_fraction
-from dualjax.data.encoder import Features
+from dualjax.data.encoder import Encoder
 from dualjax.data.schema import Schema
 from dualjax.serving import policy_file
 from dualjax.serving.ranking import Ranking, rank
 from dualjax.serving.requests import as_contexts
 
-BLOCK = 2**22  # scores held at a time
+SCORES_PER_BLOCK = 2**22  # scores held at a time
 
 
 class Scorer(NamedTuple):
     """The numerical part of a policy, as a pytree: raw contexts -> [rows, items] scores."""
 
-    features: Features
+    features: Encoder
     params: Any
 
     def __call__(self, contexts: Any) -> Any:
@@ -129,7 +129,7 @@ def score_blocks(policy: Policy, contexts: Any, allowed: Any = None) -> Iterator
     matrix, allowed = as_contexts(contexts, allowed, policy.schema, policy.items, features.decay)
     features.check(matrix)
     depth = len(policy.params.spread) if isinstance(policy.params, models.LowerBound) else 1
-    size = max(1, BLOCK // max(policy.n_items * depth, policy.schema.width))
+    size = max(1, SCORES_PER_BLOCK // max(policy.n_items * depth, policy.schema.width))
     for first in range(0, max(matrix.shape[0], 1), size):
         with np.errstate(over="ignore", invalid="ignore"):
             scores = np.asarray(policy.scorer(matrix[first : first + size]))

@@ -9,10 +9,10 @@ import numpy as np
 from dualjax import models
 from dualjax.base.archive import read_archive, write_archive
 from dualjax.base.errors import InputError, check_choice, check_fraction
-from dualjax.data.encoder import SCALES, Features
+from dualjax.data.encoder import SCALES, Encoder
 from dualjax.data.schema import Schema
 
-VERSION = 1
+POLICY_VERSION = 1
 DETAILS = ("method", "hparams", "status", "loss", "iterations", "notes", "trained_on")
 MODELS: dict[str, Any] = {
     "linear": models.Linear,
@@ -25,7 +25,7 @@ FEATURE_ARRAYS = ("shift", "factor", "embedding")
 
 def write(
     path: str | os.PathLike[str],
-    features: Features,
+    features: Encoder,
     params: Any,
     items: np.ndarray,
     schema: Schema,
@@ -45,11 +45,11 @@ def write(
     arrays = {f"params/{name}": array for name, array in params._asdict().items()}
     arrays |= {f"features/{name}": getattr(features, name) for name in FEATURE_ARRAYS}
     present = {name: array for name, array in arrays.items() if array is not None}
-    write_archive(path, "policy", VERSION, header, present)
+    write_archive(path, "policy", POLICY_VERSION, header, present)
 
 
-def read(path: str | os.PathLike[str]) -> tuple[Features, Any, np.ndarray, Schema, dict[str, Any]]:
-    header, arrays = read_archive(path, "policy", VERSION)
+def read(path: str | os.PathLike[str]) -> tuple[Encoder, Any, np.ndarray, Schema, dict[str, Any]]:
+    header, arrays = read_archive(path, "policy", POLICY_VERSION)
 
     def group(prefix: str) -> dict[str, np.ndarray]:
         return {n.removeprefix(prefix): a for n, a in arrays.items() if n.startswith(prefix)}
@@ -57,7 +57,7 @@ def read(path: str | os.PathLike[str]) -> tuple[Features, Any, np.ndarray, Schem
     try:
         check_choice("scale", header["scale"], SCALES)
         check_fraction("decay", header["decay"])
-        features = Features(header["scale"], header["decay"], **group("features/"))
+        features = Encoder(header["scale"], header["decay"], **group("features/"))
         params = MODELS[header["model"]](**group("params/"))
         items, stored = np.array(header["items"]), header["schema"]
         levels = {name: tuple(values) for name, values in stored["categorical"].items()}

@@ -57,7 +57,7 @@ def ab_test(world: World, policies: Any, n_users: int = 10_000, *, seed: int = 0
         (draws.stream(seed, "test"), world.hidden, n_users),
         actors,
         static=(n_lanes, world.drift_in_bandit),
-        chunk=1 if on_cpu() else min(16, parallel.fitting(24 * n_lanes * world.n_items)),
+        chunk=1 if on_cpu() else min(16, parallel.members_per_device(24 * n_lanes * world.n_items)),
     )
     results = []
     for first, second, valid in moments:

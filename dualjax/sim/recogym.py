@@ -22,7 +22,7 @@ from dualjax.sim.world import World, click_probability
 __all__ = ["Agent", "ab_test", "environment", "simulate"]
 
 INSTALL = "pip install gym numba && pip install --no-deps recogym==0.1.3.0"
-MAX_ITEMS = 2**15 - 1  # RecoGym keeps a viewed item in 16 bits
+MAX_RECOGYM_ITEMS = 2**15 - 1  # RecoGym keeps a viewed item in 16 bits
 
 _choose = jax.jit(lambda choose, *arguments: choose(*arguments))
 
@@ -69,7 +69,7 @@ class Agent:
 def environment(world: World, *, seed: int = 0, purpose: str = "log") -> Any:
     """RecoGym's own environment for this world, with the users of this seed."""
     envs = load()
-    check_count("n_items, in RecoGym,", world.n_items, 2, MAX_ITEMS)
+    check_count("n_items, in RecoGym,", world.n_items, 2, MAX_RECOGYM_ITEMS)
     env = envs.RecoEnv1()
     env.init_gym(
         envs.env_1_args

@@ -22,7 +22,7 @@ with warnings.catch_warnings():
 
 HISTORY = 10
 DECREASE, CURVATURE = 1e-4, 0.9  # the Wolfe constants
-PATIENCE = 10  # trials, after which any sufficient decrease will do
+STRICT_TRIALS = 10  # trials, after which any sufficient decrease will do
 MAX_TRIALS = 30
 FLAT_STEPS = 3  # steps in a row that gain only rounding error: converged
 
@@ -65,7 +65,7 @@ def minimise(loss: Callable[[Any], jax.Array], start: Any, max_iterations: Any =
         gain, noise = old.value - new.value, resolution * jnp.abs(old.value)
         finite = jnp.isfinite(new.value) & jnp.isfinite(new.error)
         decreased = finite & (gain >= jnp.maximum(-DECREASE * slope, 0))
-        flattened = (new_slope >= CURVATURE * slope) | (search.trials >= PATIENCE)
+        flattened = (new_slope >= CURVATURE * slope) | (search.trials >= STRICT_TRIALS)
         accept = jnp.where(is_first, finite, decreased & flattened)
 
         # A pair of negative curvature would spoil the Hessian; the first pass has no pair at all.

@@ -16,7 +16,7 @@ from dualjax.base.errors import InputError
 from dualjax.solve import CONVERGED, EARLY_STOPPED, FAILED, MAX_ITERATIONS, Solution
 
 CHECKPOINT_VERSION = 1
-PATIENCE = 4  # epochs in a row without a gain
+MAX_IDLE_EPOCHS = 4  # epochs in a row without a gain
 MIN_GAIN = 1e-5  # relative
 ADAM = optax.scale_by_adam()
 
@@ -58,7 +58,7 @@ def minimise(
     if checkpoint is not None and os.path.exists(checkpoint.path):
         state = _load(checkpoint, state)
     with tqdm(total=epochs, initial=int(state.epoch), unit="epoch", disable=not progress) as bar:
-        while state.epoch < epochs and state.idle_epochs < PATIENCE:
+        while state.epoch < epochs and state.idle_epochs < MAX_IDLE_EPOCHS:
             state = _epoch(loss, state, batches(int(state.epoch)), judge)
             if checkpoint is not None:
                 arrays = {str(j): leaf for j, leaf in enumerate(jax.tree.leaves(state))}
@@ -68,7 +68,7 @@ def minimise(
             bar.update()
     if not math.isfinite(state.best_score):
         status = FAILED
-    elif state.idle_epochs < PATIENCE:
+    elif state.idle_epochs < MAX_IDLE_EPOCHS:
         status = MAX_ITERATIONS
     else:
         status = EARLY_STOPPED if held_out else CONVERGED

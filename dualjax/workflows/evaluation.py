@@ -78,7 +78,7 @@ def evaluate(
         result = replace(result, warnings=(advice, *result.warnings))
         if result.verdict == "better":
             result = replace(result, verdict=UNSURE, reason=IN_SAMPLE)
-    return announced(result, estimate_propensity)
+    return warn_of_doubts(result, estimate_propensity)
 
 
 def with_propensity(log: Log, estimate: bool, seed: int) -> Log:
@@ -92,7 +92,7 @@ def with_propensity(log: Log, estimate: bool, seed: int) -> Log:
     return log
 
 
-def announced(result: Evaluation, estimated: bool) -> Evaluation:
+def warn_of_doubts(result: Evaluation, estimated: bool) -> Evaluation:
     """Raises the result's warnings, for the caller of the caller."""
     if estimated:
         reason = f"{result.reason}, going by estimated propensities"
@@ -133,7 +133,7 @@ def assess(
             (
                 parameter,
                 draws.estimate(values, level),
-                draws.estimate(formulas.less_logged(feedback, values), level),
+                draws.estimate(formulas.minus_logged_reward(feedback, values), level),
             )
             for parameter, values in candidates(name)
         ]

@@ -9,7 +9,7 @@ from scipy import sparse, special
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.log import Log
 from dualjax.learners.reward_model import CrossFit
-from dualjax.serving.policy import BLOCK
+from dualjax.serving.policy import SCORES_PER_BLOCK
 from dualjax.workflows.targets import Target
 
 
@@ -17,7 +17,7 @@ def predict(model: CrossFit, fold: np.ndarray, context: np.ndarray, item: np.nda
     """The predicted reward of each (fold, context, item)."""
     weights = np.stack([linear.weights.T for linear in model.models])
     scores = np.stack([linear.bias for linear in model.models])[fold, item].astype(float)
-    size = max(1, BLOCK // max(weights.shape[2], 1))
+    size = max(1, SCORES_PER_BLOCK // max(weights.shape[2], 1))
     for first in range(0, len(item), size):
         part = slice(first, first + size)
         slopes = weights[fold[part], item[part]]
@@ -31,7 +31,7 @@ def expected_reward(log: Log, target: Target, model: CrossFit) -> np.ndarray:
 
     def block(events: np.ndarray) -> np.ndarray:
         rows = target.rows(events)
-        return _worth(log, model, events, rows) + _outside(rows) * mean
+        return _predicted_value(log, model, events, rows) + _mass_outside(rows) * mean
 
     return _by_blocks(log, target, model.fold, block)
 
@@ -43,8 +43,11 @@ def remainders(log: Log, target: Target, model: CrossFit, clips: Sequence[float]
 
     def block(events: np.ndarray) -> np.ndarray:
         rows, logged = sparse.csr_array(target.rows(events)), logging[log.context[events]]
-        cut = [_worth(log, model, events, (rows - clip * logged).maximum(0)) for clip in clips]
-        return np.column_stack(cut) + _outside(rows)[:, None] * mean
+        cut = [
+            _predicted_value(log, model, events, (rows - clip * logged).maximum(0))
+            for clip in clips
+        ]
+        return np.column_stack(cut) + _mass_outside(rows)[:, None] * mean
 
     return _by_blocks(log, target, model.fold, block)
 
@@ -66,11 +69,11 @@ def unseen_mass(log: Log, target: Target) -> np.ndarray:
     return np.where(mass > 1e-9, mass, 0)
 
 
-def _outside(rows: HostMatrix) -> np.ndarray:
+def _mass_outside(rows: HostMatrix) -> np.ndarray:
     return np.maximum(1 - rows.sum(axis=1), 0)
 
 
-def _worth(log: Log, model: CrossFit, events: np.ndarray, rows: HostMatrix) -> np.ndarray:
+def _predicted_value(log: Log, model: CrossFit, events: np.ndarray, rows: HostMatrix) -> np.ndarray:
     """The sum of `rows` times predicted rewards, for events of one fold."""
     context, fold = log.context[events], model.fold[events]
     if not sparse.issparse(rows):
@@ -87,6 +90,6 @@ def _by_blocks(
     case = log.context if target.by_context else np.arange(len(log))
     key = fold.astype(np.int64) * (int(case.max()) + 1) + case
     _, events, inverse = np.unique(key, return_index=True, return_inverse=True)
-    size = max(1, BLOCK // log.n_items)
+    size = max(1, SCORES_PER_BLOCK // log.n_items)
     cuts = np.union1d(np.arange(size, len(events), size), np.flatnonzero(np.diff(fold[events])) + 1)
     return np.concatenate([block(part) for part in np.split(events, cuts)])[inverse]

@@ -119,7 +119,7 @@ def fit_each(
     method: str | LossFunction,
     members: Sequence[HParams],
     options: Options,
-    at_least: Sequence[int] | None = None,
+    min_lengths: Sequence[int] | None = None,
 ) -> list[list[Policy]]:
     """A policy for each log and each member's hyperparameters."""
     if len({(log.n_features, log.n_items) for log in logs}) > 1:
@@ -135,7 +135,7 @@ def fit_each(
         _check_settings(name, recipe, members, options)
         fitted = [[recipe.learn(log, options, hparams) for hparams in members] for log in logs]
     else:
-        fitted = _minimise(logs, recipe, members, options, at_least)
+        fitted = _minimise(logs, recipe, members, options, min_lengths)
     return [
         [
             replace(
@@ -152,7 +152,7 @@ def _minimise(
     loss: LossFunction,
     members: Sequence[HParams],
     options: Options,
-    at_least: Sequence[int] | None,
+    min_lengths: Sequence[int] | None,
 ) -> list[list[Policy]]:
     options, notes = options.resolved(logs[0]), []
     check_size(logs[0].n_features, logs[0].n_items, options)
@@ -168,7 +168,7 @@ def _minimise(
         start = initial_params(log, options)
         start = pretrained(start, log, options.seed) if options.pretrain else start
         problems.append(Problem(log, start, predicted))
-    solutions = train(problems, loss, members, options, at_least)
+    solutions = train(problems, loss, members, options, min_lengths)
     return [
         [
             Policy(

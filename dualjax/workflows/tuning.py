@@ -17,15 +17,15 @@ from dualjax.learners.methods import METHODS, TUNED
 from dualjax.learners.reward_model import cross_fit
 from dualjax.ope import Estimate, Evaluation, Feedback, Values, shrinkage_dr
 from dualjax.ope.intervals import bootstrap
-from dualjax.ope.result import plain
+from dualjax.ope.result import as_json
 from dualjax.serving.policy import Policy
-from dualjax.workflows.evaluation import PLAIN, announced, assess, with_propensity
+from dualjax.workflows.evaluation import PLAIN, assess, warn_of_doubts, with_propensity
 from dualjax.workflows.expectations import predict
 from dualjax.workflows.fitting import fit, fit_grid
 from dualjax.workflows.targets import as_target, choices
 
 DEFAULT_METHODS = ("auto", "best_item", "pessimistic_ridge", "log_dual_bandit", "poem")
-GRIDS = {
+DEFAULT_GRIDS = {
     "alpha": [0.8, 0.9, 0.95, 0.99],
     "svp": [0.0, 0.5, 2.0],
     "iml": [0.01, 0.05, 0.2],
@@ -73,18 +73,18 @@ class Tuning(Table):
             for c in self.candidates
         ]
         found = {"chosen": rows[0], "estimator": self.estimator, "candidates": rows}
-        return plain(found | {"notes": self.notes, "evaluation": self.evaluation.to_dict()})
+        return as_json(found | {"notes": self.notes, "evaluation": self.evaluation.to_dict()})
 
     def _rows(self) -> list[dict[str, Any]]:
         return [
-            {"method": c.name, "settings": _spelt(c.settings), **c.estimate._asdict()}
+            {"method": c.name, "settings": _as_text(c.settings), **c.estimate._asdict()}
             | {"chosen": number == 0}
             for number, c in enumerate(self.candidates)
         ]
 
     def _headings(self) -> tuple[str, str]:
         best = self.candidates[0]
-        chosen = f"{best.name} {_spelt(best.settings)}".strip()
+        chosen = f"{best.name} {_as_text(best.settings)}".strip()
         return (
             f"Candidates, by cross-validated {self.estimator}:",
             f"Chosen: {chosen}. On held-out users:",
@@ -139,14 +139,14 @@ def tune(
     candidates, notes = _cross_validate(known, grids, estimator, n_folds, seed, methods is None)
     method, settings = candidates[0].method, {"seed": seed} | candidates[0].settings
     target = as_target(unseen, fit(known, method, **settings))
-    evaluation = announced(assess(unseen, target, None, 0.95, seed), estimate_propensity)
+    evaluation = warn_of_doubts(assess(unseen, target, None, 0.95, seed), estimate_propensity)
     policy = replace(fit(log, method, **settings), trained_on=whole.fingerprint)
     return Tuning(policy, evaluation, tuple(candidates), estimator, tuple(notes))
 
 
 def default_grid(method: Any) -> dict[str, Any]:
     name = TUNED.get(method, "") if isinstance(method, str) else ""
-    return {name: GRIDS[name]} if name in GRIDS else {}
+    return {name: DEFAULT_GRIDS[name]} if name in DEFAULT_GRIDS else {}
 
 
 def _grids(methods: Any) -> list[tuple[Any, dict[str, Any]]]:
@@ -215,5 +215,5 @@ def _cross_validate(
     return candidates, notes
 
 
-def _spelt(settings: Mapping[str, Any]) -> str:
-    return " ".join(f"{name}={value}" for name, value in plain(dict(settings)).items())
+def _as_text(settings: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in as_json(dict(settings)).items())

@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from scipy import special
 
 N_ITEMS, N_FEATURES = 100, 20
-BLOCK = 250_000
+ROWS_PER_WRITE = 250_000
 LIMIT_GB = 8
 
 
@@ -26,7 +26,7 @@ def write(path: Path, n_rows: int, seed: int) -> None:
     popularity = special.softmax(world.normal(0, 0.7, N_ITEMS))
 
     def block(first: int) -> pa.Table:
-        rows = np.arange(first, min(first + BLOCK, n_rows))
+        rows = np.arange(first, min(first + ROWS_PER_WRITE, n_rows))
         x = random.standard_normal((N_FEATURES, len(rows)), np.float32)
         action = random.choice(N_ITEMS, len(rows), p=popularity)
         chance = special.expit(np.einsum("ij,ji->i", slopes[action], x) - 4)
@@ -37,7 +37,7 @@ def write(path: Path, n_rows: int, seed: int) -> None:
     head = block(0)
     with pq.ParquetWriter(path, head.schema, use_dictionary=False) as writer:
         writer.write_table(head)
-        for first in range(BLOCK, n_rows, BLOCK):
+        for first in range(ROWS_PER_WRITE, n_rows, ROWS_PER_WRITE):
             writer.write_table(block(first))
 
 

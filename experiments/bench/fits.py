@@ -16,12 +16,12 @@ from dualjax.learners.options import Options
 from experiments.bench import peers
 from experiments.bench.measure import apart, peak_gb, timed
 
-WORLD, USERS = sim.World(100), 5000
+FITTED_WORLD, USERS = sim.World(100), 5000
 ALPHAS = [0.5, 0.8, 0.85, 0.9, 0.925, 0.95, 0.975, 0.99, 0.999, 0.9999]
 
 
 def grid() -> Iterator[str]:
-    log = sim.simulate(WORLD, "popularity", USERS)
+    log = sim.simulate(FITTED_WORLD, "popularity", USERS)
     work = partial(dualjax.fit_grid, log, "log_dual_bandit", alpha=ALPHAS)
     cold, (warm, fitted) = timed(work)[0], timed(work)
     ours = warm / sum(policy.iterations for policy in fitted)
@@ -44,7 +44,7 @@ def grid() -> Iterator[str]:
 
 def single() -> Iterator[str]:
     for logging in ("popularity", "uniform"):
-        log = sim.simulate(WORLD, logging, USERS)
+        log = sim.simulate(FITTED_WORLD, logging, USERS)
         for method in ("likelihood", "log_cb"):
             theirs: peers.PeerFit = getattr(peers, method)(log)
             dualjax.fit(log, method, max_iterations=1)
@@ -62,7 +62,7 @@ def single() -> Iterator[str]:
 def limits() -> Iterator[str]:
     """On one core, as the members of a grid run."""
     os.environ["PJRT_NPROC"] = "1"
-    log = sim.simulate(WORLD, "popularity", USERS)
+    log = sim.simulate(FITTED_WORLD, "popularity", USERS)
     batch, start = dualjax.pack(log), jax.device_put(initial_params(log, Options().resolved(log)))
     assert batch.clicked is not None
     big, square = (jax.device_put(np.ones(shape, np.float32)) for shape in (2**27, (2048, 2048)))
@@ -100,7 +100,7 @@ def _five_logs(platform: str | None = None) -> tuple[float, float, np.ndarray]:
     if platform:
         jax.config.update("jax_platforms", platform)
     with jax.default_device(jax.devices("cpu")[0]):  # the same logs, to the last bit
-        logs = [sim.simulate(WORLD, "popularity", USERS - 100 * s, seed=s) for s in range(5)]
+        logs = [sim.simulate(FITTED_WORLD, "popularity", USERS - 100 * s, seed=s) for s in range(5)]
     work = partial(dualjax.fit_grid, logs, "log_dual_bandit", alpha=ALPHAS)
     cold, (warm, fitted) = timed(work)[0], timed(work)
     return warm, cold, fitted.loss

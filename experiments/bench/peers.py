@@ -48,10 +48,13 @@ def scipy_loss(log: Log, alpha: float, start: Linear, iterations: int) -> float:
     def value_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
         z = kronecker @ flat[:-1] + flat[-1]
         table = special.log_softmax(x @ flat[:-1].reshape(-1, log.n_items), axis=1)
-        error, pull = share * (special.expit(z) - log.reward), np.exp(table) * weight[:, None]
-        pull[shown] -= weight
+        error, softmax_slope = (
+            share * (special.expit(z) - log.reward),
+            np.exp(table) * weight[:, None],
+        )
+        softmax_slope[shown] -= weight
         value = share @ (np.logaddexp(0, z) - log.reward * z) - weight @ table[shown]
-        return value, np.append(kronecker.T @ error + (x.T @ pull).ravel(), error.sum())
+        return value, np.append(kronecker.T @ error + (x.T @ softmax_slope).ravel(), error.sum())
 
     options = {"maxiter": iterations, "ftol": 0, "gtol": 0}
     flat = np.append(start.weights, start.bias).astype(float)

@@ -8,17 +8,17 @@ import dualjax
 from dualjax import sim
 from experiments.bench.measure import peak_gb, timed
 
-WORLD = sim.World(100)
+STEPPED_WORLD = sim.World(100)
 
 
 def simulator() -> Iterator[str]:
-    policy = dualjax.fit(sim.simulate(WORLD, "uniform", 300), "log_cb")
+    policy = dualjax.fit(sim.simulate(STEPPED_WORLD, "uniform", 300), "log_cb")
 
     def log(simulator: Any, n_users: int) -> int:
-        return len(simulator.simulate(WORLD, "popularity", n_users))
+        return len(simulator.simulate(STEPPED_WORLD, "popularity", n_users))
 
     def test(simulator: Any, n_users: int) -> int:
-        return simulator.ab_test(WORLD, [policy], n_users)[0].events
+        return simulator.ab_test(STEPPED_WORLD, [policy], n_users)[0].events
 
     for name, work, n_users in (("logging", log, 5000), ("A/B test of one policy", test, 10_000)):
         cold = timed(partial(work, sim, n_users))[0]

@@ -13,7 +13,7 @@ from dualjax.losses import Loss
 from experiments.plotting import style
 
 P_A = np.linspace(0.01, 0.99, 99)
-ESTIMATORS = {
+TOY_LOSSES = {
     "IPS": (losses.ips, style.BLUE, "-"),
     "log-IPS": (losses.log_ips, style.VERMILION, "--"),
 }
@@ -50,7 +50,7 @@ def estimators(cases: list[str]) -> Figure:
     for left, case in zip(axes.flat, cases, strict=True):
         left.set(title=case, xlabel="P(a)")
         for axis, (name, (loss, colour, line)) in zip(
-            (left, left.twinx()), ESTIMATORS.items(), strict=True
+            (left, left.twinx()), TOY_LOSSES.items(), strict=True
         ):
             _curve(axis, objective(loss, CASES[case]), label=name, color=colour, linestyle=line)
             axis.set_ylabel(f"{name} objective", color=colour)
@@ -63,7 +63,7 @@ def estimators(cases: list[str]) -> Figure:
 def penalties() -> Figure:
     figure, axes = style.panels(1, 2)
     lines = ["-", "--", "-.", ":", (0, (6, 2, 1, 2, 1, 2))]
-    for axis, name, loss in zip(axes.flat, ESTIMATORS, (losses.poem, losses.log_poem), strict=True):
+    for axis, name, loss in zip(axes.flat, TOY_LOSSES, (losses.poem, losses.log_poem), strict=True):
         for svp, colour, line in zip((0, 0.25, 0.5, 1, 2), style.COLOURS, lines, strict=False):
             _curve(
                 axis,

@@ -17,7 +17,7 @@ from absl import flags
 from dualjax.base.errors import InputError, check_choice
 
 CONFIGS = Path(__file__).parents[1] / "configs"
-MAX_BYTES = 1_000_000
+MAX_FLAGFILE_BYTES = 1_000_000
 
 
 class _Setting(NamedTuple):
@@ -104,8 +104,8 @@ def _read(
     path = _find(setting, folder)
     if path.resolve() in parents:
         raise InputError(f"{setting.where}{path} includes itself")
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path}: a flagfile may have at most {MAX_BYTES:,} bytes")
+    if path.stat().st_size > MAX_FLAGFILE_BYTES:
+        raise InputError(f"{path}: a flagfile may have at most {MAX_FLAGFILE_BYTES:,} bytes")
     data = path.read_bytes()
     encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     for number, line in enumerate(data.decode(encoding, "surrogateescape").splitlines(), 1):

@@ -14,7 +14,7 @@ from dualjax.base.errors import InputError
 from experiments.runner.plan import MEASURES, Cell, Run
 from experiments.runner.sweep_flags import Protocol
 
-VERSION = 1
+SWEEP_VERSION = 1
 MANIFEST = "sweep.json"
 
 
@@ -32,7 +32,8 @@ def claim(folder: Path, settings: Mapping[str, Any]) -> Iterator[None]:
             leftover.unlink()
         if not (folder / MANIFEST).exists():
             write_text(
-                folder / MANIFEST, json.dumps({"version": VERSION, "settings": settings}, indent=1)
+                folder / MANIFEST,
+                json.dumps({"version": SWEEP_VERSION, "settings": settings}, indent=1),
             )
         yield
 
@@ -53,7 +54,7 @@ def check_settings(folder: Path, settings: Mapping[str, Any]) -> None:
         return
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
-        stored, is_newer = dict(manifest["settings"]), manifest["version"] > VERSION
+        stored, is_newer = dict(manifest["settings"]), manifest["version"] > SWEEP_VERSION
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{folder / MANIFEST}: damaged; choose another --output_dir") from None
     if is_newer:

@@ -28,8 +28,8 @@ GRIDS = {
     "baseline": "0,0.125,0.5",
     "pessimism": "0,0.1,0.3",
 }
-WORLD = [field for field in fields(World) if field.name not in ("n_items", "seed")]
-OPTIONS = {
+WORLD_FIELDS = [field for field in fields(World) if field.name not in ("n_items", "seed")]
+OPTION_FLAGS = {
     "model": MODELS,
     "scale": SCALES,
     "solver": SOLVERS,
@@ -48,7 +48,7 @@ OPTIONS = {
 }
 INCIDENTAL = ("dry_run", "workers", "scheduler", "cache_dir")  # flags that change no result
 REFERENCES = ("logging", "skyline")  # rows of every result table
-MAX_CELLS = 100_000
+MAX_SWEEP_CELLS = 100_000
 
 
 @dataclass(frozen=True)
@@ -103,10 +103,10 @@ def define() -> flags.FlagValues:
     add("tune_seeds", int, 2, "how many such logs")
     add("simulator", ("jax", "recogym"), "jax", "where logs and A/B tests come from")
     add("world_seed", int, 42, "seed of the items' factors")
-    for field in WORLD:
+    for field in WORLD_FIELDS:
         kind = int if field.default is None else type(field.default)
         add(field.name, kind, field.default, "a setting of the world; see docs/simulator.md")
-    for name, choices in OPTIONS.items():
+    for name, choices in OPTION_FLAGS.items():
         add(name, choices, None, "for the methods that are losses (docs/methods.md)")
     add("log", str, None, "tune on this log file instead of in the simulator")
     add("output_dir", str, "results/quick", "where results go, and where a sweep resumes from")
@@ -119,8 +119,8 @@ def define() -> flags.FlagValues:
 
 def check(values: flags.FlagValues) -> Protocol:
     given: dict[str, Any] = values.flag_values_dict()
-    world = {"seed": values.world_seed} | {field.name: given[field.name] for field in WORLD}
-    options = {name: given[name] for name in OPTIONS if given[name] is not None}
+    world = {"seed": values.world_seed} | {field.name: given[field.name] for field in WORLD_FIELDS}
+    options = {name: given[name] for name in OPTION_FLAGS if given[name] is not None}
     for name in values.logging:
         check_choice("--logging", name, LOGGERS)
     for name in values.methods:
@@ -142,7 +142,7 @@ def check(values: flags.FlagValues) -> Protocol:
         raise InputError("--negatives needs --solver=minibatch")
     is_recogym = values.simulator == "recogym"
     for n_items in values.n_items:
-        check_count("--n_items", n_items, 2, recogym.MAX_ITEMS if is_recogym else 10**6)
+        check_count("--n_items", n_items, 2, recogym.MAX_RECOGYM_ITEMS if is_recogym else 10**6)
         per_user = World(n_items, **world).recommendations_per_user
         most = min(int(MAX_EVENTS / per_user), 2**16 if is_recogym else MAX_USERS)
         check_count("--tune_users", values.tune_users, 1, most)
@@ -151,8 +151,8 @@ def check(values: flags.FlagValues) -> Protocol:
         if any(isinstance(METHODS.get(name), Loss) for name in values.methods):
             check_size(n_items, n_items, structure)
     lists = values.n_items, values.logging, values.train_users
-    if (n_cells := values.seeds * math.prod(map(len, lists))) > MAX_CELLS:
-        raise InputError(f"the sweep has {n_cells:,} cells, and the limit is {MAX_CELLS:,}")
+    if (n_cells := values.seeds * math.prod(map(len, lists))) > MAX_SWEEP_CELLS:
+        raise InputError(f"the sweep has {n_cells:,} cells, and the limit is {MAX_SWEEP_CELLS:,}")
     if is_recogym:
         recogym.load()
     return Protocol(values.simulator, world, options, values.test_users, values.tune_users)

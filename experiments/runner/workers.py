@@ -42,7 +42,7 @@ def local(n_workers: int | None, cache_dir: str | None) -> Iterator[Runner]:
         context = multiprocessing.get_context("spawn")
         pool = futures.ProcessPoolExecutor(n_workers, context, _start_worker, (cache_dir,))
         try:
-            yield partial(_run, partial(_submit_deaf, pool), futures.as_completed)
+            yield partial(_run, partial(_submit_ignoring_ctrl_c, pool), futures.as_completed)
         except futures.BrokenExecutor:
             raise OSError(
                 "a worker died, perhaps for lack of memory; try fewer --workers"
@@ -91,7 +91,7 @@ def _run(
         yield cell, dict(zip(plan[cell], future.result(), strict=True))
 
 
-def _submit_deaf(pool: futures.Executor, *arguments: Any) -> futures.Future[Any]:
+def _submit_ignoring_ctrl_c(pool: futures.Executor, *arguments: Any) -> futures.Future[Any]:
     """A process started here inherits the ignoring of Ctrl-C, which is the parent's to handle."""
     if threading.current_thread() is not threading.main_thread():
         return pool.submit(*arguments)

@@ -10,7 +10,7 @@ from scipy import special
 
 import dualjax
 from dualjax import losses
-from dualjax.data.encoder import Features
+from dualjax.data.encoder import Encoder
 from dualjax.data.log import Log
 from dualjax.learners import auto, design, links
 from dualjax.learners.embedding import Embedding, learn_embedding
@@ -81,7 +81,7 @@ def _levelled(log: Log, seed: int) -> Posterior:
 
 
 @lru_cache(maxsize=1)
-def _factors(log: Log, seed: int) -> tuple[Features, Log, Embedding]:
+def _factors(log: Log, seed: int) -> tuple[Encoder, Log, Embedding]:
     features, encoded = design.scaled(log)
     return features, encoded, learn_embedding(encoded, auto.RANK, seed)
 

@@ -1,4 +1,7 @@
-"""How often offline intervals cover a policy's true value: python -m experiments.studies.coverage"""
+"""How often offline intervals cover a policy's true value.
+
+python -m experiments.studies.coverage
+"""
 
 import argparse
 import warnings
@@ -16,8 +19,8 @@ from dualjax.sim import draws, users
 from dualjax.sim.policies import Actor, as_actor
 from dualjax.sim.world import Hidden, click_probability
 
-ESTIMATORS = ("ips", "snips", "dr", "dm")
-LOGGERS = ("uniform", "released_epsilon", "epsilon", "popularity")
+COVERED = ("ips", "snips", "dr", "dm")
+STUDIED_LOGGERS = ("uniform", "released_epsilon", "epsilon", "popularity")
 
 
 def true_value(world: sim.World, logger: str, policy: dualjax.Policy, n_users: int) -> float:
@@ -57,7 +60,7 @@ def coverage(
     row: dict[str, Any] = {"logger": logger, "truth": truth}
     row["logged"] = np.mean([result.logging.value for result in results])
     row["unsupported"] = np.mean([result.diagnostics.unsupported_mass for result in results])
-    for name in ESTIMATORS:
+    for name in COVERED:
         value, low, high = np.array([result.estimates[name] for result in results]).T
         row[name] = np.mean((low <= truth) & (truth <= high))
         row[f"{name}_bias"] = np.nanmean(value) / truth - 1
@@ -70,7 +73,7 @@ def main(argv: list[str] | None = None) -> None:
     parser.add_argument("--logs", type=int, default=200, help="for each logging policy")
     parser.add_argument("--users", type=int, default=500, help="in each log")
     parser.add_argument("--truth_users", type=int, default=400_000)
-    parser.add_argument("--loggers", nargs="+", default=LOGGERS, choices=LOGGERS)
+    parser.add_argument("--loggers", nargs="+", default=STUDIED_LOGGERS, choices=STUDIED_LOGGERS)
     flags = parser.parse_args(argv)
     world = sim.World(n_items=10)
     policy = dualjax.fit(sim.simulate(world, "uniform", 5000, seed=0), "pessimistic_ridge")

@@ -1,4 +1,7 @@
-"""The CTR lost by tuning offline instead of by A/B test: python -m experiments.studies.offline_tuning"""
+"""The CTR lost by tuning offline instead of by A/B test.
+
+python -m experiments.studies.offline_tuning
+"""
 
 import argparse
 import warnings

@@ -15,7 +15,7 @@ import numpy as np
 from scipy import sparse
 
 from dualjax.base.errors import InputError
-from dualjax.data.encoder import Features, learn_features
+from dualjax.data.encoder import Encoder, learn_scaling
 from dualjax.data.log import Log
 from dualjax.models import Linear
 from dualjax.serving.policy import Policy, Scorer
@@ -82,11 +82,11 @@ def check_installed(method: str) -> None:
         raise InputError(f"{method} needs the peers; run: pip install scikit-learn vowpalwabbit")
 
 
-def _features(log: Log) -> Features:
-    return learn_features(log, "raw" if log.schema.kind == "views" else "standard")
+def _features(log: Log) -> Encoder:
+    return learn_scaling(log, "raw" if log.schema.kind == "views" else "standard")
 
 
-def _policy(log: Log, features: Features, weights: np.ndarray, bias: np.ndarray) -> Policy:
+def _policy(log: Log, features: Encoder, weights: np.ndarray, bias: np.ndarray) -> Policy:
     params = Linear(weights.astype(np.float32), bias.astype(np.float32))
     return Policy(Scorer(features, params), log.items, log.schema)
 

@@ -19,7 +19,7 @@ from dualjax.io.containers.delimited import read_delimited
 from dualjax.io.containers.json_lines import read_json_lines
 from dualjax.io.containers.parquet import read_parquet
 from dualjax.io.roles import usual_names
-from dualjax.io.sheet import Sheet, Text, from_frame, gist, key
+from dualjax.io.sheet import Sheet, Text, from_frame, key, short_message
 
 MAX_TEXT_BYTES = 2_000_000_000  # text is held in memory whole; Parquet has no such limit
 _PARQUET, _GZIP = b"PAR1", b"\x1f\x8b"
@@ -56,9 +56,11 @@ def open_source(
     except InputError:
         raise
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{name}: the gzip file is cut off or damaged ({gist(error)})") from None
+        raise InputError(
+            f"{name}: the gzip file is cut off or damaged ({short_message(error)})"
+        ) from None
     except (OSError, ValueError, RuntimeError) as error:
-        reason = getattr(error, "strerror", None) or gist(error)
+        reason = getattr(error, "strerror", None) or short_message(error)
         raise InputError(f"{name}: cannot be read ({reason})") from None
     if data.startswith(_PARQUET):
         return read_parquet(name, lambda: io.BytesIO(data))
@@ -91,7 +93,9 @@ def reading(source: Any) -> Iterator[None]:
     except MemoryError:
         raise InputError(f"{source_name(source)}: too large for this machine's memory") from None
     except (pa.ArrowException, UnicodeError) as error:
-        raise InputError(f"{source_name(source)}: cannot be read ({gist(error)})") from None
+        raise InputError(
+            f"{source_name(source)}: cannot be read ({short_message(error)})"
+        ) from None
 
 
 def _content(name: str, file: io.BufferedReader) -> bytes:

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.json
 
-from dualjax.io.sheet import Sheet, Text, gist, show, to_arrow
+from dualjax.io.sheet import Sheet, Text, short_message, show, to_arrow
 
 _HUGE_INTEGER = re.compile(rb"[:\[,] ?-?\d{19}")  # Arrow would round such an id to a float
 
@@ -58,7 +58,7 @@ def _careful(text: Text) -> pa.Table:
             record = json.loads(line, object_pairs_hook=_distinct)
             json.dumps(record, ensure_ascii=False).encode()  # refuses half a surrogate pair
         except (ValueError, RecursionError) as error:
-            cause = f"not a whole JSON object ({getattr(error, 'msg', gist(error))})"
+            cause = f"not a whole JSON object ({getattr(error, 'msg', short_message(error))})"
             cut = "" if line.endswith("\n") else "; is the file cut off?"
             raise text.error(cause + cut, number) from None
         if not isinstance(record, dict):

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dualjax.base.errors import InputError
-from dualjax.io.sheet import Sheet, gist
+from dualjax.io.sheet import Sheet, short_message
 
 
 def read_parquet(name: str, reopen: Callable[[], BinaryIO]) -> Sheet:
@@ -20,7 +20,7 @@ def read_parquet(name: str, reopen: Callable[[], BinaryIO]) -> Sheet:
         except MemoryError:
             raise
         except (pa.ArrowException, OSError, ValueError) as error:
-            cause = f"the Parquet file is cut off or damaged ({gist(error)})"
+            cause = f"the Parquet file is cut off or damaged ({short_message(error)})"
             raise InputError(f"{name}: {cause}") from None
 
     with opened() as file:

@@ -11,14 +11,14 @@ from dualjax.base.errors import InputError, check_count
 from dualjax.data.log import MAX_ITEMS, Log
 from dualjax.io import features, roles
 from dualjax.io.layouts.table import read_features
-from dualjax.io.roles import Options
-from dualjax.io.sheet import from_frame, gist, listing, located
+from dualjax.io.roles import ReadOptions
+from dualjax.io.sheet import from_frame, listing, located, short_message
 
 _NAME = "feedback dict"
 _KEYS = {"action": "action", "reward": "reward", "propensity": "pscore", "position": "position"}
 
 
-def read_feedback(feedback: Mapping[str, Any], options: Options) -> Log:
+def read_feedback(feedback: Mapping[str, Any], options: ReadOptions) -> Log:
     options.accept_only(_NAME, "this format", "features", "ignore", "categorical", "n_items")
     given = {name: value for name, value in feedback.items() if value is not None}
     if missing := [name for name in ("context", "action", "reward") if name not in given]:
@@ -57,7 +57,7 @@ def _array(given: Mapping[str, Any], name: str, n_axes: int, n_rounds: int | Non
     try:
         array = np.asarray(given[name], np.float64)
     except (TypeError, ValueError, OverflowError) as error:
-        raise InputError(f"{_NAME}: {name!r} must be numbers ({gist(error)})") from None
+        raise InputError(f"{_NAME}: {name!r} must be numbers ({short_message(error)})") from None
     if array.ndim != n_axes or n_rounds not in (None, len(array)):
         rounds = "round" if n_rounds is None else f"of {n_rounds:,} rounds"
         cause = f"has shape {array.shape}, but needs {n_axes} axes and a row for each {rounds}"

@@ -10,7 +10,7 @@ from dualjax.data.schema import Schema
 from dualjax.data.views import Views
 from dualjax.io import cells, items, roles
 from dualjax.io.items import Mention
-from dualjax.io.roles import Options, Roles
+from dualjax.io.roles import ReadOptions, Roles
 from dualjax.io.sheet import Sheet, key, listing, located, show
 
 MAX_HISTORY = 2_000_000_000  # views, summed over all contexts' histories
@@ -27,7 +27,7 @@ class History(NamedTuple):
     viewed: Mention  # [views] in that order
 
 
-def stream_roles(sheet: Sheet, options: Options) -> Roles | None:
+def stream_roles(sheet: Sheet, options: ReadOptions) -> Roles | None:
     """The parts of a stream's columns, or None if the sheet has one row per recommendation."""
     parts = roles.assign(sheet, options, stream=True)
     parts.pop("position", None)
@@ -137,7 +137,7 @@ def _stated_n_items(sheet: Sheet, column: str) -> int:
     return int(values[0])
 
 
-def read_stream(sheet: Sheet, parts: Roles, options: Options) -> Log:
+def read_stream(sheet: Sheet, parts: Roles, options: ReadOptions) -> Log:
     usable = set(vars(options)) - {"features", "categorical"}
     options.accept_only(sheet.name, "a stream, whose features are the view counts", *usable)
     roles.require(sheet, parts, "action", "reward", "user")

@@ -7,13 +7,13 @@ import numpy as np
 from dualjax.data.log import Log
 from dualjax.io import cells, features, items, roles
 from dualjax.io.features import Feature
-from dualjax.io.roles import Options, Roles
+from dualjax.io.roles import ReadOptions, Roles
 from dualjax.io.sheet import Sheet, key, listing, located
 
 _OPEN_BANDIT = {"action": "itemid", "reward": "click", "propensity": "propensityscore"}
 
 
-def read_table(sheet: Sheet, options: Options) -> Log:
+def read_table(sheet: Sheet, options: ReadOptions) -> Log:
     parts = roles.assign(sheet, options, stream=False)
     roles.require(sheet, parts, "action", "reward")
     sheet.require_rows()
@@ -74,7 +74,7 @@ def _position(sheet: Sheet, column: str) -> np.ndarray | None:
 
 
 def read_features(
-    sheet: Sheet, parts: Roles, options: Options
+    sheet: Sheet, parts: Roles, options: ReadOptions
 ) -> tuple[dict[str, Feature], list[str]]:
     """The features that the options ask for, or else the columns that play no other part."""
     ignored = roles.named(sheet, "ignore", options.ignore)

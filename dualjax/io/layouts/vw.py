@@ -14,7 +14,7 @@ from scipy import sparse
 from dualjax.data.log import MAX_ITEMS, Log
 from dualjax.data.schema import Schema
 from dualjax.io.items import MAX_ALLOWED, check_catalogue
-from dualjax.io.roles import Options
+from dualjax.io.roles import ReadOptions
 from dualjax.io.sheet import Text, located, show
 
 MAX_TOKENS = 5_000_000
@@ -209,7 +209,7 @@ def _numbered_items(text: Text, examples: list[Example], n_items: int | None) ->
     return np.arange(first, (last if n_items else max(map(max, ids))) + 1)
 
 
-def read_vw(text: Text, options: Options) -> Log:
+def read_vw(text: Text, options: ReadOptions) -> Log:
     everything, adf = read_examples(text)
     what = "Vowpal Wabbit --cb_adf" if adf else "Vowpal Wabbit --cb"
     options.accept_only(text.name, what, *(["item_labels"] if adf else ["n_items", "item_labels"]))
