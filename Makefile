@@ -5,7 +5,7 @@ PINS ?= -c constraints.txt
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PINS)
 
-.PHONY: run test lint bench figures notebooks
+.PHONY: run test lint bench figures notebooks reference
 
 run: $(VENV)/.core
 	$(BIN)/python -m experiments.sweep --flagfile=experiments/configs/quick.cfg
@@ -25,6 +25,9 @@ bench: $(VENV)/.dev
 
 figures: $(VENV)/.core
 	$(BIN)/python -m experiments.figures
+
+reference: $(VENV)/.core
+	$(BIN)/python docs/make_reference.py
 
 notebooks: $(VENV)/.dev
 	PATH="$(abspath $(BIN)):$$PATH" jupyter execute --inplace notebooks/*.ipynb

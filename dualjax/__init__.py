@@ -1,12 +1,31 @@
-"""Recommendation policies from logged bandit feedback."""
+"""Recommendation policies from logged bandit feedback.
+
+The examples in the docstrings use these names:
+
+>>> import jax, jax.numpy as jnp, numpy as np, pandas as pd
+>>> import dualjax
+>>> from dualjax import losses, models, ope, sim
+>>> world = sim.World(n_items=10)
+>>> log = sim.simulate(world, "uniform", 100)
+>>> batch = dualjax.pack(log)
+>>> params = models.Linear(weights=np.zeros((10, 10), np.float32), bias=0.0)
+>>> policy = dualjax.Policy.from_params(params._replace(weights=np.eye(10)), log)
+>>> feedback = ope.Feedback(
+...     reward=[1, 0, 0, 1], propensity=[0.5] * 4, target=[1, 0, 1, 0.5],
+...     predicted=[0.5, 0.25, 0.5, 0.5], expected=[0.5, 0.5, 0.5, 0.4],
+... )
+"""
 
 from dualjax import losses, models, ope, sim
 from dualjax.base.errors import DualjaxWarning, InputError
 from dualjax.data.log import Log
 from dualjax.io import read_log, write_log
+from dualjax.learners.minimising import minimise
 from dualjax.serving.policy import Policy, load_policy
+from dualjax.solve.solution import Solution, Status
 from dualjax.workflows.evaluation import evaluate
-from dualjax.workflows.fitting import fit, fit_grid, pack
+from dualjax.workflows.fitting import fit, fit_grid
+from dualjax.workflows.packing import pack
 from dualjax.workflows.tuning import tune
 
 __all__ = [
@@ -14,11 +33,14 @@ __all__ = [
     "InputError",
     "Log",
     "Policy",
+    "Solution",
+    "Status",
     "evaluate",
     "fit",
     "fit_grid",
     "load_policy",
     "losses",
+    "minimise",
     "models",
     "ope",
     "pack",

@@ -14,17 +14,18 @@ import pandas as pd
 from absl import flags
 
 from dualjax.base.errors import InputError
-from dualjax.io.cells import numbers, required_labels
+from dualjax.io.cells import numbers, required_labels, try_numbers
 from dualjax.io.containers.files import open_source, reading
-from dualjax.io.sheet import Text
+from dualjax.io.sheet import Text, is_unnamed
 from experiments import rounds
 from experiments.plotting import plots, style, toys
 from experiments.runner import flagfiles
+from experiments.runner.plan import COLUMNS, GRIDS
 from experiments.runner.summary import SETTING
-from experiments.runner.sweep_flags import GRIDS
+from experiments.runner.sweep_flags import name_or_reference
 
 DEFAULT_FOLDERS = ("docs/results", "results")
-COUNTS = ("n_items", "train_users", "seed", "round")
+COUNTS = ("world_seed", "n_items", "train_users", "seed", "round")
 
 
 def define() -> flags.FlagValues:
@@ -54,7 +55,9 @@ def main(argv: Sequence[str]) -> None:
     print(*toys.draw(first), sep="\n")
 
 
-def _read(path: Path, needed: Sequence[str] = (*SETTING, "method", "seed", "ctr")) -> pd.DataFrame:
+def _read(
+    path: Path, needed: Sequence[str] = (*SETTING[1:], "method", "seed", "ctr")
+) -> pd.DataFrame:
     """The table as a sweep wrote it, or as a spreadsheet saved it again."""
     with reading(path):
         sheet = open_source(path, needed)
@@ -62,17 +65,22 @@ def _read(path: Path, needed: Sequence[str] = (*SETTING, "method", "seed", "ctr"
             raise sheet.error("not a result table")
         if path.name != "tuning.csv":
             sheet.require_rows()
-        table: dict[str, Any] = {}
-        for name in [*needed, *GRIDS]:
+        table: dict[str, Any] = {"world_seed": 0}  # version 1 has one world, and no such column
+        known = {sheet.find(name) for name in COLUMNS}
+        others = [name for name in sheet.columns if name not in known and not is_unnamed(name)]
+        for name in others if path.name == "tuning.csv" else ():  # what --hparam added
+            values, is_word = try_numbers(sheet, name)
+            table[name] = sheet[name].to_pandas().replace("", None) if is_word.any() else values
+        for name in [*needed, "world_seed", *GRIDS]:
             if (column := sheet.find(name)) is None:
                 if name in needed:
                     raise sheet.error(f"not a result table, as it has no column {name!r}")
             elif name in ("method", "logging"):
                 found = required_labels(sheet, column)
-                table[name] = found.names.str.strip().str.lower()[found.codes]
+                table[name] = found.names.str.strip().map(name_or_reference)[found.codes]
             else:
                 table[name] = numbers(sheet, column)
-                if name in needed and name != "ctr":
+                if name in (*needed, "world_seed") and name != "ctr":
                     sheet.refuse(~np.isfinite(table[name]), "is not a number", column)
     return pd.DataFrame(table).astype({name: int for name in COUNTS if name in table})
 

@@ -24,8 +24,8 @@ from dualjax import sim
 from dualjax.base.errors import check_choice, check_count, check_fraction
 from dualjax.data.log import Log
 from dualjax.data.views import Views
-from dualjax.learners.methods import METHODS
-from dualjax.sim.policies import LOGGERS
+from dualjax.learners.built_in import METHODS
+from dualjax.sim.policies import LOGGERS, Actable
 from experiments.plotting import style
 from experiments.runner import flagfiles, store, sweep_flags
 from experiments.runner.summary import over_seeds
@@ -76,7 +76,7 @@ def main(argv: Sequence[str]) -> None:
 def play(
     world: sim.World, values: flags.FlagValues, method: str, epsilon: float, seed: int
 ) -> Iterator[dict[str, Any]]:
-    learnt: Any = values.logging
+    learnt: Actable = values.logging
     deployed, logs = learnt, []
     for number in range(values.rounds + 1):
         test = sim.ab_test(world, [learnt, deployed], values.test_users, seed=seed)

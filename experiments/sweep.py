@@ -8,14 +8,24 @@ The same command resumes a sweep that was stopped.
 import sys
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from absl import flags
 from tqdm import tqdm
 
-from experiments.runner import flagfiles, offline, plan, store, summary, sweep_flags, workers
-from experiments.runner.plan import Plan, Results
-from experiments.runner.sweep_flags import INCIDENTAL, Protocol
+from experiments.runner import (
+    checking,
+    flagfiles,
+    offline,
+    plan,
+    store,
+    summary,
+    sweep_flags,
+    workers,
+)
+from experiments.runner.plan import Cell, Plan, Request, Results, Row, Run
+from experiments.runner.study import Study
 
 PROGRESS = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left"
 
@@ -23,20 +33,22 @@ PROGRESS = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left"
 def main(argv: Sequence[str]) -> None:
     values = flagfiles.parse(sweep_flags.define(), argv, __doc__)
     folder, started = Path(values.output_dir).expanduser(), time.monotonic()
-    protocol = sweep_flags.check(values)
     if values.log is not None:
-        return offline.sweep(values, protocol, folder)
+        return offline.sweep(values, folder)
+    study, request = checking.check(values)
+    tied, code_of = store.describe(study), partial(checking.code_of, study=study, grid={})
     if values.dry_run:
-        store.check_settings(folder, store.describe(protocol))
-        return _list_work(values, store.load(folder))
-    from experiments.plotting import plots
+        results = store.load(folder, store.open_manifest(folder, tied, code_of))
+        return _list_work(request, results)
+    from experiments.plotting import plots  # matplotlib is slow to load, and workers import this
 
-    with store.claim(folder, store.describe(protocol)):
-        results = store.load(folder)
-        store.write_text(folder / "flags.cfg", flagfiles.serialise(values, INCIDENTAL))
-        _compute(values, protocol, folder, results)
-        table = plan.table(plan.final(values, results), results)
-        tuning = plan.table(plan.tuning(values), results)
+    with store.claim(folder, tied, code_of) as manifest:
+        results = store.load(folder, manifest)
+        recorded = flagfiles.serialise(values, sweep_flags.not_recorded(values))
+        store.write_text(folder / "flags.cfg", recorded)
+        _compute(values, study, request, folder, results)
+        table = plan.table(plan.final(request, results), results)
+        tuning = plan.table(plan.tuning(request), results)
         for name, frame in (("results", table), ("tuning", tuning)):
             store.write_text(folder / f"{name}.csv", frame.to_csv(index=False, float_format="%.6g"))
         figures = plots.draw_sweep(folder, table, tuning)
@@ -45,9 +57,17 @@ def main(argv: Sequence[str]) -> None:
     print(f"\nWrote {written} in {time.monotonic() - started:.0f} s")
 
 
-def _compute(values: flags.FlagValues, protocol: Protocol, folder: Path, results: dict) -> None:
-    if not (work := _work(values, results)):
+def _compute(
+    values: flags.FlagValues,
+    study: Study,
+    request: Request,
+    folder: Path,
+    results: dict[Cell, dict[Run, Row]],
+) -> None:
+    if not (work := _work(request, results)):
         return
+    if changed := plan.outdated(work, results):
+        print(f"running again, as their code has changed: {', '.join(changed)}", file=sys.stderr)
     if values.scheduler is None:
         place = workers.local(values.workers, values.cache_dir)
     else:
@@ -62,27 +82,29 @@ def _compute(values: flags.FlagValues, protocol: Protocol, folder: Path, results
     ):
         for phase, name in (("tune", "tuning"), ("final", "final runs")):
             todo = {
-                cell: runs for cell, runs in _work(values, results).items() if cell.phase == phase
+                cell: runs for cell, runs in _work(request, results).items() if cell.phase == phase
             }
             if todo:
                 bar.set_description_str(name)
-            for cell, finished in run(protocol, todo):
+            for cell, finished in run(study, todo):
                 results[cell] = results.get(cell, {}) | finished
                 store.save(folder, cell, results[cell])
                 bar.update(min(plan.cost(cell, todo[cell]), total - bar.n))
         bar.update(total - bar.n)
 
 
-def _work(values: flags.FlagValues, results: Results) -> Plan:
-    return plan.missing(plan.tuning(values) | plan.final(values, results), results)
+def _work(request: Request, results: Results) -> Plan:
+    return plan.missing(plan.tuning(request) | plan.final(request, results), results)
 
 
-def _list_work(values: flags.FlagValues, results: Results) -> None:
-    work = _work(values, results)
+def _list_work(request: Request, results: Results) -> None:
+    work = _work(request, results)
+    several_worlds = len({setting.world_seed for setting in request.settings}) > 1
     for cell, runs in work.items():
         methods = ", ".join(dict.fromkeys(run.method for run in runs))
+        world = f"world {cell.world_seed}, " if several_worlds else ""
         print(
-            f"{cell.phase}: {cell.n_items} items, {cell.logging}, {cell.train_users} users, "
+            f"{cell.phase}: {world}{cell.n_items} items, {cell.logging}, {cell.train_users} users, "
             f"seed {cell.seed}: {len(runs)} runs ({methods})"
         )
     print(f"{sum(map(len, work.values()))} runs in {len(work)} cells are left to do")

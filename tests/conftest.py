@@ -14,8 +14,8 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
-    """The slowest file goes first, so that no worker is left alone with it at the end."""
-    items.sort(key=lambda item: item.path.name != "test_sweep.py")
+    """The slowest files go first, so that no worker is left alone with one at the end."""
+    items.sort(key=lambda item: item.path.parent.name != "experiments")
 
 
 @pytest.fixture(scope="session")

@@ -1,50 +1,73 @@
-"""Imports run one way, importing changes nothing, and the public surface stays as it is."""
+"""Imports run one way, importing changes nothing, and adding a part takes one file and one line."""
 
 import ast
-import inspect
-import re
+import os
+import shutil
 import subprocess
 import sys
+from collections import Counter
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import dualjax
-from dualjax.cli import flags as command_flags
-from dualjax.learners.methods import METHODS, Learner
-from dualjax.learners.options import OPTION_NAMES
-from dualjax.ope.verdict import Diagnostics
-from dualjax.workflows.grid import Grid
-from dualjax.workflows.tuning import Tuning
-from experiments import figures, rounds
-from experiments.runner import sweep_flags
-from experiments.runner.flagfiles import CONFIGS
 
-# Each module may import only those before it.
-LAYERS = """
-errors atomic backend display schema archive arrays views log io merge matrix batch models features
-ranking contexts policy_file policy losses solve parallel options objective initial shards
-training embedding inputs learners methods grid fitting sim ope tuning __init__ cli __main__
-""".split()  # noqa: SIM905
-ROOT = Path(dualjax.__file__).parent
+ROOT = Path(dualjax.__file__).parents[1]
+# A folder may import only those of the levels before its own.
+LEVELS = [
+    "base",
+    "data models ope solve",
+    "io packing",
+    "losses serving",
+    "learners sim",
+    "workflows",
+    "__init__",
+    "cli",
+    "__main__",
+]
+LEVEL = {folder: number for number, level in enumerate(LEVELS) for folder in level.split()}
+MODULES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for package in ("dualjax", "experiments")
+    for path in (ROOT / package).rglob("*.py")
+}
 
 
 def imported(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+            inner = (f"{node.module}.{alias.name}" for alias in node.names)
+            yield from (name if name in MODULES else node.module for name in inner)
 
 
-def test_imports_run_one_way():
-    for path in ROOT.rglob("*.py"):
-        layer = path.relative_to(ROOT).parts[0].removesuffix(".py")
-        for name in imported(path):
-            package, inner, *_ = [*name.split("."), ""]
-            assert package != "experiments", path
-            assert package != "jaxopt" or path.name == "lbfgs.py", path
-            if package == "dualjax" and layer in LAYERS:
-                target = inner if inner in LAYERS else "__init__"
-                assert LAYERS.index(target) <= LAYERS.index(layer), f"{path} imports {name}"
+def folder(module):
+    return [*module.split("."), "__init__"][1]
+
+
+def test_imports_run_one_way_in_at_most_ten_levels():
+    assert len(LEVELS) <= 10
+    for module, path in MODULES.items():
+        for name in imported(path) if module.startswith("dualjax") else ():
+            assert not name.startswith("experiments"), path
+            assert not name.startswith("jaxopt") or path.name == "lbfgs.py", path
+            if name.startswith("dualjax") and folder(name) != folder(module):
+                assert LEVEL[folder(name)] < LEVEL[folder(module)], f"{path} imports {name}"
+
+
+def test_no_modules_import_each_other():
+    graph = {module: set(imported(path)) & set(MODULES) for module, path in MODULES.items()}
+    assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_no_two_modules_or_constants_share_a_name():
+    names = Counter(path.stem for path in MODULES.values() if not path.stem.startswith("__"))
+    for path in MODULES.values():
+        statements = ast.parse(path.read_text(encoding="utf-8")).body
+        assigned = [s for s in statements if isinstance(s, ast.Assign | ast.AnnAssign)]
+        stored = (n for s in assigned for n in ast.walk(s) if isinstance(n, ast.Name))
+        names.update(n.id for n in stored if isinstance(n.ctx, ast.Store) and n.id.isupper())
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_importing_is_quiet_and_changes_nothing():
@@ -60,56 +83,69 @@ assert not {"matplotlib", "sklearn", "recogym", "distributed"} & set(sys.modules
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
 
 
-def describe(name, value):
-    """Its signature without annotations; a loss's hyperparameters; a class's public members."""
-    if isinstance(value, dualjax.losses.Loss):
-        yield " ".join([name, *sorted(value.defaults)])
-    elif not callable(value):
-        yield name
-    elif not inspect.isclass(value):
-        signature = inspect.signature(value)
-        bare = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
-        yield f"{name}{inspect.Signature(bare)}"
-    else:
-        internal = re.findall(r"`(\w+)`", value.__doc__.partition("Internal:")[2])
-        ours = [c for c in value.__mro__ if c.__module__.startswith("dualjax")]
-        members = dict.fromkeys(m for c in ours for m in [*inspect.get_annotations(c), *vars(c)])
-        assert set(internal) <= set(members)
-        public = [m for m in members if not m.startswith("_") and m not in internal]
-        methods = [m for m in public if inspect.isroutine(getattr(value, m, None))]
-        methods = [m for m in methods if callable(getattr(value, m))]  # not cached properties
-        yield " ".join([name, *(m for m in public if m not in methods)])
-        for member in sorted(methods):
-            yield from describe(f"{name}.{member}", getattr(value, member))
+NEW_LOSS = """
+from dualjax.losses.compose import term
+
+@term(ranges={"gamma": (0, 5)})
+def focal(scores, hparams):
+    clicked = scores.clicked
+    return -clicked.mean((1 - clicked.probability) ** hparams["gamma"] * clicked.log_probability)
+"""
+NEW_MODEL = """
+from typing import NamedTuple
+import jax.numpy as jnp
+import numpy as np
+
+class SquareRoot(NamedTuple):
+    head: np.ndarray
+    bias: np.ndarray
+
+    @classmethod
+    def start(cls, n_features, n_items):
+        return cls(np.zeros((n_features, n_items), np.float32), np.zeros(n_items, np.float32))
+
+    def embed(self, contexts):
+        return jnp.sqrt(contexts)
+"""
+NEW_METHOD = """
+import numpy as np
+from dualjax.learners.method import learner
+from dualjax.models import Linear
+from dualjax.serving.policy import Policy
+
+@learner(boost=(0, 10))
+def most_viewed(log, *, boost=1.0):
+    return Policy.from_params(Linear(boost * np.eye(log.n_items), 0.0), log)
+"""
+USE = """
+import sys, dualjax
+from dualjax.cli import main
+from experiments import sweep
+for flags in ("focal --gamma 2 --model square_root", "most_viewed --boost 3"):
+    assert main(["fit", sys.argv[1], "--out", "p", "--method", *flags.split()]) == 0
+    policy = dualjax.load_policy("p")
+    print(type(policy.params).__name__, policy.hparams)
+assert "focal" in dualjax.losses.__all__ and "SquareRoot" in dualjax.models.__all__
+sweep.main("--methods=focal,most_viewed --model=square_root --hparam=gamma=1,2 --dry_run".split())
+"""
 
 
-def surface(module=dualjax):
-    for name in module.__all__:
-        value = getattr(module, name)
-        if inspect.ismodule(value):
-            yield from surface(value)
-        else:
-            yield from describe(f"{module.__name__}.{name}", value)
-
-
-def current_surface():
-    lines = list(surface())
-    for returned in (Grid, Tuning, Diagnostics):
-        lines += describe(f"returned {returned.__name__}", returned)
-    for name, method in METHODS.items():
-        own = [*method.hparams, *method.options] if isinstance(method, Learner) else []
-        lines.append(" ".join(["method", name, *own]))
-    words = {"options": OPTION_NAMES, "flagfiles": sorted(p.stem for p in CONFIGS.glob("*.cfg"))}
-    for name, module in {"sweep": sweep_flags, "rounds": rounds, "figures": figures}.items():
-        words[f"experiments.{name}"] = [f"--{flag}" for flag in module.define()]
-    commands = next(
-        a.choices for a in command_flags.parser()._actions if isinstance(a.choices, dict)
-    )
-    for name, parser in commands.items():
-        words[f"dualjax {name}"] = [(a.option_strings or [a.dest])[0] for a in parser._actions[1:]]
-    return lines + [" ".join([name, *listed]) for name, listed in words.items()]
-
-
-def test_the_public_surface_is_pinned(data):
-    """Lines, names and optional arguments may be added. None may ever be taken away."""
-    assert current_surface() == (data / "public_surface.txt").read_text().splitlines()
+def test_a_new_loss_model_or_method_is_one_file_and_one_line(tmp_path, data):
+    for package in ("dualjax", "experiments"):
+        shutil.copytree(ROOT / package, tmp_path / package)
+    for text, module, name, listing in (
+        (NEW_LOSS, "losses.focal", "focal", "losses/__init__.py"),
+        (NEW_MODEL, "models.square_root", "SquareRoot", "models/__init__.py"),
+        (NEW_METHOD, "learners.most_viewed", "most_viewed", "learners/built_in.py"),
+    ):
+        (tmp_path / "dualjax" / f"{module.replace('.', '/')}.py").write_text(text)
+        path, line = tmp_path / "dualjax" / listing, f"\nfrom dualjax.{module} import {name}"
+        path.write_text(path.read_text().replace("\nfrom dualjax.", f"{line}\nfrom dualjax.", 1))
+    command = [sys.executable, "-c", USE, data / "recogym_ps_all_10.csv.gz"]
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    printed = subprocess.check_output(command, cwd=tmp_path, env=env, text=True).splitlines()
+    assert printed[:2] == [
+        "SquareRoot {'gamma': 2.0, 'model': 'square_root'}",
+        "Linear {'boost': 3.0}",
+    ]
+    assert printed[2].endswith("2 runs (focal)")

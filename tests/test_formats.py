@@ -1,5 +1,6 @@
 """Files that released versions wrote must open for good. Add samples; never change one."""
 
+import importlib
 import json
 import shutil
 
@@ -8,7 +9,8 @@ import pandas as pd
 import pytest
 
 import dualjax
-from experiments import sweep
+from experiments import figures, sweep
+from experiments.runner import store
 
 
 @pytest.mark.parametrize("name", ["linear", "low_rank", "mlp", "lower_bound", "table"])
@@ -49,3 +51,47 @@ def test_unfinished_sweep_version_1(data, tmp_path):
     np.testing.assert_allclose(
         results.query("seed == 0").ctr, [r["ctr"] for r in stored], rtol=1e-5
     )
+
+
+def test_version_1_cells_are_kept_as_they_are_and_not_run_again(data, tmp_path, capsys):
+    folder = shutil.copytree(data / "v1" / "sweep", tmp_path / "sweep")
+    flags = [f"--flagfile={folder / 'flags.cfg'}", f"--output_dir={folder}", "--seeds=1"]
+    for _ in range(2):  # as version 1, and then as what that has made of it
+        sweep.main([*flags, "--dry_run"])
+        assert capsys.readouterr().out == "0 runs in 0 cells are left to do\n"
+        sweep.main(flags)
+        capsys.readouterr()
+    then, now = (pd.read_csv(place / "results.csv") for place in (data / "v1" / "sweep", folder))
+    pd.testing.assert_frame_equal(now[then.columns], then)
+    assert now.world_seed.tolist() == [42] * 4
+    figures.main([f"--results_dir={shutil.copytree(data / 'v1' / 'sweep', tmp_path / 'old')}"])
+    assert (tmp_path / "old" / "tuning_alpha.png").exists()
+
+
+def test_policy_version_2_of_a_users_model(data, monkeypatch):
+    monkeypatch.syspath_prepend(data / "v2")
+    importlib.import_module("sample_code")
+    policy, counts = dualjax.load_policy(data / "v2" / "own.policy"), np.arange(10.0)
+    expected = np.tanh(counts) @ np.eye(10) + np.arange(10)
+    np.testing.assert_allclose(policy.scores(counts)[0], expected, rtol=1e-5)
+
+
+def test_checkpoint_version_2(data, tmp_path, recogym_log):
+    path = shutil.copy(data / "v2" / "one_epoch.checkpoint", tmp_path)
+    settings = {"solver": "minibatch", "epochs": 1}
+    stored = np.load(path)["7"]
+    resumed = dualjax.fit(recogym_log, "log_cb", checkpoint=path, **settings)
+    np.testing.assert_array_equal(resumed.params.weights, stored)
+
+
+def test_sweep_version_2(data):
+    folder = data / "v2" / "sweep"
+    stored = store.load(folder, json.loads((folder / "sweep.json").read_text()))
+    found = {
+        (cell.world_seed, run.method, run.hparams.get("clip")): row["ctr"]
+        for cell, runs in stored.items()
+        for run, row in runs.items()
+        if cell.phase == "tune"
+    }
+    table = pd.read_csv(folder / "tuning.csv").set_index(["world_seed", "method", "clip"])
+    assert len(found) == 4 and found == pytest.approx(table.ctr.to_dict(), rel=1e-5)

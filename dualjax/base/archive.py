@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dualjax.base.atomic import atomic_write
 from dualjax.base.errors import InputError
@@ -22,7 +23,7 @@ def write_archive(
     kind: str,
     version: int,
     header: Mapping[str, Any],
-    arrays: Mapping[str, Any],
+    arrays: Mapping[str, ArrayLike],
 ) -> None:
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         # ZipInfo's fixed date makes equal contents equal files.

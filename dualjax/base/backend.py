@@ -1,10 +1,11 @@
 """What differs between a CPU and an accelerator."""
 
 import os
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+from dualjax.base.aliases import Array
 
 
 def on_cpu() -> bool:
@@ -18,6 +19,6 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def matmul(left: Any, right: Any) -> jax.Array:
+def matmul(left: Array, right: Array) -> jax.Array:
     """A full float32 product: GPUs would otherwise round the factors to 10 bits."""
     return jnp.matmul(left, right, precision=jax.lax.Precision.HIGHEST)

@@ -3,11 +3,16 @@
 import difflib
 import numbers
 from collections.abc import Iterable
-from typing import Any
 
 
 class InputError(ValueError):
-    """A file, argument or flag that cannot be used. The message is one line, fit to show."""
+    """A file, argument or flag that cannot be used. The message is one line, fit to show.
+
+    Example:
+        >>> dualjax.fit(log, "dual_bandit", alpha=2)
+        Traceback (most recent call last):
+        dualjax.base.errors.InputError: alpha must be from 0 to 1, not 2
+    """
 
 
 class EventError(InputError):
@@ -22,10 +27,16 @@ class EventError(InputError):
 
 
 class DualjaxWarning(UserWarning):
-    """A result was produced, but there is a reason to doubt it."""
+    """A result was produced, but there is a reason to doubt it.
+
+    Example:
+        >>> import warnings
+        >>> with warnings.catch_warnings(action="ignore", category=dualjax.DualjaxWarning):
+        ...     _ = dualjax.evaluate(log, policy)
+    """
 
 
-def check_choice(what: str, value: Any, choices: Iterable[str]) -> None:
+def check_choice(what: str, value: object, choices: Iterable[str]) -> None:
     """Refuses a name that is not among `choices`, suggesting the nearest."""
     choices = list(choices)
     if isinstance(value, str) and value in choices:
@@ -35,12 +46,12 @@ def check_choice(what: str, value: Any, choices: Iterable[str]) -> None:
     raise InputError(f"unknown {what} {value!r}; {hint}choose from: {', '.join(choices) or 'none'}")
 
 
-def check_count(what: str, value: Any, low: int = 1, high: int = 2**31 - 1) -> None:
+def check_count(what: str, value: object, low: int = 1, high: int = 2**31 - 1) -> None:
     """Refuses anything but a whole number from `low` to `high`."""
     if not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
         raise InputError(f"{what} must be a whole number from {low:,} to {high:,}, not {value!r}")
 
 
-def check_fraction(what: str, value: Any) -> None:
+def check_fraction(what: str, value: object) -> None:
     if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
         raise InputError(f"{what} must be a number from 0 to 1, not {value!r}")

@@ -6,11 +6,11 @@ from contextlib import nullcontext
 from functools import cache, partial
 from queue import SimpleQueue
 from threading import Lock
-from typing import Any
 
 import jax
 import numpy as np
 
+from dualjax.base.aliases import PyTree
 from dualjax.base.backend import cores, on_cpu
 
 
@@ -21,14 +21,14 @@ def members_per_device(member_bytes: float) -> int:
 
 
 def map_members(
-    function: Callable[..., Any],
-    shared: Any,
-    members: Sequence[Any],
+    function: Callable[..., PyTree],
+    shared: PyTree,
+    members: Sequence[PyTree],
     *,
-    static: tuple[Hashable, ...] = (),
+    static: tuple[object, ...] = (),
     chunk: int = 1,
     threads: int | None = None,
-) -> list[Any]:
+) -> list[PyTree]:
     """`function(*static, shared, member)` for each member, as NumPy pytrees.
 
     Members of one shape share one compiled program, which takes up to `chunk` of them at a time.
@@ -38,14 +38,14 @@ def map_members(
     places = (
         devices * min(cores(), threads or cores()) if on_cpu() and len(devices) == 1 else devices
     )
-    free: SimpleQueue[tuple[Any, Any]] = SimpleQueue()
+    free: SimpleQueue[tuple[jax.Device, PyTree]] = SimpleQueue()
     copies = {device: jax.device_put(shared, device) for device in devices[: len(members)]}
     for device in places[: len(members)]:
         free.put((device, copies[device]))
 
     compiling = Lock()
 
-    def run(task: tuple[list[int], int]) -> list[Any]:
+    def run(task: tuple[list[int], int]) -> list[PyTree]:
         numbers, size = task
         # Repeating the last member fills the chunk, so that it needs no program of its own.
         group = [members[number] for number in numbers + numbers[-1:] * (size - len(numbers))]
@@ -66,7 +66,7 @@ def map_members(
         return [jax.tree.map(lambda x, j=j: x[j], result) for j in range(len(numbers))]
 
     tasks = _chunks(members, chunk, len(devices))
-    results: dict[int, Any] = {}
+    results: dict[int, PyTree] = {}
     pool = ThreadPoolExecutor(len(places))
     try:
         for (numbers, _), values in zip(tasks, pool.map(run, tasks), strict=True):
@@ -76,7 +76,7 @@ def map_members(
     return [results[number] for number in range(len(members))]
 
 
-def _chunks(members: Sequence[Any], chunk: int, n_devices: int) -> list[tuple[list[int], int]]:
+def _chunks(members: Sequence[PyTree], chunk: int, n_devices: int) -> list[tuple[list[int], int]]:
     """(member numbers, padded size) of each chunk."""
     groups: dict[Hashable, list[int]] = {}
     for number, member in enumerate(members):
@@ -91,13 +91,15 @@ def _chunks(members: Sequence[Any], chunk: int, n_devices: int) -> list[tuple[li
 
 
 @cache
-def _device_lock(device: Any) -> Lock:
+def _device_lock(device: jax.Device) -> Lock:
     return Lock()
 
 
 @cache
-def _program(function: Callable[..., Any], n_static: int, vectorised: bool) -> Any:
-    def program(*arguments: Any) -> Any:
+def _program(
+    function: Callable[..., PyTree], n_static: int, vectorised: bool
+) -> jax.stages.Wrapped:
+    def program(*arguments: PyTree) -> PyTree:
         one = partial(function, *arguments[:-1])
         return (jax.vmap(one) if vectorised else one)(arguments[-1])
 

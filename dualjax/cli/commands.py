@@ -1,6 +1,8 @@
 """Each command: read, call the library, print. Results go to stdout, and the rest to stderr."""
 
 import json
+import os
+import pkgutil
 import sys
 import zipfile
 from argparse import Namespace
@@ -20,10 +22,11 @@ from dualjax.cli.output import print_ranking, printable, say, show
 from dualjax.cli.settings import FIT, READER, WORLD, candidates, given
 from dualjax.data.log import Log
 from dualjax.io.layouts.probabilities import read_probabilities
-from dualjax.learners.methods import METHODS
+from dualjax.learners.built_in import METHODS
 from dualjax.ope.result import as_json
 from dualjax.serving.policy import Policy, ranked
-from dualjax.sim.policies import LOGGERS
+from dualjax.sim.policies import LOGGERS, Actable
+from dualjax.workflows.targets import TargetSource
 
 TABLES = (".csv", ".csv.gz", ".tsv", ".txt", ".parquet")
 
@@ -56,7 +59,7 @@ def tune(flags: Namespace) -> None:
 
 
 def evaluate(flags: Namespace) -> None:
-    policy, log = _read_target(flags.policy), _read(flags)
+    policy, log = _read_target(flags.policy, flags.model), _read(flags)
     options = given(flags, ["epsilon", "estimators", "level", "estimate_propensity", "seed"])
     with _naming(flags.log):
         result = dualjax.evaluate(log, policy, **options)
@@ -67,7 +70,7 @@ def evaluate(flags: Namespace) -> None:
 
 
 def recommend(flags: Namespace) -> None:
-    policy = dualjax.load_policy(flags.policy)
+    policy = _load(flags.policy, flags.model)
     check_count("k", flags.k)
     if flags.seed is not None:
         check_count("seed", flags.seed, 0, 2**63 - 1)
@@ -78,10 +81,10 @@ def recommend(flags: Namespace) -> None:
 
 def simulate(flags: Namespace) -> None:
     settings = {name.removeprefix("world_"): value for name, value in given(flags, WORLD).items()}
-    logger: Any = flags.policy
+    logger: Actable = flags.policy
     names = [*LOGGERS, "skyline"]
-    if logger not in names and Path(logger).exists():
-        policy = dualjax.load_policy(logger)
+    if logger not in names and Path(flags.policy).exists():
+        policy = _load(flags.policy, flags.model)
         settings.setdefault("n_items", policy.n_items)
         logger = sim.epsilon_greedy(policy, flags.epsilon)
     else:
@@ -97,7 +100,7 @@ def simulate(flags: Namespace) -> None:
 def inspect(flags: Namespace) -> None:
     is_policy = _start(flags.log).startswith(b"PK") and not given(flags, READER)
     is_policy = is_policy and not _is_other_zip(flags.log)
-    facts = policy_facts(dualjax.load_policy(flags.log)) if is_policy else log_facts(_read(flags))
+    facts = policy_facts(_load(flags.log, flags.model)) if is_policy else log_facts(_read(flags))
     if flags.json:
         print(json.dumps(as_json(facts), indent=2, allow_nan=False))
         return
@@ -110,6 +113,18 @@ def inspect(flags: Namespace) -> None:
 
 def _read(flags: Namespace) -> Log:
     return dualjax.read_log(flags.log, **given(flags, READER))
+
+
+def _load(path: str, model: str | None) -> Policy:
+    """`model` is `module:name`, in the working folder, for a policy of the user's own model."""
+    if model is None:
+        return dualjax.load_policy(path)
+    sys.path.insert(0, os.getcwd())
+    try:
+        found = pkgutil.resolve_name(model)
+    except Exception as error:  # whatever their module raises
+        raise InputError(f"--model {model}: {type(error).__name__}: {error}") from None
+    return dualjax.load_policy(path, model=found)
 
 
 @contextmanager
@@ -130,13 +145,13 @@ def _describe_run(path: str, log: Log, out: str = "", policy: Policy | None = No
         print(printable(line), file=sys.stderr)
 
 
-def _read_target(name: str) -> Any:
+def _read_target(name: str, model: str | None) -> TargetSource:
     if name == "uniform":
         return name
     if _start(name).startswith(b"\x93NUMPY"):
         return _read_numbers(name)
     if _start(name).startswith(b"PK") or not name.lower().endswith(TABLES):
-        return dualjax.load_policy(name)
+        return _load(name, model)
     return read_probabilities(name)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from dualjax.base.errors import InputError
 from dualjax.cli import commands
 from dualjax.cli.settings import FIT, READER, WORLD, Flag
-from dualjax.learners.methods import METHODS
+from dualjax.learners.built_in import METHODS
 from dualjax.sim.policies import LOGGERS
 from dualjax.workflows.tuning import RANKERS
 
@@ -46,13 +46,14 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
-def _inspect(command: Any) -> None:
+def _inspect(command: argparse.ArgumentParser) -> None:
     command.add_argument("log", metavar="FILE", help="a log or a policy")
     _add(command, "json", bool, "print JSON")
+    _own_model(command)
     _group(command, "reading the log", READER)
 
 
-def _fit(command: Any) -> None:
+def _fit(command: argparse.ArgumentParser) -> None:
     command.add_argument("log", metavar="LOG")
     _add(command, "method", str, f"auto by default: {', '.join(METHODS)}", default="auto")
     _add(command, "out", str, "the policy file to write", required=True, metavar="POLICY")
@@ -64,7 +65,7 @@ def _fit(command: Any) -> None:
     _group(command, "settings of the method", FIT)
 
 
-def _tune(command: Any) -> None:
+def _tune(command: argparse.ArgumentParser) -> None:
     command.add_argument("log", metavar="LOG")
     _add(command, "method", _listed(str), "the candidates, with commas between", action="extend")
     _add(command, "out", str, "save the chosen policy, fitted to the whole log", metavar="POLICY")
@@ -72,32 +73,34 @@ def _tune(command: Any) -> None:
     _add(command, "n_folds", int, "of the cross-validation (default 3)", default=3)
     _add(command, "test_share", float, "of users kept for the verdict (default 0.3)", default=0.3)
     _verdict_flags(command)
-    grid = {
+    grid: dict[str, Flag] = {
         name: (kind if kind is bool else _listed(kind), about)
         for name, (kind, about) in FIT.items()
     }
     _group(command, "settings to try, with commas between, for the methods that take them", grid)
 
 
-def _evaluate(command: Any) -> None:
+def _evaluate(command: argparse.ArgumentParser) -> None:
     command.add_argument("log", metavar="LOG")
     about = "a policy file, uniform, or an [events, items] table of probabilities as .npy or .csv"
     _add(command, "policy", str, about, required=True)
     _add(command, "epsilon", float, "how often the policy shows a random item", default=0.0)
     _add(command, "estimators", _listed(str), "besides ips, snips, dm and dr (default: all)")
     _add(command, "level", float, "of the intervals (default 0.95)", default=0.95)
+    _own_model(command)
     _verdict_flags(command)
 
 
-def _recommend(command: Any) -> None:
+def _recommend(command: argparse.ArgumentParser) -> None:
     command.add_argument("policy", metavar="POLICY")
     command.add_argument("contexts", metavar="CONTEXTS")
     _add(command, "k", int, "items for each row (default 1)", default=1)
     _add(command, "epsilon", float, "the share of rows that get random items; adds propensities")
     _add(command, "seed", int, "of the exploration (default: different on every run)")
+    _own_model(command)
 
 
-def _simulate(command: Any) -> None:
+def _simulate(command: argparse.ArgumentParser) -> None:
     _add(command, "out", str, "as CSV, .gz or .parquet", required=True, metavar="LOG")
     about = f"a policy file, or {', '.join(LOGGERS)} or skyline (default uniform)"
     _add(command, "policy", str, about, default="uniform")
@@ -105,10 +108,16 @@ def _simulate(command: Any) -> None:
     _add(command, "n_users", int, "(default 1000)", default=1000)
     _add(command, "seed", int, "of the users", default=0)
     _add(command, "distributions", bool, "also log the probability of every item")
+    _own_model(command)
     _group(command, "the world", WORLD)
 
 
-def _verdict_flags(command: Any) -> None:
+def _own_model(command: argparse.ArgumentParser) -> None:
+    about = "for a policy of your own model: its class, or an instance of it"
+    _add(command, "model", str, about, metavar="MODULE:NAME")
+
+
+def _verdict_flags(command: argparse.ArgumentParser) -> None:
     _add(command, "json", bool, "print JSON")
     _add(command, "report", str, "also write a report with plots", metavar="FILE.html")
     _add(command, "estimate_propensity", bool, "from a model of the logging policy")
@@ -116,7 +125,7 @@ def _verdict_flags(command: Any) -> None:
     _group(command, "reading the log", READER)
 
 
-def _group(command: Any, title: str, flags: dict[str, Flag]) -> None:
+def _group(command: argparse.ArgumentParser, title: str, flags: dict[str, Flag]) -> None:
     group = command.add_argument_group(title)
     for name, (kind, about) in flags.items():
         if kind is list:
@@ -127,7 +136,9 @@ def _group(command: Any, title: str, flags: dict[str, Flag]) -> None:
             _add(group, name, kind, about, default=None)
 
 
-def _add(command: Any, name: str, kind: Any, about: str, **details: Any) -> None:
+def _add(
+    command: argparse._ActionsContainer, name: str, kind: Any, about: str, **details: Any
+) -> None:
     """A flag that may be spelt with dashes or with underscores."""
     spellings = dict.fromkeys([f"--{name.replace('_', '-')}", f"--{name}"])
     how = {"action": "store_true"} if kind is bool else {"type": kind}

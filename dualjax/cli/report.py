@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from dualjax.data.log import Log
@@ -92,7 +93,7 @@ def _candidates(tuning: Tuning) -> list[str]:
     ]
 
 
-def _intervals(names: Sequence[str], estimates: Sequence[Estimate], strong: Sequence[bool]) -> Any:
+def _intervals(names: Sequence[str], estimates: Sequence[Estimate], strong: Sequence[bool]) -> Axes:
     axes = Figure(figsize=(8.5, 0.8 + 0.25 * len(names)), layout="constrained").subplots()
     for row, ((value, low, high), is_strong) in enumerate(zip(estimates, strong, strict=True)):
         colour = ACCENT if is_strong else MUTED

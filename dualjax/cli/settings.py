@@ -1,18 +1,18 @@
 """The flags that pass straight to the library, under the names that it gives them."""
 
 import argparse
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import fields
 from typing import Any, TypeAlias
 
+from dualjax import models
 from dualjax.base.errors import InputError, check_choice
-from dualjax.data.encoder import SCALES
-from dualjax.learners.methods import METHODS, TUNED, Learner
-from dualjax.learners.options import MODELS, SOLVERS
+from dualjax.base.options import SCALES, SOLVERS
+from dualjax.learners.built_in import METHODS
 from dualjax.sim import World
 from dualjax.workflows.tuning import DEFAULT_METHODS, default_grid
 
-Flag: TypeAlias = tuple[Any, str]  # its type and its help
+Flag: TypeAlias = tuple[Callable[[str], object], str]  # its type and its help
 
 READER: dict[str, Flag] = {
     "action": (str, "the column of shown items"),
@@ -41,7 +41,7 @@ FIT: dict[str, Flag] = {
     "pessimism": (float, "of pessimistic_ridge"),
     "l2": (float, "the weight of a penalty on squared weights"),
     "prior": (float, "the standard deviation of a Gaussian prior on weights"),
-    "model": (str, ", ".join(MODELS)),
+    "model": (str, ", ".join(models.TRAINED)),
     "rank": (int, "the width of a low_rank or mlp model"),
     "intercept": (bool, "a bias for each item"),
     "pretrain": (bool, "start a low_rank model from organic views"),
@@ -56,6 +56,12 @@ FIT: dict[str, Flag] = {
     "holdout": (float, "the share of users on which minibatch training stops early"),
     "negatives": (int, "items in a sampled softmax"),
     "progress": (bool, "show a progress bar"),
+}
+FIT |= {  # a new method's hyperparameters
+    name: (float, f"of {method.name}")
+    for method in METHODS.values()
+    for name in method.hparams
+    if name not in FIT
 }
 WORLD: dict[str, Flag] = {
     "world_seed" if field.name == "seed" else field.name: (
@@ -80,16 +86,10 @@ def candidates(flags: argparse.Namespace) -> dict[str, dict[str, Any]] | None:
     grids = {}
     for method in DEFAULT_METHODS if flags.method is None else flags.method:
         check_choice("method", method, METHODS)
-        taken = {name: value for name, value in settings.items() if _takes(method, name)}
+        takes = METHODS[method].takes
+        taken = {name: v for name, v in settings.items() if takes(name) or name == "progress"}
         grids[method] = default_grid(method) | taken
     for name in settings:
         if not any(name in grid for grid in grids.values()):
             raise InputError(f"none of the methods ({', '.join(grids)}) takes {name}=")
     return grids
-
-
-def _takes(method: str, name: str) -> bool:
-    recipe = METHODS[method]
-    if isinstance(recipe, Learner):
-        return name in (*recipe.hparams, *recipe.options, "progress")
-    return TUNED.get(method) == name or name not in (*TUNED.values(), "ridge")

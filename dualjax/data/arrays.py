@@ -1,8 +1,10 @@
 """A caller's values as arrays of known type and shape, or an error that says what is wrong."""
 
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 from scipy import sparse
 
 from dualjax.base.errors import EventError, InputError
@@ -10,7 +12,7 @@ from dualjax.base.errors import EventError, InputError
 HostMatrix: TypeAlias = Any  # a 2-D numpy array or a scipy.sparse.csr_array
 
 
-def as_matrix(values: Any, name: str) -> HostMatrix:
+def as_matrix(values: ArrayLike, name: str) -> HostMatrix:
     """A float32 matrix, sparse if it came sparse."""
     if sparse.issparse(values):
         matrix = sparse.csr_array(values, dtype=np.float32)
@@ -26,13 +28,20 @@ def as_matrix(values: Any, name: str) -> HostMatrix:
     return matrix
 
 
-def bad_rows(matrix: HostMatrix, is_good: Any = np.isfinite) -> np.ndarray:
+def bad_rows(
+    matrix: HostMatrix, is_good: Callable[[np.ndarray], np.ndarray] = np.isfinite
+) -> np.ndarray:
     """[rows] whether a row holds a value that `is_good` refuses."""
     if not sparse.issparse(matrix):
-        return ~is_good(matrix).all(axis=1)
+        return ~np.asarray(is_good(matrix).all(axis=1))
     bad = np.zeros(matrix.shape[0], bool)
     bad[np.searchsorted(matrix.indptr, np.flatnonzero(~is_good(matrix.data)), "right") - 1] = True
     return bad
+
+
+def pick(array: Any, rows: ArrayLike | slice) -> Any:
+    """`array[rows]`, for an array or sparse matrix that may be None."""
+    return None if array is None else array[rows]
 
 
 def refuse(bad: np.ndarray, cause: str, values: np.ndarray | None = None) -> None:
@@ -41,14 +50,14 @@ def refuse(bad: np.ndarray, cause: str, values: np.ndarray | None = None) -> Non
         raise EventError(event, cause if values is None else cause.format(f"{values[event]:.10g}"))
 
 
-def _column(name: str, values: Any, n_events: int) -> np.ndarray:
+def _column(name: str, values: ArrayLike, n_events: int) -> np.ndarray:
     column = np.asarray(values)
     if column.shape != (n_events,):
         raise InputError(f"{name} has shape {column.shape}, but there are {n_events:,} events")
     return column
 
 
-def as_numbers(name: str, values: Any, n_events: int) -> np.ndarray:
+def as_numbers(name: str, values: ArrayLike, n_events: int) -> np.ndarray:
     column = _column(name, values, n_events)
     try:
         column = column.astype(np.float64, copy=False)
@@ -59,7 +68,7 @@ def as_numbers(name: str, values: Any, n_events: int) -> np.ndarray:
     return column
 
 
-def as_indices(name: str, values: Any, n_events: int, limit: int) -> np.ndarray:
+def as_indices(name: str, values: ArrayLike, n_events: int, limit: int) -> np.ndarray:
     column = _column(name, values, n_events)
     if column.dtype.kind not in "iu":
         column = as_numbers(name, column, n_events)
@@ -68,14 +77,16 @@ def as_indices(name: str, values: Any, n_events: int, limit: int) -> np.ndarray:
     return column.astype(np.int32, copy=False)
 
 
-def as_codes(name: str, values: Any, n_events: int, limit: int) -> np.ndarray:
+def as_codes(name: str, values: ArrayLike, n_events: int, limit: int) -> np.ndarray:
     column = _column(name, values, n_events)
     if column.dtype.kind not in "iu" or column.min() < 0 or column.max() >= limit:
         column = np.unique(column.astype(str), return_inverse=True)[1]
     return column.astype(np.int32, copy=False)
 
 
-def as_item_table(name: str, values: Any, shape: tuple[int, int], dtype: Any) -> HostMatrix | None:
+def as_item_table(
+    name: str, values: ArrayLike | None, shape: tuple[int, int], dtype: DTypeLike
+) -> HostMatrix | None:
     if values is None:
         return None
     table = sparse.csr_array(as_matrix(values, name), dtype=dtype, copy=True)

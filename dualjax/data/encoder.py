@@ -1,17 +1,17 @@
 """From raw contexts to a model's input: the same code in training, simulation and serving."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import jax
 import numpy as np
 from scipy import sparse
 
+from dualjax.base.aliases import Array
 from dualjax.base.errors import InputError
 from dualjax.data.arrays import HostMatrix, bad_rows
+from dualjax.data.examples import Examples
 from dualjax.data.log import Log
 
-SCALES = ("raw", "share", "sqrt", "log", "standard")
 COUNT_SCALES = ("share", "sqrt", "log")
 
 
@@ -25,11 +25,11 @@ class Encoder:
 
     scale: str = field(default="raw", metadata={"static": True})
     decay: float = field(default=1.0, metadata={"static": True})
-    shift: Any = None  # [features]
-    factor: Any = None  # [features]
-    embedding: Any = None  # [features, k]
+    shift: Array | None = None  # [features]
+    factor: Array | None = None  # [features]
+    embedding: Array | None = None  # [features, k]
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: HostMatrix) -> HostMatrix:
         if self.scale in ("share", "sqrt"):
             total = x.sum(axis=1)
             x = x * (1 / (total + (total == 0)))[:, None]
@@ -49,18 +49,21 @@ class Encoder:
         if self.scale in COUNT_SCALES and bad_rows(contexts, lambda x: x >= 0).any():
             raise InputError(f"scale={self.scale!r} is for counts, and a feature is negative")
 
-    def encode(self, log: Log) -> Log:
-        """The log with the model's inputs as its contexts."""
-        return replace(log, contexts=self(recent_counts(log, self.decay)))
+    def encode(self, log: Log) -> Examples:
+        return Examples.of(log, self(recent_counts(log, self.decay)))
+
+    def width(self, n_features: int) -> int:
+        """How many inputs it makes of so many features."""
+        return n_features if self.embedding is None else self.embedding.shape[1]
 
 
 def learn_scaling(log: Log, scale: str, decay: float = 1.0) -> Encoder:
     if decay != 1 and log.views is None:
         raise InputError("decay needs the order of each user's views, and this log has none")
-    features = Encoder(scale, float(decay))
-    features.check(log.contexts)
+    encoder = Encoder(scale, float(decay))
+    encoder.check(log.contexts)
     if scale != "standard":
-        return features
+        return encoder
     x, n_numeric = recent_counts(log, decay), len(log.schema.numeric)
     if sparse.issparse(x):
         # Centring would fill in the zeros, and a rare column's deviation says little of its size.
@@ -75,7 +78,7 @@ def learn_scaling(log: Log, scale: str, decay: float = 1.0) -> Encoder:
         spread[spread <= 1e-6 * np.abs(mean)] = 0
     spread[n_numeric:] = 1  # categories stay a unit apart, however rare
     factor = 1 / np.where(spread > 1e-30, spread, np.inf)  # a constant column tells nothing
-    return replace(features, shift=mean, factor=factor.astype(np.float32))
+    return replace(encoder, shift=mean, factor=factor.astype(np.float32))
 
 
 def recent_counts(log: Log, decay: float) -> HostMatrix:

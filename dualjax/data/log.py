@@ -3,9 +3,9 @@
 import hashlib
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from dualjax.base.errors import InputError, check_count
 from dualjax.data.arrays import (
@@ -16,6 +16,7 @@ from dualjax.data.arrays import (
     as_matrix,
     as_numbers,
     bad_rows,
+    pick,
     refuse,
 )
 from dualjax.data.schema import Schema
@@ -29,6 +30,28 @@ MIN_PROPENSITY = 1e-30  # its inverse, times a count, must stay finite in float3
 @dataclass(frozen=True, eq=False, repr=False)
 class Log:
     """Logged recommendations. Get one from `read_log`, `sim.simulate` or `Log.from_arrays`.
+
+    Attributes:
+        contexts: [contexts, features] raw features: an array, or a sparse matrix.
+        context: [events] each event's row of `contexts`, `allowed` and `logging`.
+        action: [events] the shown item, as an index into `items`.
+        reward: [events].
+        propensity: [events] the probability with which that item was shown; or None.
+        user: [events] codes from 0; or None if events are independent.
+        weight: [events] how many events each row stands for; or None.
+        position: [events] the slot on the page, from 0; or None.
+        allowed: [contexts, items] sparse: the items that could have been shown; or None.
+        logging: [contexts, items] sparse: the logger's whole distribution; or None.
+        items: [items] the ids as the user wrote them, integers or strings.
+        notes: What the reader used, skipped or assumed.
+        n_items: The size of the catalogue.
+        n_features: The width of a context.
+        n_users: The users, or the events if there are none.
+        mean_reward: Over the events.
+
+    Example:
+        >>> log.n_items, log.contexts[log.context].shape == (len(log), log.n_features)
+        (10, True)
 
     Internal: `count`, `fingerprint`, `schema`, `views`.
     """
@@ -51,47 +74,59 @@ class Log:
     @classmethod
     def from_arrays(
         cls,
-        contexts: Any,
-        action: Any,
-        reward: Any,
-        propensity: Any = None,
+        contexts: ArrayLike,
+        action: ArrayLike,
+        reward: ArrayLike,
+        propensity: ArrayLike | None = None,
         *,
-        context: Any = None,
-        user: Any = None,
-        weight: Any = None,
-        position: Any = None,
-        allowed: Any = None,
-        logging: Any = None,
-        items: Any = None,
+        context: ArrayLike | None = None,
+        user: ArrayLike | None = None,
+        weight: ArrayLike | None = None,
+        position: ArrayLike | None = None,
+        allowed: ArrayLike | None = None,
+        logging: ArrayLike | None = None,
+        items: ArrayLike | None = None,
     ) -> "Log":
         """Checks arrays and makes a log of them.
 
-        `contexts`, `allowed` and `logging` have a row per event, unless `context` says which
-        row each event has. `action` indexes `items`, which is a list of ids or their number.
+        Args:
+            contexts: [events, features], dense or sparse; or [contexts, features] with `context`.
+            action: [events] indices into `items`.
+            reward: [events].
+            propensity: [events] the probability with which each item was shown.
+            context: [events] each event's row of `contexts`, `allowed` and `logging`.
+            user: [events] any labels.
+            weight: [events] how many events each row stands for.
+            position: [events] the slot on the page, from 0.
+            allowed: [contexts, items] whether an item could have been shown.
+            logging: [contexts, items] the logger's whole distribution.
+            items: The ids, or their number. By default, enough for the largest action.
 
-        >>> Log.from_arrays([[1.0], [0.0]], action=[0, 2], reward=[1, 0], propensity=[0.5, 0.2])
-        Log(2 events, 3 items, 1 features, mean reward 0.5)
+        Example:
+            >>> dualjax.Log.from_arrays([[1.0], [0.0]], [0, 2], [1, 0], propensity=[0.5, 0.2])
+            Log(2 events, 3 items, 1 features, mean reward 0.5)
         """
         n_events = np.size(action)
         if not 0 < n_events <= MAX_EVENTS:
             raise InputError(f"a log needs 1 to {MAX_EVENTS:,} recommendations, not {n_events:,}")
-        contexts = as_matrix(contexts, "contexts")
-        n_contexts, n_features = contexts.shape
+        matrix = as_matrix(contexts, "contexts")
+        n_contexts, n_features = matrix.shape
         if context is None and n_contexts != n_events:
             raise InputError(f"contexts has {n_contexts:,} rows for {n_events:,} events")
-        action = as_indices("action", action, n_events, MAX_ITEMS)
+        shown = as_indices("action", action, n_events, MAX_ITEMS)
         if items is None:
             table = allowed if allowed is not None else logging
-            items = int(action.max()) + 1 if table is None else np.shape(table)[-1]
-        check_count("the number of items", len(items) if np.ndim(items) else items, 1, MAX_ITEMS)
-        items = np.asarray(items) if np.ndim(items) else np.arange(items)
-        shape = (n_contexts, len(items))
+            items = int(shown.max()) + 1 if table is None else np.shape(table)[-1]
+        n_items = np.shape(items)[0] if np.ndim(items) else items
+        check_count("the number of items", n_items, 1, MAX_ITEMS)
+        ids = np.asarray(items) if np.ndim(items) else np.arange(np.asarray(items).item())
+        shape = (n_contexts, len(ids))
         log = cls(
-            contexts=contexts,
+            contexts=matrix,
             context=np.arange(n_events, dtype=np.int32)
             if context is None
             else as_indices("context", context, n_events, n_contexts),
-            action=action,
+            action=shown,
             reward=as_numbers("reward", reward, n_events),
             propensity=None
             if propensity is None
@@ -103,7 +138,7 @@ class Log:
             else as_indices("position", position, n_events, 10**4),
             allowed=as_item_table("allowed", allowed, shape, bool),
             logging=as_item_table("logging", logging, shape, np.float32),
-            items=items if items.dtype.kind in "iu" else items.astype(str),
+            items=ids if ids.dtype.kind in "iu" else ids.astype(str),
             schema=Schema("table", tuple(f"x{j}" for j in range(n_features))),
             views=None,
             notes=(),
@@ -152,18 +187,23 @@ class Log:
         mixed = (key[0] * np.uint64(1_000_003) + key[1]) * np.uint64(998_244_353) + key[2]
         return hashlib.sha256(np.sort(mixed * shown.astype(np.uint64)).data).hexdigest()[:16]
 
-    def select(self, events: Any) -> "Log":
-        """The log of some events (a mask, indices or a slice), with their users' views alone."""
-        rows, context = np.unique(self.context[events], return_inverse=True)
+    def select(self, events: ArrayLike | slice) -> "Log":
+        """The log of some events, with their users' views alone.
+
+        Args:
+            events: An [events] mask, indices or a slice.
+
+        Example:
+            >>> log.select(log.reward > 0).mean_reward
+            1.0
+        """
+        rows, context = np.unique(pick(self.context, events), return_inverse=True)
         if not len(rows):
             raise InputError("the selection holds no events")
 
-        def pick(array: Any, rows: Any) -> Any:
-            return None if array is None else array[rows]
-
         views = self.views
         if views is not None and self.user is not None:
-            kept = np.isin(views.user, self.user[events])
+            kept = np.isin(views.user, pick(self.user, events))
             before = np.concatenate([[0], np.cumsum(kept)])
             start, stop = before[views.start[rows]], before[views.stop[rows]]
             views = Views(views.user[kept], views.item[kept], start, stop)
@@ -177,12 +217,26 @@ class Log:
         )
 
     def folds(self, n_folds: int, seed: int = 0) -> np.ndarray:
-        """[events] a random fold for each event, the same for all events of one user."""
-        user = np.arange(len(self)) if self.user is None else self.user
-        present = np.flatnonzero(np.bincount(user))
-        fold = np.zeros(present[-1] + 1, np.int32)
-        fold[present] = np.random.default_rng(seed).permutation(len(present)) % n_folds
-        return fold[user]
+        """[events] a random fold for each event, the same for all events of one user.
+
+        Args:
+            n_folds: How many there are.
+            seed: Of the deal.
+
+        Example:
+            >>> held_out = log.select(log.folds(5) == 0)
+            >>> abs(5 * held_out.n_users - log.n_users) < 5
+            True
+        """
+        return deal_users(np.arange(len(self)) if self.user is None else self.user, n_folds, seed)
+
+
+def deal_users(user: np.ndarray, n_folds: int, seed: int) -> np.ndarray:
+    """[events] each event's fold, with equally many users in each."""
+    present = np.flatnonzero(np.bincount(user))
+    fold = np.zeros(present[-1] + 1, np.int32)
+    fold[present] = np.random.default_rng(seed).permutation(len(present)) % n_folds
+    return fold[user]
 
 
 def _check(log: Log) -> None:

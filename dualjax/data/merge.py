@@ -7,51 +7,47 @@ import pandas as pd
 from scipy import sparse
 
 from dualjax.data.arrays import HostMatrix
+from dualjax.data.examples import Examples
 from dualjax.data.log import Log
 
 
-def merge_events(log: Log, *also: HostMatrix) -> tuple[Log, np.ndarray]:
-    """The log with equal events as one weighted row, and where each of its contexts came from.
-
-    `also` are more per-context matrices that must be equal too. The result has no users.
-    """
-    tables = [
-        table for table in (log.contexts, log.allowed, log.logging, *also) if table is not None
-    ]
-    context, kept = _groups([_row_hashes(table) for table in tables])
-    context = context[log.context]
-    columns = [context.astype(np.int64) * log.n_items + log.action, log.reward]
-    columns += [column for column in (log.propensity, log.position) if column is not None]
+def merge_events(examples: Examples) -> Examples:
+    """Equal contexts as one, and equal events as one row with their count. It has no users."""
+    predicted = examples.predicted and examples.predicted.left
+    tables = examples.inputs, examples.allowed, examples.logging, predicted
+    context, kept = _groups([_row_hashes(table) for table in tables if table is not None])
+    examples = replace(examples, user=None).contexts(kept, context[examples.context])
+    pair = examples.context.astype(np.int64) * examples.n_items + examples.action
+    columns = [c for c in (pair, examples.reward, examples.propensity) if c is not None]
     group, first = _groups([c.astype(np.float64, copy=False).view(np.uint64) for c in columns])
-    merged = replace(
-        log,
-        context=context[first],
-        action=log.action[first],
-        reward=log.reward[first],
-        propensity=None if log.propensity is None else log.propensity[first],
-        position=None if log.position is None else log.position[first],
-        weight=np.bincount(group, log.weight).astype(np.float64),
-        contexts=log.contexts[kept],
-        allowed=None if log.allowed is None else log.allowed[kept],
-        logging=None if log.logging is None else log.logging[kept],
-        user=None,
-        views=None,
-    )
-    return merged, kept
+    return replace(examples.rows(first), count=np.bincount(group, examples.count))
+
+
+def content_digest(log: Log) -> str:
+    """Differs between logs that differ in anything a fit reads, but not by the order of rows."""
+    tables = [_row_hashes(t) for t in (log.contexts, log.allowed, log.logging) if t is not None]
+    columns = [c for c in (log.action, log.reward, log.propensity, log.count) if c is not None]
+    bits = [c.astype(np.float32).view(np.uint32).astype(np.uint64) for c in columns]
+    return f"{_hashes([_hashes(tables)[log.context], *bits]).sum():016x}"
 
 
 def _groups(columns: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """Each row's group and each group's first row, by a 64-bit hash of the columns."""
+    group = pd.factorize(_hashes(columns))[0].astype(np.int32)  # numbered by first appearance
+    return group, np.flatnonzero(np.diff(np.maximum.accumulate(group), prepend=-1))
+
+
+def _hashes(columns: list[np.ndarray]) -> np.ndarray:
     key = _mix(columns[0])
     for column in columns[1:]:
         key = _mix(key ^ column)
-    group = pd.factorize(key)[0].astype(np.int32)  # numbered by first appearance
-    return group, np.flatnonzero(np.diff(np.maximum.accumulate(group), prepend=-1))
+    return key
 
 
 def _row_hashes(matrix: HostMatrix) -> np.ndarray:
     def entries(column: np.ndarray | np.integer, value: np.ndarray) -> np.ndarray:
-        return _mix(column.astype(np.uint64) << 32 | value.astype(np.float32).view(np.uint32))
+        bits = column.astype(np.uint64) << 32 | value.astype(np.float32).view(np.uint32)
+        return _mix(bits) * (value != 0)  # so that dense and sparse rows agree
 
     if sparse.issparse(matrix):
         running = np.append(np.uint64(0), np.cumsum(entries(matrix.indices, matrix.data)))

@@ -1,11 +1,11 @@
 """One entrance to every format of log."""
 
-import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 
+from dualjax.base.aliases import FilePath
 from dualjax.data.log import Log
 from dualjax.io.containers.files import open_source, reading
 from dualjax.io.layouts.obp import read_feedback
@@ -15,9 +15,11 @@ from dualjax.io.layouts.vw import read_vw
 from dualjax.io.roles import ReadOptions
 from dualjax.io.sheet import Text
 
+LogSource: TypeAlias = FilePath | pd.DataFrame | Mapping[str, Any] | Log
+
 
 def read_log(
-    source: str | os.PathLike[str] | pd.DataFrame | Mapping[str, Any] | Log,
+    source: LogSource,
     *,
     action: str | None = None,
     reward: str | None = None,
@@ -49,9 +51,10 @@ def read_log(
     Raises:
         InputError: With one line that names the file, the row and the cause.
 
-    >>> frame = pd.DataFrame({"item": ["007", "7"], "click": [1, 0], "age": [30, 40]})
-    >>> read_log(frame).items.tolist()
-    ['007', '7']
+    Example:
+        >>> frame = pd.DataFrame({"item": ["007", "7"], "click": [1, 0], "age": [30, 40]})
+        >>> dualjax.read_log(frame).items.tolist()
+        ['007', '7']
     """
     if isinstance(source, Log):
         return source

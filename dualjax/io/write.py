@@ -28,6 +28,15 @@ def write_log(log: Log, path: str | os.PathLike[str]) -> None:
     """Saves a log that has views, as CSV; gzipped if `path` ends in .gz, or as .parquet.
 
     `read_log` gives the same log back, with its events ordered by user.
+
+    Args:
+        log: A log of views, such as `sim.simulate` gives.
+        path: CSV, or by its ending `.gz` or `.parquet`. It is replaced whole, or not at all.
+
+    Example:
+        >>> dualjax.write_log(log, "log.parquet")
+        >>> len(dualjax.read_log("log.parquet")) == len(log)
+        True
     """
     if log.views is None or log.user is None:
         raise InputError(f"{path}: only a log of users' views can be saved in RecoGym's layout")

@@ -1,13 +1,13 @@
 """The default learner: Bayesian regressions on a few sets of inputs, chosen by their evidence."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from dualjax.data.log import Log
 from dualjax.learners import design as designs
 from dualjax.learners.design import Design
 from dualjax.learners.embedding import learn_embedding
 from dualjax.learners.latent import to_policy
-from dualjax.learners.options import Options
+from dualjax.learners.method import learner
 from dualjax.learners.regression import Posterior, is_logistic, regress, smoothed_rate
 from dualjax.serving.policy import Policy
 
@@ -19,8 +19,9 @@ MAX_INPUTS = 50_000_000  # contexts x inputs, for the inputs that are optional
 SATURATIONS = (0.2, 0.4)  # how far from the plain logistic link to a flat one
 
 
-def auto(log: Log, options: Options, hparams: Mapping[str, float]) -> Policy:
-    name, design, posterior, rivals = select(log, options.seed)
+@learner()
+def auto(log: Log, *, seed: int) -> Policy:
+    name, design, posterior, rivals = select(log, seed)
     plain, posterior = posterior, with_ceiling(design, posterior)
     if posterior is not plain:
         name += f", levelling off at a reward of {posterior.ceiling:.2g}"
@@ -33,13 +34,13 @@ def auto(log: Log, options: Options, hparams: Mapping[str, float]) -> Policy:
         f"prior spreads set by the evidence (intercepts first): {spreads}",
         *(f"log evidence {lead:,.2f} higher than with {other}" for other, lead in rivals.items()),
     )
-    return to_policy(design, posterior, notes=notes)
+    return to_policy(log, design, posterior, notes)
 
 
 def select(log: Log, seed: int) -> tuple[str, Design, Posterior, dict[str, float]]:
     """The best candidate, and its lead in log evidence over each of the others."""
     fits = {
-        name: (design, regress(design.log, design.prior, is_logistic(log)))
+        name: (design, regress(design.examples, design.prior, is_logistic(log)))
         for name, design in candidates(log, seed)
     }
     best = max(fits, key=lambda name: fits[name][1].evidence)
@@ -53,11 +54,11 @@ def with_ceiling(design: Design, best: Posterior) -> Posterior:
 
     Without it, the steepest items promise rates that none reaches, and win by that promise.
     """
-    log = design.log
-    for saturation in SATURATIONS if is_logistic(log) else ():
-        mean = smoothed_rate(log)
+    examples = design.examples
+    for saturation in SATURATIONS if is_logistic(examples) else ():
+        mean = smoothed_rate(examples)
         ceiling = mean / (mean + saturation * (1 - mean))
-        lower = regress(log, design.prior, True, ceiling=ceiling)
+        lower = regress(examples, design.prior, True, ceiling=ceiling)
         if not (lower.converged and lower.evidence > best.evidence):
             break
         best = lower
@@ -68,7 +69,9 @@ def candidates(log: Log, seed: int) -> Iterator[tuple[str, Design]]:
     room = min(designs.affordable_width(log), MAX_INPUTS // log.contexts.shape[0])
     if log.schema.kind == "views":
         features, encoded = designs.scaled(log)
-        embedding = learn_embedding(encoded, min(RANK, designs.affordable_width(log)), seed)
+        embedding = learn_embedding(
+            log, encoded.inputs, min(RANK, designs.affordable_width(log)), seed
+        )
         name = f"{embedding.encoder.shape[1]} factors learnt from the views"
         yield name, designs.embedded_design(features, encoded, embedding)
         n_counts = min(N_COUNTS, log.n_items, room - RANK)
@@ -77,7 +80,7 @@ def candidates(log: Log, seed: int) -> Iterator[tuple[str, Design]]:
             yield f"{name} and the counts of {n_counts} items", wider
         return
     plain = designs.plain_design(log, seed)
-    width = plain.log.n_features
+    width = plain.examples.n_inputs
     name = f"{width} {'scaled features' if plain.encoder is None else 'principal components'}"
     yield name, plain
     if width and (n_hinges := min(N_HINGES, 16 * width, room - width)) >= 16:

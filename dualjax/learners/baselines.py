@@ -1,25 +1,27 @@
 """Two learners in closed form. Neither needs propensities."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+import math
 
 import numpy as np
 from scipy import linalg, sparse
 
 from dualjax.base.errors import InputError
+from dualjax.base.options import Options
 from dualjax.data.encoder import Encoder
 from dualjax.data.log import Log
 from dualjax.data.merge import merge_events
-from dualjax.learners.inputs import learn_inputs
-from dualjax.learners.options import Options
+from dualjax.learners.method import learner
+from dualjax.learners.preparing import learn_encoder
 from dualjax.models import LowerBound, LowRank
 from dualjax.packing.batch import MAX_LINEAR_WEIGHTS
-from dualjax.serving.policy import Policy, Scorer
+from dualjax.serving.policy import Policy
+from dualjax.serving.scorer import Scorer
 
 SMOOTHING_CLICKS = 10
 
 
-def best_item(log: Log, options: Options, hparams: Mapping[str, float]) -> Policy:
+@learner()
+def best_item(log: Log) -> Policy:
     """Shows everyone the item of best mean reward, smoothed by ten clicks' worth of the average."""
     extra = SMOOTHING_CLICKS / np.average(log.reward != 0, weights=log.weight)
     total = np.bincount(log.action, log.count * log.reward, log.n_items) + extra * log.mean_reward
@@ -29,34 +31,44 @@ def best_item(log: Log, options: Options, hparams: Mapping[str, float]) -> Polic
     return Policy(Scorer(Encoder(), params), log.items, log.schema)
 
 
-def pessimistic_ridge(log: Log, options: Options, hparams: Mapping[str, float]) -> Policy:
+@learner(ridge=(1e-6, math.inf), pessimism=(0, math.inf))
+def pessimistic_ridge(
+    log: Log,
+    *,
+    scale: str | None,
+    decay: float,
+    embedding: int,
+    seed: int,
+    ridge: float = 100.0,
+    pessimism: float | None = None,
+) -> Policy:
     """Per item, x.t - pessimism * sqrt(x' A^-1 x), where A = X'X + ridge I and t = A^-1 X'r.
 
     x is the counts scaled to sum 1, and a constant (Jeunen and Goethals 2021). The default
     `pessimism` is the rewards' standard deviation, which deducts one standard error.
     """
     deviation = np.sqrt(np.average((log.reward - log.mean_reward) ** 2, weights=log.weight))
-    settings = {"ridge": 100.0, "pessimism": float(deviation), **hparams}
-    width = (options.embedding or log.n_features) + 1
+    pessimism = float(deviation) if pessimism is None else pessimism
+    width = (embedding or log.n_features) + 1
     if log.n_items * width**2 > MAX_LINEAR_WEIGHTS:
         raise InputError(
             f"pessimistic_ridge would keep {log.n_items * width**2:,} numbers, and the limit is "
             f"{MAX_LINEAR_WEIGHTS:,}; give it an embedding, or use auto"
         )
-    if log.schema.kind == "views":
-        options = replace(options, scale=options.scale or "share")
-    features = learn_inputs(log, options.resolved(log))
-    merged = merge_events(features.encode(log))[0]
+    scale = scale or ("share" if log.schema.kind == "views" else "standard")
+    encoder = learn_encoder(log, Options(seed, scale, decay, embedding))
+    merged = merge_events(encoder.encode(log))
     order = np.argsort(merged.action, kind="stable")
     cuts = np.cumsum(np.bincount(merged.action, minlength=log.n_items))[:-1]
     coefficients, roots = [], []
     for rows in np.split(order, cuts):
-        x = merged.contexts[merged.context[rows]]
+        x = merged.inputs[merged.context[rows]]
         x = np.column_stack([x.toarray() if sparse.issparse(x) else x, np.ones(len(rows))])
         weighted = x.T * merged.count[rows]
-        factor = linalg.cholesky(weighted @ x + settings["ridge"] * np.eye(width))
+        factor = linalg.cholesky(weighted @ x + ridge * np.eye(width))
         coefficients.append(linalg.cho_solve((factor, False), weighted @ merged.reward[rows]))
-        roots.append(settings["pessimism"] * linalg.solve_triangular(factor, np.eye(width)))
+        roots.append(pessimism * linalg.solve_triangular(factor, np.eye(width)))
     theta = np.stack(coefficients, axis=1, dtype=np.float32)
     params = LowerBound(theta[:-1], theta[-1], np.stack(roots, axis=1, dtype=np.float32))
-    return Policy(Scorer(features, params), log.items, log.schema, hparams=settings)
+    settings = {"ridge": ridge, "pessimism": pessimism}
+    return Policy(Scorer(encoder, params), log.items, log.schema, hparams=settings)

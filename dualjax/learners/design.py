@@ -7,11 +7,12 @@ import numpy as np
 from scipy import sparse
 
 from dualjax.data.encoder import Encoder, learn_scaling
+from dualjax.data.examples import Examples
 from dualjax.data.log import Log
 from dualjax.learners.embedding import Embedding, principal_axes
 from dualjax.learners.regression import Prior
 from dualjax.models import MLP, Linear, LowRank
-from dualjax.serving.policy import Scorer
+from dualjax.serving.scorer import Scorer
 
 HESSIAN_BUDGET = 20_000_000  # items x inputs^2
 PASS_BUDGET = 1e11  # events x inputs^2
@@ -32,7 +33,7 @@ class Design(NamedTuple):
     encoder: np.ndarray | None  # [features, inputs]; None keeps every feature
     centre: np.ndarray  # [inputs]
     prior: Prior
-    log: Log  # with the inputs as its contexts
+    examples: Examples
     hinges: Hinges | None = None
 
     def scorer(self, model: Linear) -> Scorer:
@@ -58,13 +59,13 @@ class Design(NamedTuple):
         return MLP(encoder, offset, weights, model.bias - hinges.centre @ bent)
 
 
-def scaled(log: Log, decay: float = 1.0) -> tuple[Encoder, Log]:
+def scaled(log: Log, decay: float = 1.0) -> tuple[Encoder, Examples]:
     """Square roots of shares of views, which tame heavy users and popular items; else z-scores."""
     features = learn_scaling(log, "sqrt" if log.schema.kind == "views" else "standard", decay)
     return features, features.encode(log)
 
 
-def affordable_width(log: Log) -> int:
+def affordable_width(log: Log | Examples) -> int:
     """The most inputs that the regression can afford on this log."""
     affordable = min(HESSIAN_BUDGET / log.n_items, PASS_BUDGET / len(log)) ** 0.5
     return int(np.clip(affordable, 4, 512))
@@ -72,39 +73,43 @@ def affordable_width(log: Log) -> int:
 
 def plain_design(log: Log, seed: int = 0) -> Design:
     """The scaled features, or their principal axes where they are view counts or too many."""
-    features, log = scaled(log)
+    features, examples = scaled(log)
     width = min(12, affordable_width(log)) if log.schema.kind == "views" else affordable_width(log)
     if log.n_features > width:
-        return embedded_design(features, log, Embedding(principal_axes(log.contexts, width, seed)))
+        return embedded_design(
+            features, examples, Embedding(principal_axes(examples.inputs, width, seed))
+        )
     # Numbers and categories each get a prior of their own.
     group = 1 + (np.arange(log.n_features) >= len(log.schema.numeric))
     return make_design(
-        features, log, None, Prior(group, np.zeros((log.n_items, len(group) + 1, 0)))
+        features, examples, None, Prior(group, np.zeros((log.n_items, len(group) + 1, 0)))
     )
 
 
-def embedded_design(features: Encoder, log: Log, embedding: Embedding, n_counts: int = 0) -> Design:
+def embedded_design(
+    features: Encoder, examples: Examples, embedding: Embedding, n_counts: int = 0
+) -> Design:
     """Ties an item's clicks to its organic views, as strongly as the log bears out.
 
     The prior mean of its intercept follows its popularity, and that of its slopes its factors.
     `n_counts` adds the most viewed items' own counts, tied by the effect of seeing an item again.
     """
-    rank, usage = embedding.encoder.shape[1], np.asarray(log.contexts.mean(axis=0))
+    rank, usage = embedding.encoder.shape[1], np.asarray(examples.inputs.mean(axis=0))
     top = np.argsort(-usage, kind="stable")[:n_counts]
-    picks = np.zeros((log.n_features, len(top)), np.float32)
+    picks = np.zeros((examples.n_inputs, len(top)), np.float32)
     picks[top, np.arange(len(top))] = 1
-    ties = np.zeros((log.n_items, 1 + rank + len(top), 3))
+    ties = np.zeros((examples.n_items, 1 + rank + len(top), 3))
     if embedding.items is not None and embedding.popularity is not None:
         # Popularity is the weaker clue: people click what they would not have found themselves.
         ties[:, 0, 0], ties[:, 1 : 1 + rank, 1] = embedding.popularity / 2, embedding.items
     ties[top, 0, 2], ties[top, 1 + rank + np.arange(len(top)), 2] = usage[top], 1
     prior = Prior(np.repeat([1, 2], [rank, len(top)]), ties)
-    return make_design(features, log, np.hstack([embedding.encoder, picks]), prior)
+    return make_design(features, examples, np.hstack([embedding.encoder, picks]), prior)
 
 
 def hinged_design(design: Design, n_hinges: int, seed: int = 0) -> Design:
     """Adds random hinges relu(u . (x - an example)) to a design, for curves and interactions."""
-    x, random = design.log.contexts, np.random.default_rng(seed)
+    x, random = design.examples.inputs, np.random.default_rng(seed)
     # Directions between examples follow the data, however many of the features are idle.
     first, second = x[random.integers(0, len(x), (2, n_hinges))]
     direction = (first - second).T
@@ -116,14 +121,16 @@ def hinged_design(design: Design, n_hinges: int, seed: int = 0) -> Design:
     return design._replace(
         hinges=Hinges(direction, offset, centre),
         prior=Prior(group, np.pad(design.prior.ties, ((0, 0), (0, n_hinges), (0, 0)))),
-        log=replace(design.log, contexts=np.hstack([x, hinges - centre])),
+        examples=replace(design.examples, inputs=np.hstack([x, hinges - centre])),
     )
 
 
-def make_design(features: Encoder, log: Log, encoder: np.ndarray | None, prior: Prior) -> Design:
-    """`log` holds the scaled contexts, which this call may centre in place."""
-    inputs = log.contexts if encoder is None else log.contexts @ encoder
+def make_design(
+    features: Encoder, examples: Examples, encoder: np.ndarray | None, prior: Prior
+) -> Design:
+    """This call may centre the scaled inputs in place."""
+    inputs = examples.inputs if encoder is None else examples.inputs @ encoder
     inputs = inputs.toarray() if sparse.issparse(inputs) else inputs
     centre = inputs.mean(axis=0, dtype=float).astype(np.float32)
     inputs -= centre
-    return Design(features, encoder, centre, prior, replace(log, contexts=inputs, views=None))
+    return Design(features, encoder, centre, prior, replace(examples, inputs=inputs))

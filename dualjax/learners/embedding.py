@@ -5,10 +5,12 @@ from typing import NamedTuple
 import numpy as np
 
 from dualjax.base.errors import InputError
+from dualjax.base.options import Options
 from dualjax.data.arrays import HostMatrix
+from dualjax.data.examples import Examples
 from dualjax.data.log import Log
-from dualjax.learners.options import Options
-from dualjax.learners.training import Problem, train
+from dualjax.learners.problem import Problem
+from dualjax.learners.training import train
 from dualjax.losses import log_cb
 from dualjax.models import LowRank
 
@@ -25,21 +27,21 @@ class Embedding(NamedTuple):
     popularity: np.ndarray | None = None  # [items] the average user's appetite, standardised
 
 
-def learn_embedding(log: Log, rank: int, seed: int = 0) -> Embedding:
+def learn_embedding(log: Log, inputs: HostMatrix, rank: int, seed: int = 0) -> Embedding:
     """From predicting each user's next views, or from principal axes if the log has no views.
 
-    `log.contexts` are already scaled.
+    `inputs` are the log's contexts, scaled.
     """
     if log.n_features == 0:
         raise InputError("the log has no features to embed")
-    axes, pairs = principal_axes(log.contexts, rank, seed), _next_views(log)
+    axes, pairs = principal_axes(inputs, rank, seed), _next_views(log, inputs)
     if pairs is None:
         return Embedding(axes)
     views = np.bincount(pairs.action, minlength=log.n_items)
     level = np.log(views + 0.5, dtype=np.float32)
     start = LowRank(axes, np.zeros((axes.shape[1], log.n_items), np.float32), level - level.mean())
     if log.n_items <= FULL_SOFTMAX_UP_TO:
-        n_folds = -(-pairs.contexts.shape[0] * log.n_items // ENOUGH_SCORES)
+        n_folds = -(-pairs.n_contexts * log.n_items // ENOUGH_SCORES)
         pairs = pairs.select(pairs.folds(n_folds, seed) == 0)
         options = Options(solver="lbfgs", max_iterations=100)
     else:
@@ -48,12 +50,12 @@ def learn_embedding(log: Log, rank: int, seed: int = 0) -> Embedding:
             learning_rate=0.02,
         )  # fmt: skip
     model = train([Problem(pairs, start)], log_cb, [{"prior": 1.0}], options)[0][0].params
-    return _balanced(model, _sample(log.contexts), views)
+    return _balanced(model, _sample(inputs), views)
 
 
-def pretrained(start: LowRank, log: Log, seed: int) -> LowRank:
+def pretrained(start: LowRank, log: Log, inputs: HostMatrix, seed: int) -> LowRank:
     """A low-rank model whose encoder starts as the embedding of the log's users."""
-    learnt = learn_embedding(log, start.encoder.shape[1], seed).encoder
+    learnt = learn_embedding(log, inputs, start.encoder.shape[1], seed).encoder
     return start._replace(encoder=np.hstack([learnt, start.encoder[:, learnt.shape[1] :]]))
 
 
@@ -70,8 +72,8 @@ def principal_axes(x: HostMatrix, rank: int, seed: int = 0) -> np.ndarray:
     return _unit_variance(axes @ leading, x)
 
 
-def _next_views(log: Log) -> Log | None:
-    """The log in which each context 'clicks' the items that its user viewed next."""
+def _next_views(log: Log, inputs: HostMatrix) -> Examples | None:
+    """Examples in which each context 'clicks' the items that its user viewed next."""
     if (views := log.views) is None or not len(views.item):
         return None
     seen = np.flatnonzero(views.stop > views.start)
@@ -82,10 +84,8 @@ def _next_views(log: Log) -> Log | None:
     if not len(usable):
         return None
     ones = np.ones(len(usable))
-    return Log.from_arrays(
-        log.contexts, views.item[usable], ones, ones,
-        context=seen[first[latest[usable]]], user=views.user[usable], items=log.n_items,
-    )  # fmt: skip
+    context, item, user = seen[first[latest[usable]]], views.item[usable], views.user[usable]
+    return Examples(inputs, log.n_items, context, item, ones, ones, propensity=ones, user=user)
 
 
 def _balanced(model: LowRank, x: HostMatrix, views: np.ndarray) -> Embedding:

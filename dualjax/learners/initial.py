@@ -1,64 +1,117 @@
-"""Where training starts."""
+"""Where training starts: a model made for the log, or one that the user brings."""
 
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
-from scipy import special
+from scipy import sparse
 
 from dualjax import models
-from dualjax.base.errors import InputError
+from dualjax.base.errors import InputError, check_choice
+from dualjax.base.options import Options
 from dualjax.data.arrays import as_matrix
-from dualjax.data.log import Log
-from dualjax.learners.options import Options
+from dualjax.data.examples import Examples
+from dualjax.models.protocol import Model, checked
 from dualjax.packing.batch import MAX_LINEAR_WEIGHTS
+from dualjax.serving import origins
+from dualjax.serving.origins import Origin
+from dualjax.serving.policy import Policy
+
+MODEL_OPTIONS = ("rank", "intercept", "item_features")
 
 
-def check_size(n_features: int, n_items: int, options: Options) -> None:
+def for_kind_of_log(options: Options, is_views: bool) -> Options:
+    """View counts get the papers' model; other features need scaling and an intercept."""
+    return replace(
+        options,
+        scale=options.scale or ("raw" if is_views else "standard"),
+        intercept=not is_views if options.intercept is None else options.intercept,
+    )
+
+
+def check_model(options: Options, n_features: int, n_items: int) -> None:
+    """Refuses, before any work, a model that cannot be made."""
+    maker = model_maker(options)
+    if options.pretrain and maker != models.LowRank.start:
+        raise InputError("pretrain needs model='low_rank'")
+    if options.item_features is not None and "item_features" not in model_options(options):
+        raise InputError("item_features need model='low_rank'")
     n_weights = (options.embedding or n_features) * n_items
-    if options.model in (None, "linear") and n_weights > MAX_LINEAR_WEIGHTS:
+    if maker == models.Linear.start and n_weights > MAX_LINEAR_WEIGHTS:
         raise InputError(
             f"a linear model of {n_items:,} items needs {n_weights:,} weights, and the limit is "
             f"{MAX_LINEAR_WEIGHTS:,}; use the model low_rank or mlp, or the method auto"
         )
 
 
-def initial_params(log: Log, options: Options) -> Any:
-    """Weights uniform in +-1/sqrt(inputs), as in the papers. They depend on the seed alone."""
-    if not isinstance(options.model, str):
-        return _checked(options.model, log)
-    random, rank = np.random.default_rng(options.seed), options.rank
+def initial_params(examples: Examples, options: Options) -> Model:
+    sizes = examples.n_inputs, examples.n_items
+    model = make_model(options, *sizes, examples.mean_reward)
+    return model if isinstance(options.model, str | None) else checked(model, *sizes)
 
-    def uniform(*shape: int, inputs: int = 0) -> np.ndarray:
-        bound = max(inputs or shape[0], 1) ** -0.5
-        return np.asarray(random.uniform(-bound, bound, shape), np.float32)
 
-    bias = uniform(inputs=max(log.n_features, 1))
-    if options.intercept or options.model != "linear":
-        mean = log.mean_reward
-        level = special.logit(mean) if 0 < mean < 1 else 0
-        bias = np.full(log.n_items if options.intercept else (), level, np.float32)
-    if options.model == "linear":
-        return models.Linear(uniform(log.n_features, log.n_items), bias)
-    # A user has few of the features, however many there are.
-    encoder = uniform(log.n_features, rank, inputs=min(max(log.n_features, 1), 100))
-    if options.model == "mlp":
-        return models.MLP(encoder, uniform(rank), uniform(rank, log.n_items) / 10, bias)
+def make_model(options: Options, n_inputs: int, n_items: int, mean_reward: float) -> Any:
+    if (maker := model_maker(options)) is None:
+        return options.model.params if isinstance(options.model, Policy) else options.model
+    offered = {
+        "seed": options.seed,
+        "rank": options.rank,
+        "intercept": options.intercept,
+        "item_features": _item_table(options, n_items),
+        "mean_reward": mean_reward,
+    }
+    taken = inspect.signature(maker).parameters
+    return maker(n_inputs, n_items, **{n: v for n, v in offered.items() if n in taken})
+
+
+def model_maker(options: Options) -> Callable[..., Model] | None:
+    """The function of `(n_features, n_items)` that makes the model; None if one was given."""
+    model = "linear" if options.model is None else options.model
+    if isinstance(model, type):
+        return getattr(model, "start", model)
+    if isinstance(model, Policy) or hasattr(model, "embed"):
+        return None
+    if callable(model):
+        return model
+    if not isinstance(model, str):
+        raise InputError(
+            f"a {type(model).__name__} is no model: it has no embed; see dualjax.models.Model"
+        )
+    check_choice("model", model, models.TRAINED)
+    return models.TRAINED[model].start
+
+
+def model_options(options: Options) -> list[str]:
+    """Those of `MODEL_OPTIONS` that shape this model."""
+    maker = model_maker(options)
+    return [name for name in MODEL_OPTIONS if maker and name in inspect.signature(maker).parameters]
+
+
+def origin_of(options: Options) -> Origin | None:
+    """The inputs and items to keep, if the start is a policy or a policy's parameters."""
+    if isinstance(policy := options.model, Policy):
+        origin = Origin(policy.encoder, policy.schema, policy.items)
+    elif (origin := origins.recall(options.model)) is None:  # type: ignore[assignment]
+        return None
+    encoder = origin.encoder
+    agreed = {
+        "scale": options.scale in (None, encoder.scale),
+        "decay": options.decay in (1, encoder.decay),
+        "embedding": options.embedding in (0, encoder.width(0)),
+    }
+    if isinstance(policy, Policy) and not all(agreed.values()):
+        name = min(agreed, key=agreed.__getitem__)
+        raise InputError(f"a fit that starts from a policy keeps its inputs, so leave out {name}=")
+    return origin if all(agreed.values()) else None
+
+
+def _item_table(options: Options, n_items: int) -> np.ndarray | None:
     if options.item_features is None:
-        return models.LowRank(encoder, uniform(rank, log.n_items) / 10, bias)
+        return None
     table = as_matrix(options.item_features, "item_features")
-    table = table.toarray() if hasattr(table, "toarray") else table
-    if len(table) != log.n_items or not np.isfinite(table).all():
-        raise InputError(f"item_features needs a row of finite numbers for {log.n_items:,} items")
-    return models.LowRank(encoder, uniform(rank, table.shape[1]) / 10, bias, table)
-
-
-def _checked(params: Any, log: Log) -> Any:
-    params = jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), params)
-    try:
-        fits = models.scores(params, np.zeros((1, log.n_features), np.float32)).shape[1:]
-    except (TypeError, ValueError):
-        fits = None
-    if fits != (log.n_items,):
-        raise InputError(f"the model must map {log.n_features} features to {log.n_items} items")
-    return params
+    table = table.toarray() if sparse.issparse(table) else table
+    if len(table) != n_items or not np.isfinite(table).all():
+        raise InputError(f"item_features needs a row of finite numbers for {n_items:,} items")
+    return table

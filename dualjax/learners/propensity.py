@@ -5,13 +5,15 @@ from dataclasses import replace
 import numpy as np
 from scipy import special
 
+from dualjax.base.options import Options
 from dualjax.data.encoder import learn_scaling
 from dualjax.data.log import Log
 from dualjax.learners.initial import initial_params
-from dualjax.learners.options import Options
-from dualjax.learners.training import Problem, train
+from dualjax.learners.problem import Problem
+from dualjax.learners.training import train
 from dualjax.losses import log_cb
-from dualjax.serving.policy import SCORES_PER_BLOCK, Scorer
+from dualjax.serving.policy import SCORES_PER_BLOCK
+from dualjax.serving.scorer import Scorer
 
 LINEAR_UP_TO = 250_000  # weights
 FLOOR = 1e-4  # of the uniform propensity: a model's error must not make a weight of 10^9
@@ -19,13 +21,13 @@ FLOOR = 1e-4  # of the uniform propensity: a model's error must not make a weigh
 
 def with_estimated_propensity(log: Log, seed: int = 0) -> Log:
     """Fits a softmax to what was shown. It cannot undo a choice made on unlogged information."""
-    features = learn_scaling(log, "sqrt" if log.schema.kind == "views" else "standard")
+    encoder = learn_scaling(log, "sqrt" if log.schema.kind == "views" else "standard")
     ones = np.ones(len(log))
-    shown = replace(features.encode(log), reward=ones, propensity=ones, logging=None)
+    shown = replace(encoder.encode(log), reward=ones, propensity=ones, logging=None)
     model = "linear" if log.n_features * log.n_items <= LINEAR_UP_TO else "low_rank"
     options = Options(seed=seed, model=model, intercept=True)
     problem = Problem(shown, initial_params(shown, options))
-    scorer = Scorer(features, train([problem], log_cb, [{"prior": 3.0}], options)[0][0].params)
+    scorer = Scorer(encoder, train([problem], log_cb, [{"prior": 3.0}], options)[0][0].params)
     propensity, order = np.empty(len(log)), np.argsort(log.context, kind="stable")
     for events in np.array_split(order, max(1, len(log) * log.n_items // SCORES_PER_BLOCK)):
         rows, row = np.unique(log.context[events], return_inverse=True)

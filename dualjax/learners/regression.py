@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from dualjax.data.examples import Examples
 from dualjax.data.log import Log
 from dualjax.learners import links
 from dualjax.models import Linear
@@ -37,31 +38,35 @@ class Posterior(NamedTuple):
     ceiling: float  # of a logistic link
 
 
-def is_logistic(log: Log) -> bool:
-    return bool(log.reward.min() >= 0 and log.reward.max() <= 1)
+def is_logistic(examples: Examples | Log) -> bool:
+    return bool(examples.reward.min() >= 0 and examples.reward.max() <= 1)
 
 
-def smoothed_rate(log: Log) -> float:
+def smoothed_rate(examples: Examples) -> float:
     """The mean reward, kept off 0 and 1."""
-    total = log.count.sum()
-    return (log.mean_reward * total + 0.5) / (total + 1)
+    total = examples.count.sum()
+    return (examples.mean_reward * total + 0.5) / (total + 1)
 
 
 def regress(
-    log: Log, prior: Prior, logistic: bool, effect: float | None = None, ceiling: float = 1.0
+    examples: Examples,
+    prior: Prior,
+    logistic: bool,
+    effect: float | None = None,
+    ceiling: float = 1.0,
 ) -> Posterior:
-    """`log.contexts` are dense and centred. `effect` fixes every group's spread."""
-    n_items, width = log.n_items, log.n_features + 1
+    """`examples.inputs` are dense and centred. `effect` fixes every group's spread."""
+    n_items, width = examples.n_items, examples.n_inputs + 1
     link: Callable[..., links.Expansion]
     if logistic:
-        unit, level = 1.0, special.logit(smoothed_rate(log))
+        unit, level = 1.0, special.logit(smoothed_rate(examples))
         link = links.logistic if ceiling == 1 else partial(links.capped, level, ceiling)
     else:
-        mean, link = log.mean_reward, links.gaussian
-        unit = np.sqrt(np.average((log.reward - mean) ** 2, weights=log.weight)) or 1.0
+        mean, link = examples.mean_reward, links.gaussian
+        unit = np.sqrt(np.average((examples.reward - mean) ** 2, weights=examples.count)) or 1.0
         level = mean / unit
-    rows = _by_item(log, log.reward / unit)
-    sample = log.contexts[log.context[:: max(1, len(log) // 100_000)]]
+    rows = _by_item(examples, examples.reward / unit)
+    sample = examples.inputs[examples.context[:: max(1, len(examples) // 100_000)]]
     power = np.append(1, np.mean(sample.astype(float) ** 2, axis=0))
     group = np.unique(np.append(0, prior.group), return_inverse=True)[1]
     group_power = np.maximum(np.bincount(group, power), 1e-12)
@@ -70,7 +75,7 @@ def regress(
 
     theta, variance, converged = np.zeros((n_items, width)), typical, False
     for _ in range(MAX_PASSES):
-        hessian, gradient, likelihood = _expand(log.contexts, rows, theta, level, link)
+        hessian, gradient, likelihood = _expand(examples.inputs, rows, theta, level, link)
         information = gradient + np.einsum("aij,aj->ai", hessian, theta)
         for _ in range(1 if effect else 3):
             fit = _combine(hessian, information, variance[group], ties)
@@ -102,12 +107,12 @@ class _Rows(NamedTuple):
     squares: float
 
 
-def _by_item(log: Log, target: np.ndarray) -> list[_Rows]:
-    n_contexts = log.contexts.shape[0]
+def _by_item(examples: Examples, target: np.ndarray) -> list[_Rows]:
+    n_contexts = examples.n_contexts
     keys, row = np.unique(
-        log.action.astype(np.int64) * n_contexts + log.context, return_inverse=True
+        examples.action.astype(np.int64) * n_contexts + examples.context, return_inverse=True
     )
-    count, reward, squares = (np.bincount(row, log.count * target**j) for j in range(3))
+    count, reward, squares = (np.bincount(row, examples.count * target**j) for j in range(3))
     item, context = np.divmod(keys, n_contexts)
     starts = np.union1d(np.flatnonzero(np.diff(item)) + 1, np.arange(0, len(keys), ROWS_PER_BLOCK))
     return [

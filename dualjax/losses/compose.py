@@ -1,46 +1,121 @@
 """Losses as values that add, scale and mix over one forward pass."""
 
+import difflib
+import inspect
 import math
-from collections import ChainMap
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias, overload
+from typing import Protocol, TypeAlias, overload
 
 import jax
+import numpy as np
 
+from dualjax.base.aliases import HParams, PyTree, Range, Scalar
+from dualjax.base.errors import DualjaxWarning
+from dualjax.base.options import OPTION_NAMES
+from dualjax.losses.hparams import Reads, Scope, depends_on, freshly_set
 from dualjax.losses.scores import Scores
+from dualjax.losses.shrinkage import PENALTIES
 from dualjax.packing.batch import Batch
 
-HParams: TypeAlias = Mapping[str, Any]
-Body: TypeAlias = Callable[[Scores, HParams], Any]
-LossFunction: TypeAlias = Callable[[Any, Batch, HParams], Any]
+Body: TypeAlias = Callable[[Scores, HParams], Scalar]
+
+UNBOUNDED = (-math.inf, math.inf)
+# One dict may serve all of the built-in losses, so these are never taken for typing errors.
+SHARED_NAMES = ("alpha", "svp", "iml", "baseline", "clip", "k", "smoothing", "power")
+
+
+class LossFunction(Protocol):
+    """Any pure function of `(params, batch, hparams)` that gives one number to minimise.
+
+    `minimise`, `fit` and the sweep take one, and it composes with a `Loss`.
+
+    Example:
+        >>> def squared_bias(params, batch, hparams):
+        ...     return hparams["weight"] * params.bias**2
+        >>> losses.cb + squared_bias
+        Loss(cb + squared_bias)
+    """
+
+    def __call__(self, params: PyTree, batch: Batch, hparams: HParams, /) -> Scalar: ...
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Loss:
-    """A pure `loss(params, batch, hparams)`. Made by `term`, `+`, `*`, `mix` or `weighted`.
+    """A pure `loss(params, batch, hparams)`. Made by `term`, `+`, `-`, `*`, `mix` or `weighted`.
 
-    Internal: `body`, `reward_model`, `rewards`, `whole_log`.
+    `params` is a model, `batch` comes from `pack`, and `hparams` maps names to numbers, which may
+    be traced. The names `l2` and `prior` add their penalties, unless a term reads them itself. A
+    name that nothing reads gets a warning.
+
+    Attributes:
+        name: What a policy records as its method.
+        defaults: The hyperparameters' values where the caller gives none. Each part of a sum keeps
+            its own; one on which two parts disagree is not listed.
+
+    Example:
+        >>> loss = losses.dual_bandit + 0.1 * losses.imitation
+        >>> round(float(loss(params, batch, {"alpha": 0.5})), 3)
+        -0.153
+
+    Internal: `body`, `clashes`, `own_defaults`, `ranges`, `reward_model`, `rewards`, `whole_log`.
     """
 
     body: Body
     name: str
     defaults: Mapping[str, float] = field(default_factory=dict)
-    rewards: tuple[float, float] = (-math.inf, math.inf)  # the range that it makes sense for
+    own_defaults: Mapping[str, float] = field(default_factory=dict)  # those set by `named`
+    clashes: frozenset[str] = frozenset()  # names with different defaults in different parts
+    ranges: Mapping[str, Range] = field(default_factory=dict)  # of the hyperparameters it declares
+    rewards: Range = UNBOUNDED  # the rewards that it makes sense for
     whole_log: bool = False  # not a sum over events, and so biased on minibatches
     reward_model: bool = False  # whether it reads `scores.predicted`
 
-    def __call__(self, params: Any, batch: Batch, hparams: HParams | None = None) -> jax.Array:
+    def __call__(self, params: PyTree, batch: Batch, hparams: HParams | None = None) -> jax.Array:
         with jax.default_matmul_precision("highest"):
             return self.of(Scores(params, batch), {} if hparams is None else hparams)
 
     def of(self, scores: Scores, hparams: HParams) -> jax.Array:
-        """The loss from a forward pass that is already there, for use inside a `term`."""
-        return self.body(scores, ChainMap(hparams, self.defaults))  # type: ignore[arg-type]
+        """The loss from a forward pass that is already there, for use inside a `term`.
+
+        Args:
+            scores: What the enclosing term was given.
+            hparams: Likewise, or values of your own.
+
+        Example:
+            >>> @losses.term
+            ... def squared_likelihood(scores, hparams):
+            ...     return losses.likelihood.of(scores, hparams) ** 2
+            >>> round(float(squared_likelihood(params, batch)), 3)
+            0.48
+        """
+        if isinstance(hparams, Scope):  # within another loss, which sees to penalties and names
+            scope = hparams.entering(self.own_defaults, self.defaults)
+            return _penalised(self.body, scores, scope, self.own_defaults)
+        value, unread = run(self, scores, hparams, reads := Reads())
+        for name in sorted(unread - {*SHARED_NAMES, *PENALTIES, *OPTION_NAMES}):
+            warnings.warn(unread_message(self, name, reads), DualjaxWarning, stacklevel=3)
+        return value
 
     def named(self, name: str, **defaults: float) -> "Loss":
-        """The same loss under another name, with defaults for its hyperparameters."""
-        return replace(self, name=name, defaults={**self.defaults, **defaults})
+        """The same loss under another name, with defaults for its hyperparameters.
+
+        Args:
+            name: The new name.
+            defaults: They override those of its parts. `l2` and `prior` add their penalties.
+
+        Example:
+            >>> losses.poem.named("careful_poem", svp=2.0, l2=0.01).defaults
+            {'svp': 2.0, 'l2': 0.01}
+        """
+        return replace(
+            self,
+            name=name,
+            defaults={**self.defaults, **defaults},
+            own_defaults={**self.own_defaults, **defaults},
+            clashes=self.clashes - set(defaults),
+        )
 
     def __add__(self, other: LossFunction) -> "Loss":
         second = as_loss(other)
@@ -70,49 +145,82 @@ class Loss:
 def term(body: Body, /) -> Loss: ...
 @overload
 def term(
-    *, rewards: tuple[float, float] = ..., whole_log: bool = ..., reward_model: bool = ...
+    *,
+    rewards: Range = ...,
+    whole_log: bool = ...,
+    reward_model: bool = ...,
+    ranges: Mapping[str, Range] | None = ...,
 ) -> Callable[[Body], Loss]: ...
 def term(
     body: Body | None = None,
     /,
     *,
-    rewards: tuple[float, float] = (-math.inf, math.inf),
+    rewards: Range = UNBOUNDED,
     whole_log: bool = False,
     reward_model: bool = False,
-) -> Any:
-    """Makes a loss of a function of `(scores, hparams)`.
+    ranges: Mapping[str, Range] | None = None,
+) -> Loss | Callable[[Body], Loss]:
+    """Makes a loss of a function of `(scores, hparams)`. Use it as a decorator.
 
-    >>> @term
-    ... def tempered_ips(scores, hparams):
-    ...     clicked = scores.clicked
-    ...     return -clicked.mean(clicked.probability / clicked.propensity ** hparams["power"])
-    >>> tempered_ips
-    Loss(tempered_ips)
+    Args:
+        body: Takes a `Scores` and the hyperparameters, and gives one number.
+        rewards: The lowest and highest reward that it makes sense for; `fit` refuses other logs.
+        whole_log: Says that it is no sum over events, so that minibatch fits warn of their bias.
+        reward_model: Says that it reads `scores.predicted`, so that `fit` supplies that.
+        ranges: The lowest and highest value of its hyperparameters, by name; `fit` refuses others.
+
+    Example:
+        >>> @losses.term(ranges={"power": (0, 1)})
+        ... def tempered_ips(scores, hparams):
+        ...     clicked = scores.clicked
+        ...     return -clicked.mean(clicked.probability / clicked.propensity ** hparams["power"])
+        >>> round(float(tempered_ips(params, batch, {"power": 0.5})), 3)
+        -0.316
     """
 
     def make(body: Body) -> Loss:
-        loss = Loss(body, getattr(body, "__name__", "term"), {}, rewards, whole_log, reward_model)
-        object.__setattr__(loss, "__doc__", body.__doc__)
-        return loss
+        name = getattr(body, "__name__", "term")
+        traits = {"rewards": rewards, "whole_log": whole_log, "reward_model": reward_model}
+        return described(Loss(body, name, ranges=dict(ranges or {}), **traits), body)  # type: ignore[arg-type]
 
     return make if body is None else make(body)
 
 
 def weighted(loss: LossFunction, weight: str) -> Loss:
-    """`hparams[weight] * loss`"""
+    """`hparams[weight] * loss`
+
+    Args:
+        loss: Any loss.
+        weight: The name of the hyperparameter that scales it.
+
+    Example:
+        >>> losses.cb + losses.weighted(losses.imitation, "iml")
+        Loss(cb + iml * (imitation))
+    """
     part = as_loss(loss)
     return _join(lambda s, h: h[weight] * part.of(s, h), f"{weight} * ({part.name})", part)
 
 
 def mix(first: LossFunction, second: LossFunction, weight: str = "alpha") -> Loss:
-    """`(1 - hparams[weight]) * first + hparams[weight] * second`"""
+    """`(1 - hparams[weight]) * first + hparams[weight] * second`
+
+    Args:
+        first: Any loss.
+        second: Likewise.
+        weight: The name of the hyperparameter that is the second's share.
+
+    Example:
+        >>> losses.mix(losses.snips, losses.likelihood)
+        Loss(mix(snips, likelihood, alpha))
+    """
     a, b = as_loss(first), as_loss(second)
 
     def body(scores: Scores, hparams: HParams) -> jax.Array:
         share = hparams[weight]
         return (1 - share) * a.of(scores, hparams) + share * b.of(scores, hparams)
 
-    return _join(body, f"mix({a.name}, {b.name}, {weight})", a, b)
+    mixed = _join(body, f"mix({a.name}, {b.name}, {weight})", a, b)
+    return replace(mixed, ranges={"alpha": (0, 1), **mixed.ranges}) if weight == "alpha" else mixed
 
 
 def as_loss(loss: LossFunction) -> Loss:
@@ -124,11 +232,73 @@ def as_loss(loss: LossFunction) -> Loss:
     return Loss(lambda s, h: loss(s.params, s.batch, h), getattr(loss, "__name__", "loss"))
 
 
+def described(loss: Loss, source: object) -> Loss:
+    """The loss with the docstring and the module of the function that defines it."""
+    vars(loss).update(__doc__=inspect.getdoc(source), __module__=source.__module__)
+    return loss
+
+
+def with_defaults(**defaults: float) -> Callable[[Loss], Loss]:
+    """A decorator that gives a term defaults, and keeps its name and docstring."""
+    return lambda loss: described(loss.named(loss.name, **defaults), loss)
+
+
+def run(
+    loss: Loss, scores: Scores, hparams: HParams, reads: Reads, penalise: bool = True
+) -> tuple[jax.Array, set[str]]:
+    """The loss with its penalties, and the names given or defaulted in vain. It fills `reads`."""
+    scope, given = Scope(hparams, records=(reads,), penalise=penalise), freshly_set(hparams)
+    with jax.default_matmul_precision("highest"):
+        value, named = _penalised(loss.of, scores, scope, given), {**loss.defaults, **hparams}
+        _resolve_copies(loss.of, scores, scope, reads, named)
+    return value, given.union(loss.defaults) - reads.asked
+
+
+def unread_message(loss: Loss, name: str, reads: Reads) -> str:
+    near = difflib.get_close_matches(name.lower(), [*reads.asked, *PENALTIES], n=1)
+    hint = f"; did you mean {near[0]!r}?" if near else ""
+    return f"{loss.name} does not read the hyperparameter {name!r}{hint}"
+
+
+def _penalised(body: Body, scores: Scores, scope: Scope, names: Iterable[str]) -> jax.Array:
+    """The body, plus each penalty among `names` whose hyperparameter it has not used itself."""
+    reads, wanted = Reads(), {name: scope.given[name] for name in PENALTIES if name in names}
+    value = body(scores, replace(scope, records=(*scope.records, reads)))
+    _resolve_copies(body, scores, scope, reads, wanted)
+    for name, strength in wanted.items():
+        if name not in reads.asked and strength is not None:
+            scope.note(name, "asked", "penalties")  # so that no enclosing loss adds it again
+            value = value + PENALTIES[name](scores, strength) if scope.penalise else value
+    return value  # type: ignore[return-value]
+
+
+def _resolve_copies(
+    body: Body, scores: Scores, scope: Scope, reads: Reads, values: HParams
+) -> None:
+    """A term that copies all hyperparameters has read those that its result depends on."""
+    for name in sorted(reads.copied.intersection(values) - reads.asked):
+
+        def varied(value: Scalar, name: str = name) -> Scalar:
+            fresh = Scores(scores.params, scores.batch)  # its cache must not outlive this trace
+            return body(fresh, replace(scope, given={**scope.given, name: value}, records=()))
+
+        reads.copied.remove(name)
+        if not isinstance(values[name], str | None) and depends_on(varied, values[name]):
+            reads.asked.add(name)
+
+
 def _join(body: Body, name: str, *parts: Loss) -> Loss:
+    defaults = {key: value for part in parts for key, value in part.defaults.items()}
+    clashes = {
+        key for p in parts for key, value in p.defaults.items() if np.any(value != defaults[key])
+    }
+    clashes = clashes.union(*(part.clashes for part in parts))
     return Loss(
         body,
         name,
-        defaults={key: value for part in parts for key, value in part.defaults.items()},
+        defaults={key: value for key, value in defaults.items() if key not in clashes},
+        clashes=frozenset(clashes),
+        ranges={key: bounds for part in parts for key, bounds in part.ranges.items()},
         rewards=(max(p.rewards[0] for p in parts), min(p.rewards[1] for p in parts)),
         whole_log=any(part.whole_log for part in parts),
         reward_model=any(part.reward_model for part in parts),

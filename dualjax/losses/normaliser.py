@@ -1,14 +1,14 @@
 """A softmax's normaliser over a large catalogue, without holding every item's score."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+
+from dualjax.base.aliases import Scalar
 
 ITEMS_PER_BLOCK = 512  # items: a minibatch's scores of this many stay in a core's cache
 
 
-def log_normaliser(hidden: jax.Array, head: jax.Array, bias: Any) -> jax.Array:
+def log_normaliser(hidden: jax.Array, head: jax.Array, bias: Scalar) -> jax.Array:
     """[contexts] logsumexp(hidden @ head + bias). The gradient computes each block again."""
     n_items = head.shape[1]
     spare = -n_items % ITEMS_PER_BLOCK
@@ -25,17 +25,19 @@ def _over_blocks(hidden: jax.Array, heads: jax.Array, biases: jax.Array) -> jax.
     return jax.nn.logsumexp(jax.lax.map(of_block, (heads, biases)), axis=0)
 
 
-def _forward(*inputs: jax.Array) -> tuple[jax.Array, Any]:
+def _forward(*inputs: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     normaliser = _over_blocks(*inputs)
     return normaliser, (*inputs, normaliser)
 
 
-def _backward(saved: Any, cotangent: jax.Array) -> tuple[jax.Array, ...]:
+def _backward(saved: tuple[jax.Array, ...], cotangent: jax.Array) -> tuple[jax.Array, ...]:
     hidden, heads, biases, normaliser = saved
     # A column of ones lets one product give the gradients of a block's weights and its biases.
     weighted = cotangent[:, None] * jnp.pad(hidden, ((0, 0), (0, 1)), constant_values=1)
 
-    def add_block(total: jax.Array, block: tuple[jax.Array, jax.Array]) -> tuple[Any, Any]:
+    def add_block(
+        total: jax.Array, block: tuple[jax.Array, jax.Array]
+    ) -> tuple[jax.Array, jax.Array]:
         probability = jnp.exp(hidden @ block[0].T + block[1] - normaliser[:, None])
         return total + probability @ block[0], weighted.T @ probability
 

@@ -1,13 +1,12 @@
 """Off-policy estimators as per-event values, and their intervals. Arrays in, numbers out.
 
->>> feedback = Feedback(reward=[1, 0, 0, 1], propensity=[0.5] * 4, target=[1, 0, 1, 0.5])
->>> estimate(snips(feedback)).value
+They work under `jit`, `vmap` and `grad`, so that an estimator can be a loss.
+
+>>> ope.estimate(ope.snips(feedback)).value
 0.6
 """
 
 from dualjax.ope.estimators import (
-    Feedback,
-    Values,
     beta_ips,
     cab,
     dm,
@@ -23,6 +22,7 @@ from dualjax.ope.estimators import (
     subgaussian_ips,
     switch_dr,
 )
+from dualjax.ope.feedback import Feedback, Values
 from dualjax.ope.intervals import Estimate, estimate, slope
 from dualjax.ope.result import Evaluation
 

@@ -1,201 +1,285 @@
-"""Estimators of a policy's mean reward, as per-event values.
+"""Estimators of a policy's mean reward, as per-event values. Each formula is written once, for
+NumPy and for JAX, so that an estimator can also be a loss.
 
-p is the logged propensity, pi the target's probability of the logged item, w = pi / p, r the
-reward, q the predicted reward of the logged item, Q its mean over the target's items, and N the
-number of events.
+`Feedback` explains the symbols. N is the number of events.
 """
 
 import math
-from dataclasses import dataclass, fields
-from functools import cached_property
-from typing import Any, NamedTuple
 
 import numpy as np
 
+from dualjax.base.aliases import Array, Scalar
 from dualjax.base.errors import InputError
+from dualjax.ope.feedback import Feedback, Values, namespace
 
-UNSEEN = 3  # clicks that may be expected where none was seen: the rule of three
 
+def ips(feedback: Feedback, clip: Scalar = math.inf) -> Values:
+    """Inverse propensity scoring.
 
-@dataclass(frozen=True, eq=False)
-class Feedback:
-    """What estimators read. Each is [events].
+        mean min(w, clip) r
 
-    Internal: `mean`, `n_events`.
+    Args:
+        feedback: The events.
+        clip: The largest weight.
+
+    Example:
+        >>> round(float(ope.ips(feedback).value), 3)
+        0.75
     """
-
-    reward: np.ndarray  # r
-    propensity: np.ndarray  # p
-    target: np.ndarray  # pi
-    predicted: np.ndarray | None = None  # q
-    expected: np.ndarray | None = None  # Q
-    count: np.ndarray | None = None  # how many events the row stands for
-
-    def __post_init__(self) -> None:
-        for name in (f.name for f in fields(self) if getattr(self, f.name) is not None):
-            column = np.asarray(getattr(self, name), float)
-            if column.shape != (np.size(self.reward),) or not np.isfinite(column).all():
-                raise InputError(f"{name} must hold one finite number for each event")
-            object.__setattr__(self, name, column)
-        if not len(self.reward) or self.propensity.min() <= 0:
-            raise InputError("feedback needs events, each with a propensity above 0")
-
-    @cached_property
-    def weight(self) -> np.ndarray:
-        return self.target / self.propensity
-
-    @property
-    def n_events(self) -> float:
-        return len(self.reward) if self.count is None else float(self.count.sum())
-
-    def mean(self, values: Any) -> float:
-        return float(np.average(values, weights=self.count))
-
-    @cached_property
-    def _heaviest(self) -> tuple[np.ndarray, np.ndarray]:
-        """The heaviest events, as many as hold `UNSEEN` rare outcomes at the log's own rate, and
-        each row's standard deviation of reward, with the sign of those outcomes."""
-        centred = self.reward - self.mean(self.reward)
-        if not np.ptp(self.reward) or not (spread := self.mean(centred**2) ** 0.5):
-            return np.zeros(0, int), np.zeros(0)
-        squares = (centred / spread) ** 2
-        room = UNSEEN * self.mean(squares**2)  # for rare clicks, the kurtosis is 1 / their rate
-        count = np.ones(len(centred)) if self.count is None else self.count
-        lightness, n_rows = -self.weight * (count > 0), min(math.ceil(room), len(count))
-        rows = np.argpartition(lightness, n_rows - 1)[:n_rows]
-        rows = rows[np.argsort(lightness[rows])]
-        taken = np.diff(np.minimum(np.cumsum(count[rows]), room), prepend=0)
-        return rows, math.copysign(spread, self.mean(squares * centred)) * np.sqrt(taken)
-
-    def _tail(self, weight: Any) -> np.ndarray:
-        """`Values.tail` for a numerator in which each reward has this weight."""
-        rows, spread = self._heaviest
-        return np.broadcast_to(weight, self.reward.shape)[rows] * spread
-
-
-class Values(NamedTuple):
-    """The estimate is mean(base) + mean(numerator) / mean(denominator). Each is [events] or one.
-
-    `tail` holds the numerator's standard deviations on the few heaviest events. Resampling cannot
-    see that noise in a log where none of them happened to be clicked.
-
-    Internal: `tail`.
-    """
-
-    numerator: Any
-    denominator: Any = 1.0
-    base: Any = 0.0
-    tail: Any = 0.0
-
-
-def ips(feedback: Feedback, clip: float = math.inf) -> Values:
-    """mean min(w, clip) r"""
-    return _weighted(feedback, np.minimum(feedback.weight, clip))
+    return _weighted(feedback, _clipped(feedback, clip))
 
 
 def snips(feedback: Feedback) -> Values:
-    """sum w r / sum w (Swaminathan and Joachims 2015)"""
+    """Self-normalised IPS (Swaminathan and Joachims 2015).
+
+        sum w r / sum w
+
+    Args:
+        feedback: The events.
+
+    Example:
+        >>> round(float(ope.snips(feedback).value), 3)
+        0.6
+    """
     return ips(feedback)._replace(denominator=feedback.weight)
 
 
-def subgaussian_ips(feedback: Feedback, power: float) -> Values:
-    """mean r w / (1 - power + power w) (Metelli et al. 2021)"""
+def subgaussian_ips(feedback: Feedback, power: Scalar) -> Values:
+    """IPS with weights drawn towards 1 (Metelli et al. 2021).
+
+        mean r w / (1 - power + power w)
+
+    Args:
+        feedback: The events.
+        power: From 0, which leaves the weights alone, to 1, which sets them to 1.
+
+    Example:
+        >>> round(float(ope.subgaussian_ips(feedback, 0.5).value), 3)
+        0.583
+    """
     return _weighted(feedback, _harmonic(feedback.weight, power))
 
 
 def beta_ips(feedback: Feedback) -> Values:
-    """b + mean w (r - b), b = sum (w^2 - w) r / sum (w^2 - w) (Gupta et al. 2024)
+    """IPS around the baseline of least variance (Gupta et al. 2024).
+
+        b + mean w (r - b),   b = sum (w^2 - w) r / sum (w^2 - w)
 
     Near the logging policy that denominator is noise around 0, and b is the mean reward instead.
+
+    Args:
+        feedback: The events.
+
+    Example:
+        >>> round(float(ope.beta_ips(feedback).value), 3)
+        0.625
     """
-    w, r = feedback.weight, feedback.reward
-    excess = w * (w - 1)
+    excess = excess_weight(feedback)
     total = feedback.mean(excess)
-    is_sound = total > 0.1 * feedback.mean(np.abs(excess))
-    baseline = feedback.mean(excess * r) / total if is_sound else feedback.mean(r)
-    return _weighted(feedback, w, baseline)._replace(base=baseline)
+    is_sound = total > 0.1 * feedback.mean(namespace(excess).abs(excess))
+    return baseline_ips(feedback, namespace(total).where(is_sound, total, math.inf))
 
 
-def implicit_exploration(feedback: Feedback, shift: float | None = None) -> Values:
-    """mean pi r / (p + shift), by default with shift = 1 / (2 sqrt N)"""
+def excess_weight(feedback: Feedback) -> Array:
+    """[events] w^2 - w"""
+    return feedback.weight * (feedback.weight - 1)
+
+
+def baseline_ips(feedback: Feedback, mean_excess: Scalar) -> Values:
+    """`beta_ips` with this for the mean of w^2 - w. A larger one moves b to the mean reward."""
+    centre = feedback.mean(feedback.reward)
+    shift = feedback.mean(excess_weight(feedback) * (feedback.reward - centre)) / mean_excess
+    return _weighted(feedback, feedback.weight, centre + shift)._replace(base=centre + shift)
+
+
+def implicit_exploration(feedback: Feedback, shift: Scalar | None = None) -> Values:
+    """IPS with a constant added to each propensity.
+
+        mean pi r / (p + shift)
+
+    Args:
+        feedback: The events.
+        shift: By default 1 / (2 sqrt N).
+
+    Example:
+        >>> round(float(ope.implicit_exploration(feedback).value), 3)
+        0.5
+    """
     shift = 0.5 * feedback.n_events**-0.5 if shift is None else shift
     return _weighted(feedback, feedback.target / (feedback.propensity + shift))
 
 
-def log_smoothing(feedback: Feedback, smoothing: float | None = None) -> Values:
-    """mean ln(1 + l w r) / l, by default with l = 1 / sqrt N (Sakhi et al. 2024)"""
-    if feedback.reward.min() < 0:
-        raise InputError("log_smoothing takes no negative rewards; use dr or snips")
-    smoothing = feedback.n_events**-0.5 if smoothing is None else smoothing
-    plain = ips(feedback)
-    if not smoothing:
-        return plain
-    return plain._replace(numerator=np.log1p(smoothing * plain.numerator) / smoothing)
+def log_smoothing(feedback: Feedback, smoothing: Scalar | None = None) -> Values:
+    """IPS with large terms damped, for rewards of 0 or more (Sakhi et al. 2024).
 
+        mean ln(1 + smoothing w r) / smoothing
 
-def log_smoothing_bound(feedback: Feedback, risk: float = 0.05) -> float:
-    """(exp(l V - ln(1 / risk) / N) - 1) / l, V being `log_smoothing` at its default l.
+    Args:
+        feedback: The events.
+        smoothing: By default 1 / sqrt N. At 0 this is IPS.
 
-    If events are independent, the true value is below this with probability at most `risk`.
+    Example:
+        >>> round(float(ope.log_smoothing(feedback).value), 3)
+        0.549
     """
-    n, value = feedback.n_events, feedback.mean(log_smoothing(feedback).numerator)
-    return math.expm1(value / n**0.5 + math.log(risk) / n) * n**0.5
+    if isinstance(feedback.reward, np.ndarray) and feedback.reward.min() < 0:
+        raise InputError("log_smoothing takes no negative rewards; use dr or snips")
+    xp, plain = namespace(feedback, smoothing), ips(feedback)
+    strength = xp.maximum(feedback.n_events**-0.5 if smoothing is None else smoothing, 1e-15)
+    return plain._replace(numerator=xp.log1p(strength * plain.numerator) / strength)
+
+
+def log_smoothing_bound(feedback: Feedback, risk: Scalar = 0.05) -> Scalar:
+    """A lower bound on the true value, if events are independent.
+
+        (exp(l V - ln(1 / risk) / N) - 1) / l,   V = log_smoothing at l = 1 / sqrt N
+
+    Args:
+        feedback: The events.
+        risk: The most probability with which the true value lies below the bound.
+
+    Example:
+        >>> round(float(ope.log_smoothing_bound(feedback, risk=0.5)), 3)
+        0.213
+    """
+    xp, n = namespace(feedback, risk), feedback.n_events
+    return xp.expm1(log_smoothing(feedback).value / n**0.5 + xp.log(risk) / n) * n**0.5
 
 
 def dm(feedback: Feedback) -> Values:
-    """mean Q: the direct method"""
+    """The direct method: the reward model's word alone.
+
+        mean Q
+
+    Args:
+        feedback: The events, with `predicted` and `expected`.
+
+    Example:
+        >>> round(float(ope.dm(feedback).value), 3)
+        0.475
+    """
     return _corrected(feedback, 0.0)
 
 
-def dr(feedback: Feedback, clip: float = math.inf) -> Values:
-    """mean Q + min(w, clip) (r - q) (Dudik et al. 2011). MRDR is this with another q."""
-    return _corrected(feedback, np.minimum(feedback.weight, clip))
+def dr(feedback: Feedback, clip: Scalar = math.inf) -> Values:
+    """Doubly robust (Dudik et al. 2011). MRDR is this with another q.
+
+        mean Q + min(w, clip) (r - q)
+
+    Args:
+        feedback: The events, with `predicted` and `expected`.
+        clip: The largest weight.
+
+    Example:
+        >>> round(float(ope.dr(feedback).value), 3)
+        0.6
+    """
+    return _corrected(feedback, _clipped(feedback, clip))
 
 
 def sndr(feedback: Feedback) -> Values:
-    """mean Q + sum w (r - q) / sum w"""
+    """Self-normalised doubly robust.
+
+        mean Q + sum w (r - q) / sum w
+
+    Args:
+        feedback: The events, with `predicted` and `expected`.
+
+    Example:
+        >>> round(float(ope.sndr(feedback).value), 3)
+        0.575
+    """
     return dr(feedback)._replace(denominator=feedback.weight)
 
 
-def switch_dr(feedback: Feedback, threshold: float) -> Values:
-    """mean Q + [w <= threshold] w (r - q) (Wang et al. 2017)"""
+def switch_dr(feedback: Feedback, threshold: Scalar) -> Values:
+    """Doubly robust where the weight is small, and else the direct method (Wang et al. 2017).
+
+        mean Q + [w <= threshold] w (r - q)
+
+    Args:
+        feedback: The events, with `predicted` and `expected`.
+        threshold: The largest weight that is used.
+
+    Example:
+        >>> round(float(ope.switch_dr(feedback, 1.0).value), 3)
+        0.6
+    """
     return _corrected(feedback, feedback.weight * (feedback.weight <= threshold))
 
 
-def shrinkage_dr(feedback: Feedback, scale: float) -> Values:
-    """mean Q + (r - q) scale w / (w^2 + scale) (Su et al. 2020)"""
+def shrinkage_dr(feedback: Feedback, scale: Scalar) -> Values:
+    """Doubly robust with large weights shrunk (Su et al. 2020).
+
+        mean Q + (r - q) scale w / (w^2 + scale)
+
+    Args:
+        feedback: The events, with `predicted` and `expected`.
+        scale: From 0, the direct method, to infinity, which is `dr`.
+
+    Example:
+        >>> round(float(ope.shrinkage_dr(feedback, 4.0).value), 3)
+        0.575
+    """
     w = feedback.weight
-    return _corrected(feedback, w / (1 + w**2 / scale) if scale else 0.0)
+    return _corrected(feedback, (scale != 0) * w / (1 + w**2 / (scale + (scale == 0))))
 
 
-def subgaussian_dr(feedback: Feedback, power: float) -> Values:
-    """mean Q + (r - q) w / (1 - power + power w) (Metelli et al. 2021)"""
+def subgaussian_dr(feedback: Feedback, power: Scalar) -> Values:
+    """Doubly robust with weights drawn towards 1 (Metelli et al. 2021).
+
+        mean Q + (r - q) w / (1 - power + power w)
+
+    Args:
+        feedback: The events, with `predicted` and `expected`.
+        power: From 0, which leaves the weights alone, to 1, which sets them to 1.
+
+    Example:
+        >>> round(float(ope.subgaussian_dr(feedback, 0.5).value), 3)
+        0.6
+    """
     return _corrected(feedback, _harmonic(feedback.weight, power))
 
 
-def cab(feedback: Feedback, clip: float, remainder: np.ndarray) -> Values:
-    """mean remainder + min(w, clip) r (Su et al. 2019)
+def cab(feedback: Feedback, clip: Scalar, remainder: Array) -> Values:
+    """Continuous adaptive blending: a model values what clipping cuts off (Su et al. 2019).
 
-    `remainder` is the model's value of the probability that clipping cuts off: for each event,
-    the sum over items of max(pi - clip * logging probability, 0) * predicted reward.
+        mean remainder + min(w, clip) r
+
+    Args:
+        feedback: The events.
+        clip: The largest weight.
+        remainder: [events] the sum over items of the predicted reward times
+            max(target's probability - clip * logger's probability, 0).
+
+    Example:
+        >>> round(float(ope.cab(feedback, 1.0, np.array([0.25, 0, 0.25, 0])).value), 3)
+        0.625
     """
     return ips(feedback, clip)._replace(base=remainder)
 
 
 def minus_logged_reward(feedback: Feedback, values: Values) -> Values:
     """The paired difference between an estimate and the log's mean reward."""
-    return values._replace(base=values.base - feedback.reward, tail=values.tail - feedback._tail(1))
+    return values._replace(base=values.base - feedback.reward, tail=values.tail - feedback.tail(1))
 
 
-def _weighted(feedback: Feedback, weight: Any, baseline: Any = 0.0) -> Values:
-    return Values(weight * (feedback.reward - baseline), tail=feedback._tail(weight))
+def _weighted(feedback: Feedback, weight: Scalar, baseline: Scalar = 0.0) -> Values:
+    numerator = (feedback.reward - baseline) * weight
+    return Values(numerator, 1.0, 0.0, feedback.tail(weight), feedback.count, feedback.total)
 
 
-def _corrected(feedback: Feedback, weight: Any) -> Values:
+def _corrected(feedback: Feedback, weight: Scalar) -> Values:
     if feedback.predicted is None or feedback.expected is None:
         raise InputError("this estimator needs a reward model's `predicted` and `expected`")
     return _weighted(feedback, weight, feedback.predicted)._replace(base=feedback.expected)
 
 
-def _harmonic(weight: np.ndarray, power: float) -> np.ndarray:
-    return weight / np.where(weight > 0, 1 - power + power * weight, 1)
+def _clipped(feedback: Feedback, clip: Scalar) -> Array:
+    if isinstance(clip, float) and clip == math.inf:
+        return feedback.weight
+    return namespace(feedback, clip).minimum(feedback.weight, clip)
+
+
+def _harmonic(weight: Array, power: Scalar) -> Array:
+    return weight / namespace(weight, power).where(weight > 0, 1 - power + power * weight, 1)

@@ -8,13 +8,15 @@ are resampled: the cost is one pass over the events, however many resamples ther
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy import sparse, special
 
 from dualjax.base.errors import InputError
-from dualjax.ope.estimators import Values
+from dualjax.ope.feedback import Values, is_traced
 
 GROUPS = 2000
 RESAMPLES = 2000
@@ -22,7 +24,16 @@ PIECES = 1_000_000  # into which heavy rows may be cut, in all
 
 
 class Estimate(NamedTuple):
-    """A value and its interval. NaN where the log cannot give one."""
+    """A value and its interval. NaN where the log cannot give one.
+
+    Attributes:
+        value: The point estimate.
+        low: The interval's lower end.
+        high: Its upper end.
+
+    Example:
+        >>> value, low, high = ope.estimate(ope.snips(feedback))
+    """
 
     value: float
     low: float
@@ -31,7 +42,7 @@ class Estimate(NamedTuple):
 
 class Bootstrap(NamedTuple):
     counts: np.ndarray  # [events]
-    groups: Any  # [groups, events] sparse: what one more draw of a group adds to the counts
+    groups: sparse.csc_array  # [groups, events] what one more draw of a group adds to the counts
     size: np.ndarray  # [groups] its row sums
     extra: np.ndarray  # [resamples, groups] draws of each group, less 1
 
@@ -75,10 +86,33 @@ def bootstrap(count: np.ndarray, user: np.ndarray | None, seed: int = 0) -> Boot
 
 
 def estimate(
-    values: Values, *, user: Any = None, count: Any = None, level: float = 0.95, seed: int = 0
+    values: Values,
+    *,
+    user: ArrayLike | None = None,
+    count: ArrayLike | None = None,
+    level: float = 0.95,
+    seed: int = 0,
 ) -> Estimate:
-    """An estimator's value, and its interval from resampling users, or else events."""
+    """An estimator's value, and its bootstrap interval from resampling users, or else events.
+
+    Under `jit`, `vmap` or `grad` it gives the value alone, and the interval's ends are NaN.
+
+    Args:
+        values: What an estimator gave.
+        user: [events] any labels; events with one label are resampled together.
+        count: [events] how many events each row stands for; by default, the feedback's.
+        level: Of the interval.
+        seed: Of the resampling.
+
+    Example:
+        >>> ope.estimate(ope.ips(feedback), user=["a", "a", "b", "b"]).value
+        0.75
+    """
     check_level(level)
+    count = values.counts if count is None else count
+    if is_traced([values, count]):
+        value = values._replace(counts=None if count is None else jnp.asarray(count)).value
+        return Estimate(value, math.nan, math.nan)  # type: ignore[arg-type]
     shape = np.shape(values.numerator)
     count = np.ones(shape) if count is None else np.asarray(count, float)
     if count.shape != shape or (user is not None and np.shape(user) != shape):
@@ -92,8 +126,12 @@ def estimate(
 def slope(candidates: Sequence[Estimate]) -> int:
     """The index of the narrowest estimate that agrees with all wider ones (Su et al. 2020).
 
-    >>> slope([Estimate(5, 1, 9), Estimate(4, 3, 5), Estimate(-9, -9.1, -8.9)])
-    1
+    Args:
+        candidates: One estimator's results at several values of its parameter.
+
+    Example:
+        >>> ope.slope([ope.Estimate(5, 1, 9), ope.Estimate(4, 3, 5), ope.Estimate(-9, -9.1, -8.9)])
+        1
     """
     value = np.array([candidate.value for candidate in candidates])
     half = np.array([(candidate.high - candidate.low) / 2 for candidate in candidates])
@@ -105,7 +143,7 @@ def slope(candidates: Sequence[Estimate]) -> int:
     return int(order[-1])
 
 
-def check_level(level: Any) -> None:
+def check_level(level: object) -> None:
     if not isinstance(level, float | np.floating) or not 0.5 <= level <= 0.999:
         raise InputError(f"level must be a number from 0.5 to 0.999, not {level!r}")
 

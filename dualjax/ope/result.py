@@ -19,9 +19,19 @@ class Evaluation(Table):
 
     Attributes:
         verdict: `better`, `worse` or `cannot tell`.
+        reason: why, in a sentence.
+        estimates: each estimator's `Estimate`, by its name.
         differences: each estimate less the log's mean reward, resampled together.
         parameters: what SLOPE chose, for the estimators that have a parameter.
         logging: the log's mean reward.
+        diagnostics: how far the log can speak for the policy.
+        warnings: the doubts that were raised.
+        level: of the intervals.
+
+    Example:
+        >>> result = dualjax.evaluate(log, "uniform")  # the logging policy itself
+        >>> result.verdict, abs(result.differences["ips"].value) < 1e-6
+        ('cannot tell', True)
     """
 
     verdict: str

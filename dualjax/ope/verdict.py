@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dualjax.ope.estimators import Feedback, Values
+from dualjax.ope.feedback import Feedback, Values
 from dualjax.ope.intervals import Bootstrap, Estimate
 
 MIN_ESS = 30
@@ -16,12 +16,29 @@ UNSURE = "cannot tell"
 
 
 class Diagnostics(NamedTuple):
+    """How far a log can speak for a policy. w is an event's importance weight, and r its reward.
+
+    Attributes:
+        events: In the log.
+        users: The independent units: the events, if the log names no users.
+        ess: The effective sample size, (sum w)^2 / sum w^2.
+        effective_clicks: The same of each user's sum of w (r - lowest r).
+        max_weight: The largest w.
+        mean_weight: Near 1 if the logger could show all that the policy shows.
+        unsupported_mass: The policy's probability of items that the logger does not show.
+        unsupported_is_exact: Whether whole logging distributions gave that figure.
+
+    Example:
+        >>> round(dualjax.evaluate(log, "uniform").diagnostics.max_weight, 3)
+        1.0
+    """
+
     events: float
-    users: float  # the independent units: events, if the log names no users
-    ess: float  # (sum w)^2 / sum w^2
-    effective_clicks: float  # the same of each user's sum of w (r - lowest r)
+    users: float
+    ess: float
+    effective_clicks: float
     max_weight: float
-    mean_weight: float  # near 1 if the logger could show all that the policy shows
+    mean_weight: float
     unsupported_mass: float
     unsupported_is_exact: bool
 
@@ -30,19 +47,20 @@ def diagnose(
     feedback: Feedback, user: np.ndarray | None, unseen: np.ndarray, exact: bool, draws: Bootstrap
 ) -> Diagnostics:
     """`unseen` is each event's unsupported mass: all of it if `exact`, else the evident part."""
-    w, count = feedback.weight, draws.counts
-    mean_weight, mass = draws.estimate(Values(w), 0.99), feedback.mean(unseen)
+    w, count = np.asarray(feedback.weight), draws.counts
+    mean_weight, mass = draws.estimate(Values(w), 0.99), float(feedback.mean(unseen))
     # The weights average 1 less the unsupported mass. Only a shortfall beyond chance counts.
     if not exact and mean_weight.high < 1 - mass - NOTABLE_MASS:
         mass = 1 - mean_weight.value
-    gain = w * (feedback.reward - feedback.reward[count > 0].min())
+    gain = w * np.asarray(feedback.reward - feedback.reward[count > 0].min())
+    n_events = len(w) if feedback.count is None else float(feedback.n_events)
     if user is None:
-        users, clicks = feedback.n_events, _effective(gain, count)
+        users, clicks = n_events, _effective(gain, count)
     else:
         users = int(np.count_nonzero(np.bincount(user, count)))
         clicks = _effective(np.bincount(user, gain * count), 1.0)
     return Diagnostics(
-        events=feedback.n_events,
+        events=n_events,
         users=users,
         ess=_effective(w, count),
         effective_clicks=clicks,

@@ -1,13 +1,15 @@
 """Sparse matrices as fixed-shape pytrees, laid out for the two products that training needs."""
 
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
+from dualjax.base.aliases import Array, Scalar
 from dualjax.base.backend import matmul
 from dualjax.data.arrays import HostMatrix
 
@@ -15,22 +17,29 @@ DENSE_UP_TO = 48  # columns
 HOT_COLUMNS = 32
 
 
-class Matrix(NamedTuple):
+class Entries(NamedTuple):
+    row: Array  # [entries]
+    column: Array  # [entries]
+    value: Array  # [entries]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Matrix:
     """The busiest columns as a dense block, and the rest as a list of entries.
 
     Views follow a long tail: of 100 items, 32 hold nine tenths of the non-zero counts.
     """
 
-    block: Any  # [rows, hot]
-    columns: Any  # [hot] where the block's columns belong; None if the block is everything
-    row: Any  # [entries]
-    column: Any  # [entries]
-    value: Any  # [entries]
+    block: Array  # [rows, hot]
+    width: int = field(metadata={"static": True})
+    columns: Array | None = None  # [hot] where the block's columns belong; None if it has them all
+    tail: Entries | None = None
 
     @classmethod
     def of(cls, matrix: HostMatrix) -> "Matrix":
         if not sparse.issparse(matrix):
-            return cls(np.asarray(matrix, np.float32), None, None, None, None)
+            return cls(np.asarray(matrix, np.float32), matrix.shape[1])
         matrix = matrix.astype(np.float32, copy=False)
         if matrix.shape[1] <= DENSE_UP_TO:
             return cls.of(matrix.toarray())
@@ -39,19 +48,22 @@ class Matrix(NamedTuple):
         entries = matrix.tocoo()
         cold = ~np.isin(entries.col, hot)
         row, column = (index[cold].astype(np.int32) for index in (entries.row, entries.col))
-        return cls(matrix[:, hot].toarray(), hot, row, column, entries.data[cold])
+        tail = Entries(row, column, entries.data[cold])
+        return cls(matrix[:, hot].toarray(), matrix.shape[1], hot, tail)
 
-    def __matmul__(self, weights: Any) -> jax.Array:
-        if self.columns is None:
+    def __matmul__(self, weights: Array) -> jax.Array:
+        if self.columns is None or self.tail is None:
             return matmul(self.block, weights)
-        tail = take(weights, self.column) * self.value[:, None]
-        return _add(matmul(self.block, take(weights, self.columns)), self.row, tail)
+        row, column, value = self.tail
+        hot = matmul(self.block, take(weights, self.columns))
+        return _add(hot, row, take(weights, column) * value[:, None])
 
-    def dense(self, n_columns: int) -> jax.Array:
-        if self.columns is None:
+    def dense(self) -> jax.Array:
+        if self.tail is None:
             return jnp.asarray(self.block)
-        whole = jnp.zeros((len(self.block), n_columns), self.block.dtype)
-        return whole.at[:, self.columns].set(self.block).at[self.row, self.column].add(self.value)
+        row, column, value = self.tail
+        whole = jnp.zeros((len(self.block), self.width), self.block.dtype)
+        return whole.at[:, self.columns].set(self.block).at[row, column].add(value)
 
 
 class Tiles(NamedTuple):
@@ -61,9 +73,9 @@ class Tiles(NamedTuple):
     axis, so the places in a tile are separate arrays.
     """
 
-    row: Any  # [tiles]
-    column: tuple[Any, ...]  # width x [tiles]
-    value: tuple[Any, ...]  # width x [tiles]
+    row: Array  # [tiles]
+    column: tuple[Array, ...]  # width x [tiles]
+    value: tuple[Array, ...]  # width x [tiles]
 
     @classmethod
     def of(cls, matrix: sparse.csr_array, width: int) -> "Tiles":
@@ -120,10 +132,10 @@ pair_scores.defvjp(
 )
 
 
-def take(array: Any, index: Any) -> jax.Array:
+def take(array: Scalar, index: Array) -> jax.Array:
     """`array[index]` for indices that the host has checked; bounds checks would double the cost."""
     return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
-def _add(array: jax.Array, index: Any, values: Any) -> jax.Array:
+def _add(array: jax.Array, index: Array, values: Scalar) -> jax.Array:
     return array.at[index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)

@@ -1,38 +1,32 @@
 """A log as minibatches of one shape, packed once."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
-from dualjax.data.log import Log
-from dualjax.packing.batch import Batch, Predicted, lengths, pad_alike, padded_length, to_batch
+from dualjax.data.examples import Examples
+from dualjax.packing.batch import Batch, to_batch
+from dualjax.packing.padding import longest, pad_alike, padded_length
 
 MAX_MINIBATCH_SCORES = 2**24  # contexts x items in one minibatch
 
 
-def to_shards(
-    log: Log, events: np.ndarray, size: int, linear: bool, predicted: Predicted | None, seed: int
-) -> list[Batch]:
-    """Deals these events out by context, about `size` to a minibatch.
+def to_shards(examples: Examples, size: int, linear: bool, seed: int) -> list[Batch]:
+    """Deals the events out by context, about `size` to a minibatch.
 
     Every minibatch divides by the same totals, so its gradient is unbiased however few clicks
     fall in it.
     """
-    contexts = np.flatnonzero(np.bincount(log.context[events]))
-    n_shards = min(max(1, round(len(events) / size)), len(contexts))
-    shard = np.zeros(log.contexts.shape[0], np.int32)
+    contexts = np.flatnonzero(np.bincount(examples.context))
+    n_shards = min(max(1, round(len(examples) / size)), len(contexts))
+    shard = np.zeros(examples.n_contexts, np.int32)
     shard[contexts] = np.random.default_rng(seed).permutation(len(contexts)) % n_shards
-    shard = shard[log.context[events]]
-    bare, batches = replace(log, views=None), []
-    for rows in np.split(
-        events[np.argsort(shard, kind="stable")], np.cumsum(np.bincount(shard))[:-1]
-    ):
-        part = None if predicted is None else predicted.select(np.unique(log.context[rows]))
-        batches.append(to_batch(bare.select(rows), linear=linear, predicted=part))
+    shard = shard[examples.context]
+    parts = np.split(np.argsort(shard, kind="stable"), np.cumsum(np.bincount(shard))[:-1])
+    batches = [to_batch(examples.select(rows), linear=linear) for rows in parts]
     total = np.sum([batch.total for batch in batches], dtype=np.float32)
     clicks = np.mean([batch.clicked.total for batch in batches if batch.clicked], dtype=np.float32)
-    sizes = [padded_length(n) for n in np.max([lengths(batch) for batch in batches], axis=0)]
+    sizes = [padded_length(n) for n in longest(batches)]
     for number, batch in enumerate(batches):  # in place, to hold the log only once more
         assert batch.clicked is not None
         clicked = batch.clicked._replace(total=clicks, n_events=total)
@@ -41,19 +35,20 @@ def to_shards(
     return batches
 
 
-def default_size(log: Log, negatives: int) -> int:
-    """A hundred steps an epoch or more, within a bound on the scores that a step holds."""
-    events_per_context = len(log) / log.contexts.shape[0]
-    fitting = (
-        MAX_MINIBATCH_SCORES / (negatives or log.n_items) * (1 if negatives else events_per_context)
-    )
-    return int(max(16, min(np.clip(len(log) / 100, 256, 32_768), fitting)))
+def default_size(examples: Examples, negatives: int, width: int) -> int:
+    """A hundred steps an epoch or more, within a bound on the scores that a step holds.
+
+    `width` is how many numbers a step holds for each context, without a sampled softmax.
+    """
+    events_per_context = len(examples) / examples.n_contexts
+    most = MAX_MINIBATCH_SCORES * (1 / negatives if negatives else events_per_context / width)
+    return int(max(16, min(np.clip(len(examples) / 100, 256, 32_768), most)))
 
 
-def proposal(log: Log) -> np.ndarray:
+def proposal(examples: Examples) -> np.ndarray:
     """[items] how a sampled softmax draws its rivals: half by use, half uniformly."""
-    used = np.bincount(log.action, log.count * (log.reward != 0), log.n_items)
-    return (used / used.sum() + 1 / log.n_items) / 2
+    used = np.bincount(examples.action, examples.count * (examples.reward != 0), examples.n_items)
+    return (used / used.sum() + 1 / examples.n_items) / 2
 
 
 def shuffled(

@@ -2,23 +2,29 @@
 
 import os
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy import sparse
 
 from dualjax import io
+from dualjax.base.aliases import FilePath
 from dualjax.base.errors import DualjaxWarning, InputError
 from dualjax.data.arrays import HostMatrix, as_matrix, bad_rows
 from dualjax.data.encoder import recent_counts
 from dualjax.data.log import Log
 from dualjax.data.schema import Schema
 
+ContextSource: TypeAlias = ArrayLike | sparse.sparray | pd.DataFrame | FilePath | Log
+Mask: TypeAlias = ArrayLike | sparse.sparray | None
+
 
 def as_contexts(
-    source: Any, allowed: Any, schema: Schema, items: np.ndarray, decay: float
+    source: ContextSource, allowed: Mask, schema: Schema, items: np.ndarray, decay: float
 ) -> tuple[HostMatrix, HostMatrix | None]:
     """[rows, features], and the allowed items as a sparse [rows or 1, items] mask or None."""
     own = None
@@ -72,6 +78,27 @@ def aligned_contexts(log: Log, schema: Schema, decay: float = 1.0) -> HostMatrix
     return matrix @ match_names(have, want)
 
 
+def aligned_log(log: Log, schema: Schema, items: np.ndarray, decay: float) -> Log:
+    """The log in a policy's own columns and items, both matched by name."""
+    if log.schema == schema and np.array_equal(log.items, items):
+        return log
+    place = pd.Index(as_ids(items)).get_indexer(as_ids(log.items))
+    if (unknown := place[log.action] < 0).any():
+        item = log.items[log.action[unknown.argmax()]]
+        raise InputError(f"the log shows the item {str(item)!r}, which the policy does not know")
+    matching = match_names(as_ids(log.items), as_ids(items))
+    return replace(
+        log,
+        contexts=aligned_contexts(log, schema, decay),
+        action=place[log.action].astype(np.int32),
+        allowed=None if log.allowed is None else (log.allowed @ matching).astype(bool),
+        logging=None if log.logging is None else log.logging @ matching,
+        items=items,
+        schema=schema,
+        views=None,  # the contexts above have their decay already
+    )
+
+
 def _rows(values: Any, name: str) -> HostMatrix:
     """A lone vector counts as one row."""
     is_vector = getattr(values, "ndim", None) == 1 or (
@@ -84,7 +111,7 @@ def as_ids(items: np.ndarray) -> list[str]:
     return items.astype(str).tolist()
 
 
-def match_names(have: Sequence[Any], want: Sequence[Any]) -> sparse.csr_array:
+def match_names(have: Sequence[Hashable], want: Sequence[Hashable]) -> sparse.csr_array:
     """[have, want] 1 where the names are equal."""
     place = {name: column for column, name in enumerate(want)}
     pairs = np.array([(row, place[n]) for row, n in enumerate(have) if n in place], np.int32)

@@ -1,8 +1,8 @@
 """Simulated A/B tests."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -13,40 +13,68 @@ from dualjax.base.backend import on_cpu
 from dualjax.base.display import Table
 from dualjax.base.errors import InputError, check_count
 from dualjax.sim import draws, users
-from dualjax.sim.policies import Actor, as_actor
+from dualjax.sim.policies import Actable, Actor, as_actor
 from dualjax.sim.users import Lanes
 from dualjax.sim.world import Hidden, World
 
+Arms: TypeAlias = Mapping[Any, Actable] | Iterable[Actable] | Actable
+Sums: TypeAlias = tuple[jax.Array, jax.Array, jax.Array]
+
 
 class ABResult(NamedTuple):
-    """One arm of an A/B test. Intervals are at 95%, and treat users as the independent units."""
+    """One arm of an A/B test. Intervals are at 95%, and treat users as the independent units.
 
-    ctr: float  # the mean true click probability of what was shown: far less noisy than clicks
+    Attributes:
+        ctr: The mean true click probability of what was shown: far less noisy than clicks.
+        low: The lower end of its interval.
+        high: The upper end.
+        sampled_ctr: Clicks over events.
+        sampled_low: The lower end of its interval.
+        sampled_high: The upper end.
+        clicks: That were drawn.
+        events: Recommendations shown.
+
+    Example:
+        >>> round(sim.ab_test(world, ["uniform"], 1000)["uniform"].ctr, 3)
+        0.011
+    """
+
+    ctr: float
     low: float
     high: float
-    sampled_ctr: float  # clicks / events
+    sampled_ctr: float
     sampled_low: float
     sampled_high: float
     clicks: int
     events: int
 
 
-class ABTest(Table, dict[Any, ABResult]):
-    """The result of each arm, by the arm's name."""
+class ABTest(Table, dict[Hashable, ABResult]):
+    """The result of each arm, by the arm's name.
+
+    Example:
+        >>> sim.ab_test(world, {"mine": policy}, 1000).to_frame().policy.tolist()
+        ['mine']
+    """
 
     def _rows(self) -> list[dict[str, Any]]:
         return [{"policy": name, **result._asdict()} for name, result in self.items()]
 
 
-def ab_test(world: World, policies: Any, n_users: int = 10_000, *, seed: int = 0) -> ABTest:
+def ab_test(world: World, policies: Arms, n_users: int = 10_000, *, seed: int = 0) -> ABTest:
     """Shows each policy to the same `n_users` new users, none of whom is in any log.
 
-    `policies` is a dict or a list of what `simulate` takes. In a list, a named policy keeps its
-    name and the others are numbered.
+    Args:
+        world: The shop.
+        policies: A dict or a list of what `simulate` takes. In a list, a named policy keeps its
+            name and the others are numbered.
+        n_users: How many users each policy meets.
+        seed: Of the users.
 
-    >>> test = ab_test(World(n_items=10), ["uniform", "skyline"], 1000)
-    >>> test["uniform"].high < test["skyline"].low
-    True
+    Example:
+        >>> test = sim.ab_test(world, ["uniform", "skyline"], 1000)
+        >>> test["uniform"].high < test["skyline"].low
+        True
     """
     check_count("n_users", n_users, 2, users.MAX_USERS)
     arms = name_arms(policies)
@@ -66,10 +94,10 @@ def ab_test(world: World, policies: Any, n_users: int = 10_000, *, seed: int = 0
     return ABTest(zip(arms, results, strict=True))
 
 
-def name_arms(policies: Any) -> Mapping[Any, Any]:
+def name_arms(policies: Arms) -> Mapping[Hashable, Actable]:
     if isinstance(policies, Mapping):
         return policies
-    if isinstance(policies, str | Actor) or not hasattr(policies, "__iter__"):
+    if isinstance(policies, str | Actor) or not isinstance(policies, Iterable):
         policies = [policies]
     return {p if isinstance(p, str) else number: p for number, p in enumerate(policies)}
 
@@ -95,7 +123,7 @@ def _run(
     key, world, n_users = shared
     step = partial(users.step, key, world, actor, drift_in_bandit=drift_in_bandit)
 
-    def advance(state: tuple[Lanes, jax.Array, Any]) -> tuple[Lanes, jax.Array, Any]:
+    def advance(state: tuple[Lanes, jax.Array, Sums]) -> tuple[Lanes, jax.Array, Sums]:
         lanes, visit, (first, second, valid) = state
         lanes, events = step(lanes)
         live = events.user < n_users

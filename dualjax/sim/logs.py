@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -14,7 +13,7 @@ from dualjax.data.log import MAX_EVENTS, Log
 from dualjax.data.schema import Schema
 from dualjax.data.views import Views
 from dualjax.sim import draws, users
-from dualjax.sim.policies import Actor, as_actor
+from dualjax.sim.policies import Actable, Actor, as_actor
 from dualjax.sim.users import Events, Lanes
 from dualjax.sim.world import Hidden, World
 
@@ -22,16 +21,22 @@ STEPS_PER_CALL = 64
 
 
 def simulate(
-    world: World, policy: Any, n_users: int, *, seed: int = 0, distributions: bool = False
+    world: World, policy: Actable, n_users: int, *, seed: int = 0, distributions: bool = False
 ) -> Log:
     """The log of `n_users` new users, of whom the first k are the same for any `n_users`.
 
-    `policy` is a logging policy's name, `"skyline"`, a learnt policy, or any function from
-    [rows, items] view counts to probabilities. `distributions` also keeps the probabilities of
-    the items that were not shown, which `losses.exact_imitation` and CAB need.
+    Args:
+        world: The shop.
+        policy: A learnt policy, a logging policy's name, `"skyline"`, or any function from
+            [rows, items] view counts to [rows, items] probabilities.
+        n_users: How many users to log, each from first view to leaving.
+        seed: Of the users.
+        distributions: Also keeps the probabilities of the items that were not shown, which
+            `losses.exact_imitation` and CAB need.
 
-    >>> simulate(World(n_items=10), "popularity", 100).n_items
-    10
+    Example:
+        >>> sim.simulate(world, "popularity", 100, seed=1).n_items
+        10
     """
     check_count("n_users", n_users, 1, users.MAX_USERS)
     if (expected := n_users * world.recommendations_per_user) > MAX_EVENTS:
@@ -76,7 +81,7 @@ def _compact(events: Events, n_users: int) -> Events:
 
 def _to_log(steps: Events, n_items: int) -> Log:
     order = np.argsort(steps.user, kind="stable")
-    user, view, length = steps.user[order], steps.view[order], steps.length[order]
+    user, view, length = (np.asarray(a)[order] for a in (steps.user, steps.view, steps.length))
     if not length.any():
         raise InputError("no simulated user saw a recommendation; simulate more users")
     ends = np.cumsum(length)

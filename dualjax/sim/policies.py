@@ -1,16 +1,18 @@
 """The logging policies, the skyline, and how any policy is made to act in the simulator."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
+from numpy.typing import ArrayLike
 
 from dualjax.base.backend import matmul
 from dualjax.base.errors import InputError, check_choice, check_fraction
-from dualjax.serving.policy import Policy, Scorer
+from dualjax.base.trees import Parts
+from dualjax.serving.policy import Policy
 from dualjax.sim.world import Hidden
 
 EPSILON = 0.01
@@ -21,6 +23,10 @@ class Actor(NamedTuple):
 
     choose: Partial  # (counts, taste, world) -> [lanes] items or [lanes, items] probabilities
     decay: float = 1.0  # what a view does to the weight of earlier views in `counts`
+
+
+Chooser: TypeAlias = Callable[[Any], ArrayLike]  # [rows, items] counts -> probabilities
+Actable: TypeAlias = str | Policy | Actor | Chooser
 
 
 def uniform(counts: jax.Array) -> jax.Array:
@@ -51,13 +57,23 @@ LOGGERS = {
 
 
 def epsilon_greedy(policy: Policy, epsilon: float) -> Actor:
-    """A learnt policy that shows a random item with probability `epsilon`, to log with."""
+    """A learnt policy that shows a random item with probability `epsilon`, to log with.
+
+    Args:
+        policy: Over the world's view counts.
+        epsilon: From 0 to 1.
+
+    Example:
+        >>> explored = sim.simulate(world, sim.epsilon_greedy(policy, 0.2), 100)
+        >>> np.unique(explored.propensity.round(2)).tolist()
+        [0.02, 0.82]
+    """
     check_fraction("epsilon", epsilon)
     greedy = as_actor(policy, policy.n_items)
     return greedy._replace(choose=Partial(_explore, greedy.choose, float(epsilon)))
 
 
-def as_actor(policy: Any, n_items: int) -> Actor:
+def as_actor(policy: Actable, n_items: int) -> Actor:
     """From a name, a learnt policy (which acts by argmax), or counts -> probabilities."""
     if isinstance(policy, Actor):
         return policy
@@ -77,10 +93,10 @@ def _learnt(policy: Policy, n_items: int) -> Actor:
             f"this world needs a policy over the view counts of items 0 to {n_items - 1}; "
             f"this one has {policy.n_items} items and {policy.schema.width} features"
         )
-    return Actor(Partial(_greedy, policy.scorer), policy.scorer.features.decay)
+    return Actor(Partial(_greedy, Parts.of(policy.scorer)), policy.encoder.decay)
 
 
-def _traceable(function: Callable[[Any], Any], n_items: int) -> Partial:
+def _traceable(function: Chooser, n_items: int) -> Partial:
     """The function itself if JAX can trace it, else a call back into Python."""
 
     def in_python(counts: jax.Array) -> jax.Array:
@@ -104,15 +120,15 @@ def _traceable(function: Callable[[Any], Any], n_items: int) -> Partial:
     return Partial(in_jax)
 
 
-def _from_counts(function: Partial, counts: jax.Array, *_: Any) -> jax.Array:
+def _from_counts(function: Partial, counts: jax.Array, *_: object) -> jax.Array:
     return function(counts)
 
 
-def _greedy(scorer: Scorer, counts: jax.Array, *_: Any) -> jax.Array:
-    return jnp.argmax(scorer(counts), axis=1)
+def _greedy(scorer: Parts, counts: jax.Array, *_: object) -> jax.Array:
+    return jnp.argmax(scorer.join()(counts), axis=1)
 
 
-def _explore(greedy: Partial, epsilon: float, counts: jax.Array, *hidden: Any) -> jax.Array:
+def _explore(greedy: Partial, epsilon: float, counts: jax.Array, *hidden: object) -> jax.Array:
     best = jax.nn.one_hot(greedy(counts, *hidden), counts.shape[1])
     return (1 - epsilon) * best + epsilon * uniform(counts)
 

@@ -5,7 +5,9 @@ import importlib
 import importlib.util
 import io
 import sys
+from collections.abc import Iterator
 from functools import cache
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -15,8 +17,8 @@ from dualjax.base.errors import InputError, check_count
 from dualjax.data.log import Log
 from dualjax.io import read_log
 from dualjax.sim import draws, users
-from dualjax.sim.abtest import ABTest, name_arms, summarise
-from dualjax.sim.policies import as_actor
+from dualjax.sim.abtest import ABTest, Arms, name_arms, summarise
+from dualjax.sim.policies import Actable, as_actor
 from dualjax.sim.world import World, click_probability
 
 __all__ = ["Agent", "ab_test", "environment", "simulate"]
@@ -31,9 +33,19 @@ class Agent:
     """A learnt policy, or anything else that `simulate` takes, as a RecoGym agent.
 
     Only the skyline needs `env`, from which it reads the user's taste.
+
+    Args:
+        policy: As in `sim.simulate`.
+        world: The world of the environment that it will act in.
+        seed: Of its draws.
+        env: That environment.
+
+    Example:
+        >>> agent = sim.recogym.Agent(policy, world)
+        >>> rows = sim.recogym.environment(world).generate_logs(2, agent)
     """
 
-    def __init__(self, policy: Any, world: World, *, seed: int = 0, env: Any = None) -> None:
+    def __init__(self, policy: Actable, world: World, *, seed: int = 0, env: Any = None) -> None:
         if policy == "skyline" and env is None:
             raise InputError("the skyline agent needs env=, to read the user's taste")
         self._actor = jax.device_put(as_actor(policy, world.n_items))
@@ -42,13 +54,28 @@ class Agent:
         self.reset()
 
     def reset(self) -> None:
+        """Forgets the user's views, for the next user."""
         self._counts = np.zeros((1, self._world.n_items), np.float32)
         self._choice: Any = None
 
-    def train(self, observation: Any, action: Any, reward: Any, done: bool = False) -> None:
-        """RecoGym offers every agent its events; this one has done its learning."""
+    def train(self, observation: Any, action: object, reward: object, done: bool = False) -> None:
+        """RecoGym offers every agent its events; this one has done its learning.
 
-    def act(self, observation: Any, reward: Any, done: bool) -> dict[str, Any]:
+        Args:
+            observation: RecoGym's, like the other three. None is read.
+            action: What was shown.
+            reward: Whether it was clicked.
+            done: Whether the user left.
+        """
+
+    def act(self, observation: Any, reward: object, done: bool) -> dict[str, Any]:
+        """RecoGym's action: the item as `a`, and its propensity as `ps`.
+
+        Args:
+            observation: The user's views since the last call.
+            reward: Not read.
+            done: Not read.
+        """
         for view in observation.sessions():
             self._counts = self._counts * np.float32(self._actor.decay)
             self._counts[0, view["v"]] += 1
@@ -67,7 +94,17 @@ class Agent:
 
 
 def environment(world: World, *, seed: int = 0, purpose: str = "log") -> Any:
-    """RecoGym's own environment for this world, with the users of this seed."""
+    """RecoGym's own environment for this world, with the users of this seed.
+
+    Args:
+        world: The shop.
+        seed: Of the users.
+        purpose: `log` or `test`, which never share users.
+
+    Example:
+        >>> sim.recogym.environment(world).config.num_products
+        10
+    """
     envs = load()
     check_count("n_items, in RecoGym,", world.n_items, 2, MAX_RECOGYM_ITEMS)
     env = envs.RecoEnv1()
@@ -95,8 +132,19 @@ def environment(world: World, *, seed: int = 0, purpose: str = "log") -> Any:
     return env
 
 
-def simulate(world: World, policy: Any, n_users: int, *, seed: int = 0) -> Log:
-    """The log that RecoGym's `generate_logs` writes, its last unclicked row per user included."""
+def simulate(world: World, policy: Actable, n_users: int, *, seed: int = 0) -> Log:
+    """The log that RecoGym's `generate_logs` writes, its last unclicked row per user included.
+
+    Args:
+        world: The shop.
+        policy: As in `sim.simulate`.
+        n_users: At most 65,536.
+        seed: Of the users.
+
+    Example:
+        >>> sim.recogym.simulate(world, "uniform", 5).n_items
+        10
+    """
     check_count("n_users", n_users, 1, 2**16)
     env = environment(world, seed=seed)
     with contextlib.redirect_stderr(io.StringIO()):  # its progress bars
@@ -104,8 +152,19 @@ def simulate(world: World, policy: Any, n_users: int, *, seed: int = 0) -> Log:
     return read_log(frame, n_items=world.n_items)
 
 
-def ab_test(world: World, policies: Any, n_users: int = 10_000, *, seed: int = 0) -> ABTest:
-    """As `dualjax.sim.ab_test`, at RecoGym's pace."""
+def ab_test(world: World, policies: Arms, n_users: int = 10_000, *, seed: int = 0) -> ABTest:
+    """As `dualjax.sim.ab_test`, at RecoGym's pace.
+
+    Args:
+        world: The shop.
+        policies: A dict or a list of what `simulate` takes.
+        n_users: How many users each policy meets.
+        seed: Of the users.
+
+    Example:
+        >>> list(sim.recogym.ab_test(world, ["uniform"], 5))
+        ['uniform']
+    """
     check_count("n_users", n_users, 2, users.MAX_USERS)
     results = ABTest()
     for name, policy in name_arms(policies).items():
@@ -119,7 +178,7 @@ def ab_test(world: World, policies: Any, n_users: int = 10_000, *, seed: int = 0
     return results
 
 
-def _visit(env: Any, agent: Agent, user: int) -> Any:
+def _visit(env: Any, agent: Agent, user: int) -> Iterator[tuple[int, float, int]]:
     """(user, true affinity, click) of each recommendation that this user sees."""
     env.reset(user)
     agent.reset()
@@ -132,7 +191,7 @@ def _visit(env: Any, agent: Agent, user: int) -> Any:
 
 
 @cache
-def load() -> Any:
+def load() -> ModuleType:
     """`recogym.envs`, without the two `__init__` files that need PyTorch and an old SciPy."""
     try:
         for name in ("recogym", "recogym.agents"):

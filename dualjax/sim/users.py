@@ -7,12 +7,13 @@ user's number and the step alone, so every policy meets the same people.
 """
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from dualjax.base.aliases import Array
 from dualjax.base.backend import matmul, on_cpu
 from dualjax.base.errors import InputError
 from dualjax.sim import draws
@@ -35,15 +36,15 @@ class Lanes(NamedTuple):
 class Events(NamedTuple):
     """What one step did in each lane."""
 
-    user: Any  # [lanes]
-    view: Any  # [lanes] the item, or -1
-    length: Any  # [lanes] recommendations shown
-    clicked: Any  # [lanes] whether the last of them was clicked
-    action: Any  # [lanes, run or 1]
-    propensity: Any  # [lanes, run or 1]
-    expected_clicks: Any  # [lanes]
-    left: Any  # [lanes]
-    valid: Any  # [lanes] whether the policy gave a distribution
+    user: Array  # [lanes]
+    view: Array  # [lanes] the item, or -1
+    length: Array  # [lanes] recommendations shown
+    clicked: Array  # [lanes] whether the last of them was clicked
+    action: Array  # [lanes, run or 1]
+    propensity: Array  # [lanes, run or 1]
+    expected_clicks: Array  # [lanes]
+    left: Array  # [lanes]
+    valid: Array  # [lanes] whether the policy gave a distribution
 
 
 def lane_count(n_items: int) -> int:
@@ -51,7 +52,7 @@ def lane_count(n_items: int) -> int:
     return max(16, min(256, 2**20 // n_items) if on_cpu() else min(4096, 2**25 // n_items))
 
 
-def check_valid(valid: Any) -> None:
+def check_valid(valid: Array | np.bool_ | bool) -> None:
     if not valid:
         raise InputError("the policy gave probabilities that are negative, NaN or not of sum 1")
 

@@ -34,12 +34,23 @@ class World:
     """The settings of a simulated shop. The defaults are the KDD paper's.
 
     Attributes:
+        n_items: the size of the catalogue.
+        seed: of the items' factors and biases.
+        latent: the dimension of tastes and factors.
         swaps: pairs of similar items that trade click factors (default: `n_items // 2`).
         bias_spread: standard deviation of the items' biases.
         taste_spread: standard deviation of a new user's taste.
         drift: standard deviation of a step of taste.
+        organic_to_bandit: the probability of turning from views to recommendations.
+        bandit_to_organic: the probability of turning back.
+        leave_organic: the probability of leaving after a view.
+        leave_bandit: the probability of leaving after a recommendation.
         drift_in_bandit: whether taste drifts after every event, not only before a view.
         unit_bandit_factors: whether click factors are scaled to length 1.
+
+    Example:
+        >>> sim.simulate(sim.World(n_items=25, seed=3), "uniform", 10).n_items
+        25
 
     Internal: `hidden`, `n_swaps`, `recommendations_per_user`.
     """

@@ -8,18 +8,21 @@ it meets the Wolfe conditions. The loss is traced once, which also makes compila
 
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from dualjax.solve import CONVERGED, FAILED, MAX_ITERATIONS, RUNNING, STALLED, Solution
+from dualjax.base.aliases import Array, PyTree, Scalar
+from dualjax.base.trees import Parts
+from dualjax.solve.solution import Solution, Status
 
 with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "JAXopt is no longer maintained")
     from jaxopt import LBFGS
 
+RUNNING = 0  # the status of a member that has not stopped
 HISTORY = 10
 DECREASE, CURVATURE = 1e-4, 0.9  # the Wolfe constants
 STRICT_TRIALS = 10  # trials, after which any sufficient decrease will do
@@ -30,30 +33,37 @@ FLAT_STEPS = 3  # steps in a row that gain only rounding error: converged
 class _Search(NamedTuple):
     """The step size to try, within the bracket that earlier trials left."""
 
-    step: Any
-    low: Any
-    high: Any
-    trials: Any
+    step: jax.Array
+    low: jax.Array
+    high: jax.Array
+    trials: jax.Array | int
 
 
 class _Loop(NamedTuple):
     point: jax.Array
-    state: Any  # jaxopt's
+    state: PyTree  # jaxopt's
     search: _Search
-    flat_steps: Any
-    evaluations: Any
-    status: Any
+    flat_steps: jax.Array | int
+    evaluations: jax.Array | int
+    status: jax.Array | int
 
 
-def minimise(loss: Callable[[Any], jax.Array], start: Any, max_iterations: Any = 200) -> Solution:
+def minimise(
+    loss: Callable[[PyTree], jax.Array], start: PyTree, max_iterations: Array | int = 200
+) -> Solution:
     """Never ends above the starting loss. Works under `jit` and `vmap`.
 
     >>> solution = minimise(lambda x: jnp.sum((x - 3.0) ** 2), jnp.zeros(2))
     >>> solution.params.round(4).tolist()
     [3.0, 3.0]
     """
-    point, unravel = ravel_pytree(start)
-    value_and_grad = jax.value_and_grad(lambda point: loss(unravel(point)).astype(point.dtype))
+    parts = Parts.of(start)
+    point, unravel = ravel_pytree(parts.weights)
+
+    @jax.value_and_grad
+    def value_and_grad(point: jax.Array) -> jax.Array:
+        return jnp.asarray(loss(parts.having(unravel(point)).join()), point.dtype)
+
     resolution = jnp.finfo(point.dtype).eps
     fresh = _Search._make([*jnp.array([1, 0, jnp.inf], point.dtype), 0])
 
@@ -84,7 +94,9 @@ def minimise(loss: Callable[[Any], jax.Array], start: Any, max_iterations: Any =
                 accept & (new.iter_num > max_iterations),
                 ~accept & (search.trials >= MAX_TRIALS),
             ],
-            [FAILED, CONVERGED, MAX_ITERATIONS, STALLED],
+            list(
+                map(int, [Status.FAILED, Status.CONVERGED, Status.MAX_ITERATIONS, Status.STALLED])
+            ),
             RUNNING,
         )
         rejected = loop.point, old, _narrow(search, decreased, slope, gain)
@@ -96,10 +108,13 @@ def minimise(loss: Callable[[Any], jax.Array], start: Any, max_iterations: Any =
     initial = _Loop(point, blank.init_state(point), fresh, 0, 0, RUNNING)
     end = jax.lax.while_loop(lambda loop: loop.status == RUNNING, attempt, initial)
     iterations = jnp.maximum(end.state.iter_num - 1, 0)
-    return Solution(unravel(end.point), end.state.value, end.status, iterations, end.evaluations)
+    found = parts.having(unravel(end.point))
+    return Solution(found, end.state.value, end.status, iterations, end.evaluations)
 
 
-def _solver(value_and_grad: Callable[[jax.Array], Any], step: Any) -> LBFGS:
+def _solver(
+    value_and_grad: Callable[[jax.Array], tuple[jax.Array, jax.Array]], step: Scalar
+) -> LBFGS:
     return LBFGS(
         value_and_grad,
         value_and_grad=True,

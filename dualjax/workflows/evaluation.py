@@ -3,24 +3,23 @@
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from dualjax.base.errors import DualjaxWarning, InputError, check_choice, check_count
 from dualjax.data.log import Log
-from dualjax.io import read_log
+from dualjax.io import LogSource, read_log
 from dualjax.learners.design import Design, plain_design
 from dualjax.learners.propensity import with_estimated_propensity
 from dualjax.learners.reward_model import CrossFit, cross_fit
 from dualjax.ope import estimators as formulas
-from dualjax.ope.estimators import Feedback, Values
+from dualjax.ope.feedback import Feedback, Values
 from dualjax.ope.intervals import bootstrap, check_level, slope
 from dualjax.ope.result import Evaluation
 from dualjax.ope.verdict import UNSURE, diagnose, doubts, judge
 from dualjax.serving.policy import Policy
 from dualjax.workflows.expectations import expected_reward, predict, remainders, unseen_mass
-from dualjax.workflows.targets import Target, as_target
+from dualjax.workflows.targets import Target, TargetSource, as_target
 
 ALWAYS = ("ips", "snips", "dm", "dr")
 PLAIN: dict[str, Callable[[Feedback], Values]] = {
@@ -42,8 +41,8 @@ IN_SAMPLE = "the policy was trained on this log, so its estimates are too high"
 
 
 def evaluate(
-    log: Any,
-    policy: Any,
+    log: LogSource,
+    policy: TargetSource,
     *,
     epsilon: float = 0.0,
     estimators: Sequence[str] | None = None,
@@ -61,11 +60,16 @@ def evaluate(
         estimators: Those to report besides ips, snips, dm and dr. By default all that apply.
         level: Of the intervals.
         estimate_propensity: Use a model of the logging policy in place of logged propensities.
+        seed: Of the reward model's folds, and of the resampling.
 
-    >>> log = Log.from_arrays([[0.0]] * 200, [0, 1] * 100, [1, 0] * 100, [0.5] * 200)
-    >>> result = evaluate(log, [0.9, 0.1])
-    >>> result.verdict, round(result.estimates["snips"].value, 3)
-    ('better', 0.9)
+    Returns:
+        An `ope.Evaluation`.
+
+    Example:
+        >>> coins = dualjax.Log.from_arrays([[0.0]] * 200, [0, 1] * 100, [1, 0] * 100, [0.5] * 200)
+        >>> result = dualjax.evaluate(coins, [0.9, 0.1])
+        >>> result.verdict, round(result.estimates["snips"].value, 3)
+        ('better', 0.9)
     """
     check_level(level)
     check_count("seed", seed, 0, 2**63 - 1)
@@ -169,8 +173,10 @@ def _feedback(log: Log, target: Target, model: CrossFit) -> Feedback:
 
 def _mrdr_model(design: Design, feedback: Feedback, seed: int) -> CrossFit:
     """Fitted under the event weights pi (1 - p) / p^2 (Farajtabar et al. 2018)."""
-    emphasis = feedback.weight * (1 - feedback.propensity) / feedback.propensity
+    emphasis = np.asarray(feedback.weight * (1 - feedback.propensity) / feedback.propensity)
     if not (mean := feedback.mean(emphasis)):
         return cross_fit(design, seed=seed)
     # Scaled to add up to their effective number, so that the prior keeps its proper say.
-    return cross_fit(design, seed=seed, emphasis=emphasis * mean / feedback.mean(emphasis**2))
+    return cross_fit(
+        design, seed=seed, emphasis=emphasis * float(mean / feedback.mean(emphasis**2))
+    )

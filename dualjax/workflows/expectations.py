@@ -1,7 +1,6 @@
 """Sums over the target's items, for each event, without an events x items array."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 from scipy import sparse, special
@@ -84,7 +83,7 @@ def _predicted_value(log: Log, model: CrossFit, events: np.ndarray, rows: HostMa
 
 
 def _by_blocks(
-    log: Log, target: Target, fold: np.ndarray, block: Callable[[np.ndarray], Any]
+    log: Log, target: Target, fold: np.ndarray, block: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
     """`block` on a few events of one fold at a time, once for all events that must agree."""
     case = log.context if target.by_context else np.arange(len(log))

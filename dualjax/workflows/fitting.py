@@ -3,60 +3,40 @@
 import itertools
 import math
 import warnings
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
-from dualjax.base.errors import DualjaxWarning, InputError, check_choice
+from dualjax.base.errors import DualjaxWarning, InputError
+from dualjax.base.options import Options
 from dualjax.data.log import Log
-from dualjax.io import read_log
-from dualjax.learners import reward_model as rewards
-from dualjax.learners.embedding import pretrained
-from dualjax.learners.initial import check_size, initial_params
-from dualjax.learners.inputs import learn_inputs
-from dualjax.learners.methods import METHODS, Learner
-from dualjax.learners.options import OPTION_NAMES, Options
-from dualjax.learners.propensity import with_estimated_propensity
-from dualjax.learners.training import Problem, train
-from dualjax.losses.compose import HParams, LossFunction, as_loss
-from dualjax.losses.objective import check_hparam, check_rewards
-from dualjax.packing.batch import Batch, pad_alike, to_batch
-from dualjax.serving.policy import Policy, Scorer
-from dualjax.solve import STATUSES
+from dualjax.io import LogSource, read_log
+from dualjax.learners.members import fit_each
+from dualjax.learners.method import Method
+from dualjax.learners.probing import MethodLike, Shape, as_method
+from dualjax.serving.policy import Policy
 from dualjax.workflows.grid import Grid
 
 MAX_GRID = 100_000
 
 
-def pack(log: Any, *, merge: bool = True, pad: bool = True, reward_model: bool = False) -> Batch:
-    """Converts a log, once, into the arrays that losses read. Contexts stay as they are.
+def fit(log: LogSource, method: MethodLike = "auto", **settings: Any) -> Policy:
+    """Learns a policy from a log.
 
-    Merging equal events and padding to one of a few sizes change no loss. The first saves
-    arithmetic; the second lets logs of similar size share a compiled program. `reward_model`
-    adds the cross-fitted predictions that `losses.doubly_robust` reads.
+    Args:
+        log: A `Log`, or anything that `read_log` reads.
+        method: A method's name, a loss, or a learner: a function that returns a `Policy`, and
+            whose first argument is named `log`.
+        settings: The method's hyperparameters, the penalties `l2` and `prior`, and the options in
+            docs/methods.md. A name that your own loss or learner reads is its own.
 
-    >>> log = Log.from_arrays([[1.0]] * 3, action=[0, 0, 1], reward=[0, 0, 1])
-    >>> pack(log, pad=False).count.tolist()
-    [2.0, 1.0]
-    """
-    log = read_log(log)
-    log, predicted = rewards.predictions(log) if reward_model else (log, None)
-    batch = to_batch(log, merge=merge, predicted=predicted)
-    return jax.device_put(pad_alike([batch])[0] if pad else batch)
+    Returns:
+        A `Policy`. Its `status` says how the solver ended.
 
-
-def fit(log: Any, method: str | LossFunction = "auto", **settings: Any) -> Policy:
-    """Learns a policy from a log, or from anything that `read_log` reads.
-
-    `method` is a name or a loss. `settings` are its hyperparameters, the penalties `l2` and
-    `prior`, and the options listed in docs/methods.md.
-
-    >>> log = Log.from_arrays([[0], [0], [1], [1]], [0, 1, 0, 1], [1, 0, 0, 1], [0.5] * 4)
-    >>> fit(log, "log_dual_bandit", alpha=0.95).recommend([[0], [1]]).tolist()
-    [[0], [1]]
+    Example:
+        >>> dualjax.fit(log, "log_dual_bandit", alpha=0.9, l2=10)
+        Policy(log_dual_bandit, alpha=0.9, l2=10; 10 items; converged)
     """
     for name, value in settings.items():
         if _is_axis(name, value):
@@ -70,138 +50,69 @@ def fit(log: Any, method: str | LossFunction = "auto", **settings: Any) -> Polic
     return policy
 
 
-def fit_grid(logs: Any, method: str | LossFunction, **settings: Any) -> Grid:
-    """`fit` for a log or a list of logs, and every combination of the settings given as lists.
+def fit_grid(logs: LogSource | Sequence[LogSource], method: MethodLike, **settings: Any) -> Grid:
+    """`fit` for every combination of the logs and of the settings that are given as lists.
 
     Logs and hyperparameters share one compiled program; each combination of options has its own.
     A member that fails says so in its status, and leaves the others alone.
 
-    >>> log = Log.from_arrays([[0], [0], [1], [1]], [0, 1, 0, 1], [1, 0, 0, 1], [0.5] * 4)
-    >>> fit_grid([log, log], "log_dual_bandit", alpha=[0.8, 0.9, 0.99]).loss.shape
-    (2, 3)
+    Args:
+        logs: A log, or a list of logs with equal numbers of items and features.
+        method: As in `fit`.
+        settings: As in `fit`. Each list is an axis of the grid.
+
+    Returns:
+        A `Grid` of policies, of shape [logs, values of the first list, ...].
+
+    Example:
+        >>> dualjax.fit_grid([log, log], "log_dual_bandit", alpha=[0.8, 0.9, 0.99]).loss.shape
+        (2, 3)
     """
     several = isinstance(logs, list | tuple)
-    logs = [read_log(log) for log in logs] if several else [read_log(logs)]
-    axes = {name: list(value) for name, value in settings.items() if _is_axis(name, value)}
-    axes = ({"log": list(range(len(logs)))} if several else {}) | axes
+    read = [read_log(log) for log in (logs if isinstance(logs, list | tuple) else [logs])]
+    varied = {name: list(value) for name, value in settings.items() if _is_axis(name, value)}
+    axes = ({"log": list(range(len(read)))} if several else {}) | varied
     for name, values in axes.items():
         if not values:
             raise InputError(f"the grid has no value for {name}")
     if (size := math.prod(map(len, axes.values()))) > MAX_GRID:
         raise InputError(f"the grid has {size:,} members, and the limit is {MAX_GRID:,}")
-
-    varied = [name for name in axes if name != "log"]
-    places = list(itertools.product(*(range(len(axes[name])) for name in varied)))
-    by_options: dict[tuple[int, ...], dict[int, dict[str, Any]]] = {}
-    for number, place in enumerate(places):
-        key = tuple(j for name, j in zip(varied, place, strict=True) if name in OPTION_NAMES)
-        point = settings | {name: axes[name][j] for name, j in zip(varied, place, strict=True)}
-        by_options.setdefault(key, {})[number] = point
-    policies: list[Any] = [None] * size
-    for points in by_options.values():
-        options = [Options(**{k: p[k] for k in p if k in OPTION_NAMES}) for p in points.values()]
-        members = [
-            {
-                k: check_hparam(k, v)
-                for k, v in point.items()
-                if k not in OPTION_NAMES and v is not None
-            }
-            for point in points.values()
-        ]
-        for row, fitted in enumerate(fit_each(logs, method, members, options[0])):
-            for number, policy in zip(points, fitted, strict=True):
-                policies[row * len(places) + number] = policy
-    return Grid(axes, policies)
+    points = [
+        settings | dict(zip(varied, values, strict=True))
+        for values in itertools.product(*varied.values())
+    ]
+    record = as_method(method, points[0], Shape(read[0].n_features, read[0].n_items))
+    policies, idle = fit_points(read, record, points)
+    for name, reason in idle.items():
+        warnings.warn(f"{name}= has no effect: {reason}", DualjaxWarning, stacklevel=2)
+    return Grid(axes, list(itertools.chain(*policies)))
 
 
-def fit_each(
+def fit_points(
     logs: Sequence[Log],
-    method: str | LossFunction,
-    members: Sequence[HParams],
-    options: Options,
+    method: Method,
+    points: Sequence[Mapping[str, Any]],
     min_lengths: Sequence[int] | None = None,
-) -> list[list[Policy]]:
-    """A policy for each log and each member's hyperparameters."""
-    if len({(log.n_features, log.n_items) for log in logs}) > 1:
-        raise InputError("the logs of one grid must have equal numbers of items and of features")
-    name = method if isinstance(method, str) else as_loss(method).name
-    if isinstance(method, str):
-        check_choice("method", method, METHODS)
-    recipe = METHODS[method] if isinstance(method, str) else method
-    for log in logs:
-        is_learner = isinstance(recipe, Learner)
-        check_rewards(log, name, (-math.inf, math.inf) if is_learner else as_loss(recipe).rewards)
-    if isinstance(recipe, Learner):
-        _check_settings(name, recipe, members, options)
-        fitted = [[recipe.learn(log, options, hparams) for hparams in members] for log in logs]
-    else:
-        fitted = _minimise(logs, recipe, members, options, min_lengths)
-    return [
-        [
-            replace(
-                p, method=name, hparams=p.hparams | options.changed(), trained_on=log.fingerprint
-            )
-            for p in policies
-        ]
-        for log, policies in zip(logs, fitted, strict=True)
-    ]
+) -> tuple[list[list[Policy]], dict[str, str]]:
+    """[logs, points] policies; and the given options that no member read, with the reason."""
+    groups: dict[tuple[object, ...], list[int]] = {}
+    for number, point in enumerate(points):
+        options, hparams = method.split(point)
+        key = *hparams, *((name, v if np.isscalar(v) else id(v)) for name, v in options.items())
+        groups.setdefault(key, []).append(number)
+    policies: list[dict[int, Policy]] = [{} for _ in logs]
+    given = dict.fromkeys(n for point in points for n, v in point.items() if v is not None)
+    idle = {name: "" for name in given if method.is_option(name)}
+    for numbers in groups.values():
+        options, members = zip(*(method.split(points[number]) for number in numbers), strict=True)
+        fitted, unread = fit_each(logs, method, members, Options(**options[0]), min_lengths)
+        idle = {name: unread[name] for name in idle if name in unread}
+        for by_number, row in zip(policies, fitted, strict=True):
+            by_number.update(zip(numbers, row, strict=True))
+    return [[row[number] for number in range(len(points))] for row in policies], idle
 
 
-def _minimise(
-    logs: Sequence[Log],
-    loss: LossFunction,
-    members: Sequence[HParams],
-    options: Options,
-    min_lengths: Sequence[int] | None,
-) -> list[list[Policy]]:
-    options, notes = options.resolved(logs[0]), []
-    check_size(logs[0].n_features, logs[0].n_items, options)
-    if options.estimate_propensity:
-        logs = [with_estimated_propensity(log, options.seed) for log in logs]
-        notes.append("the propensities are estimates, from a model of the logging policy")
-    inputs, problems = [learn_inputs(log, options) for log in logs], []
-    for log, features in zip(logs, inputs, strict=True):
-        predicted = None
-        if as_loss(loss).reward_model:
-            log, predicted = rewards.predictions(log, options.seed)
-        log = features.encode(log)
-        start = initial_params(log, options)
-        start = pretrained(start, log, options.seed) if options.pretrain else start
-        problems.append(Problem(log, start, predicted))
-    solutions = train(problems, loss, members, options, min_lengths)
-    return [
-        [
-            Policy(
-                Scorer(features, solution.params),
-                log.items,
-                log.schema,
-                hparams={**as_loss(loss).defaults, **hparams},
-                status=STATUSES[solution.status],
-                loss=float(solution.loss),
-                iterations=int(solution.iterations),
-                notes=tuple(notes),
-            )
-            for hparams, solution in zip(members, row, strict=True)
-        ]
-        for log, features, row in zip(logs, inputs, solutions, strict=True)
-    ]
-
-
-def _check_settings(
-    name: str, learner: Learner, members: Sequence[HParams], options: Options
-) -> None:
-    known = [*learner.hparams, *learner.options, "seed", "progress"]
-    objects = [
-        n for n in ("model", "checkpoint", "item_features") if getattr(options, n) is not None
-    ]
-    for setting in sorted({*options.changed(), *objects, *itertools.chain(*members)}):
-        check_choice(f"setting of {name}", setting, known)
-    for setting, value in itertools.chain(*(hparams.items() for hparams in members)):
-        if not math.isfinite(value):
-            raise InputError(f"{setting} must be finite, not {value}")
-
-
-def _is_axis(name: str, value: Any) -> bool:
+def _is_axis(name: str, value: object) -> bool:
     if name == "item_features" or hasattr(value, "embed"):
         return False
-    return isinstance(value, list | tuple | range) or np.ndim(value) == 1
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) == 1

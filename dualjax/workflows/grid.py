@@ -14,6 +14,14 @@ class Grid(Table, Sequence[Policy]):
 
     Attributes:
         axes: the values along each axis; the first is `log` if a list of logs was given.
+        shape: the length of each axis.
+        loss: the final training losses, in that shape.
+        status: each policy's status, in that shape.
+
+    Example:
+        >>> grid = dualjax.fit_grid(log, "pessimistic_ridge", ridge=[1, 10], pessimism=[0, 0.1, 1])
+        >>> grid.shape, grid[1, 2].hparams
+        ((2, 3), {'ridge': 10.0, 'pessimism': 1.0})
     """
 
     axes: dict[str, list[Any]]
@@ -27,7 +35,6 @@ class Grid(Table, Sequence[Policy]):
 
     @property
     def loss(self) -> np.ndarray:
-        """The final training losses, in the grid's shape."""
         return np.array([policy.loss for policy in self], float).reshape(self.shape)
 
     @property

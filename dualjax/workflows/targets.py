@@ -1,10 +1,11 @@
 """The policy under evaluation, as probabilities of the log's items, a block of events at a time."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from scipy import sparse
 
 from dualjax.base.errors import InputError, check_choice, check_fraction
@@ -12,6 +13,8 @@ from dualjax.data.arrays import HostMatrix, bad_rows
 from dualjax.data.log import Log
 from dualjax.serving.policy import Policy, score_blocks
 from dualjax.serving.requests import aligned_contexts, as_ids, match_names
+
+TargetSource: TypeAlias = Policy | str | ArrayLike | pd.DataFrame | sparse.sparray
 
 
 class Target(NamedTuple):
@@ -22,7 +25,7 @@ class Target(NamedTuple):
     by_context: bool  # whether events of one context have one row
 
 
-def as_target(log: Log, policy: Any, epsilon: float = 0.0) -> Target:
+def as_target(log: Log, policy: TargetSource, epsilon: float = 0.0) -> Target:
     check_fraction("epsilon", epsilon)
     if isinstance(policy, Policy):
         return _served(log, *choices(log, policy), epsilon)
@@ -47,9 +50,9 @@ def choices(log: Log, policy: Policy) -> tuple[np.ndarray, np.ndarray, np.ndarra
         )
     place = np.full(policy.n_items, -1, np.int32)
     place[matching.tocoo().col] = matching.tocoo().row
-    contexts = aligned_contexts(log, policy.schema, policy.scorer.features.decay)
+    contexts = aligned_contexts(log, policy.schema, policy.encoder.decay)
     best, n_open = np.full(contexts.shape[0], -1), np.full(contexts.shape[0], policy.n_items)
-    served: Any = slice(None)
+    served: slice | np.ndarray = slice(None)
     allowed = None
     if log.allowed is not None:
         allowed = log.allowed @ matching

@@ -2,18 +2,19 @@
 
 import html
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from dualjax.base.display import Table
 from dualjax.base.errors import InputError, check_choice, check_count, check_fraction
 from dualjax.data.log import Log
-from dualjax.io import read_log
+from dualjax.io import LogSource, read_log
+from dualjax.learners.built_in import METHODS
 from dualjax.learners.design import plain_design
-from dualjax.learners.methods import METHODS, TUNED
+from dualjax.learners.probing import MethodLike
 from dualjax.learners.reward_model import cross_fit
 from dualjax.ope import Estimate, Evaluation, Feedback, Values, shrinkage_dr
 from dualjax.ope.intervals import bootstrap
@@ -23,6 +24,9 @@ from dualjax.workflows.evaluation import PLAIN, assess, warn_of_doubts, with_pro
 from dualjax.workflows.expectations import predict
 from dualjax.workflows.fitting import fit, fit_grid
 from dualjax.workflows.targets import as_target, choices
+
+Settings: TypeAlias = dict[str, Any]
+Methods: TypeAlias = MethodLike | Iterable[MethodLike] | Mapping[MethodLike, Settings | None]
 
 DEFAULT_METHODS = ("auto", "best_item", "pessimistic_ridge", "log_dual_bandit", "poem")
 DEFAULT_GRIDS = {
@@ -41,8 +45,8 @@ RANKERS = {"shrinkage_dr": _shrunk, **PLAIN}
 
 
 class Candidate(NamedTuple):
-    method: Any
-    settings: dict[str, Any]
+    method: MethodLike
+    settings: Settings
     name: str
     estimate: Estimate  # cross-validated; NaN if a fit failed
 
@@ -55,7 +59,12 @@ class Tuning(Table):
         policy: the chosen candidate, fitted to the whole log.
         evaluation: of the chosen candidate, on held-out users that neither its fit nor the
             choice saw. The candidates' own estimates flatter the winner; this does not.
+        estimator: what ranked the candidates.
         notes: the default candidates that were skipped, and why.
+
+    Example:
+        >>> dualjax.tune(log, ["best_item"]).evaluation.level
+        0.95
 
     Internal: `candidates`.
     """
@@ -67,7 +76,7 @@ class Tuning(Table):
     notes: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
-        """Strict JSON."""
+        """The choice, the candidates and the evaluation, as strict JSON."""
         rows = [
             {"method": c.name, "settings": c.settings, **c.estimate._asdict()}
             for c in self.candidates
@@ -104,8 +113,8 @@ class Tuning(Table):
 
 
 def tune(
-    log: Any,
-    methods: Any = None,
+    log: LogSource,
+    methods: Methods | None = None,
     *,
     estimator: str = "shrinkage_dr",
     n_folds: int = 3,
@@ -121,8 +130,18 @@ def tune(
             them; or a list of methods, which get default grids.
         estimator: What ranks the candidates: shrinkage_dr, dr, sndr, dm, ips, snips, beta_ips,
             implicit_exploration or log_smoothing.
+        n_folds: Of the cross-validation.
         test_share: The share of users kept apart for the final evaluation.
         estimate_propensity: Use a model of the logging policy in place of logged propensities.
+        seed: Of the splits and of the fits.
+
+    Returns:
+        A `Tuning`.
+
+    Example:
+        >>> tuning = dualjax.tune(log, {"best_item": {}, "pessimistic_ridge": {"ridge": [1, 100]}})
+        >>> len(tuning.to_frame()), tuning.policy.n_items
+        (3, 10)
     """
     check_choice("estimator", estimator, RANKERS)
     check_count("n_folds", n_folds, 2, 100)
@@ -144,12 +163,13 @@ def tune(
     return Tuning(policy, evaluation, tuple(candidates), estimator, tuple(notes))
 
 
-def default_grid(method: Any) -> dict[str, Any]:
-    name = TUNED.get(method, "") if isinstance(method, str) else ""
-    return {name: DEFAULT_GRIDS[name]} if name in DEFAULT_GRIDS else {}
+def default_grid(method: MethodLike) -> Settings:
+    """Only a method that is given by name has one."""
+    known = METHODS[method].hparams if isinstance(method, str) and method in METHODS else ()
+    return {name: values for name, values in DEFAULT_GRIDS.items() if name in known}
 
 
-def _grids(methods: Any) -> list[tuple[Any, dict[str, Any]]]:
+def _grids(methods: Methods) -> list[tuple[MethodLike, Settings]]:
     if isinstance(methods, str) or callable(methods):
         methods = [methods]
     if isinstance(methods, Mapping):
@@ -166,7 +186,7 @@ def _grids(methods: Any) -> list[tuple[Any, dict[str, Any]]]:
 
 def _cross_validate(
     log: Log,
-    grids: list[tuple[Any, dict[str, Any]]],
+    grids: list[tuple[MethodLike, Settings]],
     estimator: str,
     n_folds: int,
     seed: int,

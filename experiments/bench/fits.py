@@ -10,9 +10,8 @@ import numpy as np
 import dualjax
 from dualjax import losses, sim
 from dualjax.base.backend import matmul
+from dualjax.data.examples import Examples
 from dualjax.data.merge import merge_events
-from dualjax.learners.initial import initial_params
-from dualjax.learners.options import Options
 from experiments.bench import peers
 from experiments.bench.measure import apart, peak_gb, timed
 
@@ -27,14 +26,15 @@ def grid() -> Iterator[str]:
     ours = warm / sum(policy.iterations for policy in fitted)
     yield f"10 alphas of log_dual_bandit: {warm:.2f} s, {1e3 * ours:.2f} ms a member and iteration"
     yield f"compilation: {cold - warm:.1f} s more, once; peak memory: {peak_gb():.2f} GB"
-    merged = merge_events(log)[0]
-    for name, rows in (("the log's events", log), ("our merged rows", merged)):
+    events = Examples.of(log)
+    merged = merge_events(events)
+    for name, rows in (("the log's events", events), ("our merged rows", merged)):
         halves = [
             fit.seconds / fit.iterations for fit in (peers.likelihood(rows), peers.log_cb(rows))
         ]
         parts = " + ".join(f"{1e3 * half:.1f}" for half in halves)
         yield f"scikit-learn on {name}: {parts} ms, {sum(halves) / ours:.1f} times ours"
-    start = initial_params(log, Options().resolved(log))
+    start = dualjax.models.Linear.start(log.n_features, log.n_items)
     excess = [
         policy.loss / peers.scipy_loss(merged, alpha, start, policy.iterations) - 1  # type: ignore[operator]
         for alpha, policy in zip(ALPHAS, fitted, strict=True)
@@ -46,7 +46,7 @@ def single() -> Iterator[str]:
     for logging in ("popularity", "uniform"):
         log = sim.simulate(FITTED_WORLD, logging, USERS)
         for method in ("likelihood", "log_cb"):
-            theirs: peers.PeerFit = getattr(peers, method)(log)
+            theirs: peers.PeerFit = getattr(peers, method)(Examples.of(log))
             dualjax.fit(log, method, max_iterations=1)
             for iterations in (200, 250, 300, 400, 600, 1000):
                 seconds, ours = timed(partial(dualjax.fit, log, method, max_iterations=iterations))
@@ -63,7 +63,10 @@ def limits() -> Iterator[str]:
     """On one core, as the members of a grid run."""
     os.environ["PJRT_NPROC"] = "1"
     log = sim.simulate(FITTED_WORLD, "popularity", USERS)
-    batch, start = dualjax.pack(log), jax.device_put(initial_params(log, Options().resolved(log)))
+    batch, start = (
+        dualjax.pack(log),
+        jax.device_put(dualjax.models.Linear.start(log.n_features, log.n_items)),
+    )
     assert batch.clicked is not None
     big, square = (jax.device_put(np.ones(shape, np.float32)) for shape in (2**27, (2048, 2048)))
     bandwidth = (

@@ -9,8 +9,7 @@ import numpy as np
 
 import dualjax
 from dualjax import losses, sim
-from dualjax.learners.initial import initial_params
-from dualjax.learners.options import Options
+from dualjax.data.examples import Examples
 from dualjax.losses.objective import Objective
 from dualjax.packing import shards
 from dualjax.solve import minibatch
@@ -43,12 +42,13 @@ def items() -> Iterator[str]:
     """One Adam step of a low-rank `log_dual_bandit` on 8,192 events."""
     for n_items in (1000, 10_000, 100_000):
         log = sim.simulate(sim.World(n_items, swaps=0), "popularity", 110).select(slice(8192))
-        params = jax.device_put(initial_params(log, Options(model="low_rank").resolved(log)))
-        whole = shards.to_shards(log, np.arange(len(log)), len(log), False, None, 0)
+        params = jax.device_put(dualjax.models.LowRank.start(n_items, n_items))
+        examples = Examples.of(log)
+        whole = shards.to_shards(examples, len(log), False, 0)
         parts = []
         for name, negatives in (("full softmax", 0), ("256 negatives", 256)):
             batch = jax.device_put(
-                next(shards.shuffled(whole, shards.proposal(log), negatives, [0]))
+                next(shards.shuffled(whole, shards.proposal(examples), negatives, [0]))
             )
             arguments: tuple[Any, ...] = params, minibatch.ADAM.init(params), 0.01, (batch, {})
             step = minibatch.step.lower(Objective(losses.log_dual_bandit), *arguments).compile()

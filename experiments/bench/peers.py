@@ -1,13 +1,13 @@
 """The two halves of `log_dual_bandit` as scikit-learn and SciPy minimise them, in float64."""
 
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import optimize, sparse, special
 from sklearn.linear_model import LogisticRegression
 
-from dualjax.data.log import Log
+from dualjax.data.examples import Examples
 from dualjax.models import Linear
 from experiments.bench.measure import timed
 
@@ -18,42 +18,42 @@ class PeerFit(NamedTuple):
     loss: float
 
 
-def likelihood(log: Log) -> PeerFit:
+def likelihood(examples: Examples) -> PeerFit:
     """Logistic regression on sparse Kronecker features."""
-    x = _kronecker(log)
-    seconds, model = _fit(x, log.reward, log.weight, intercept=True)
+    x = _kronecker(examples)
+    seconds, model = _fit(x, examples.reward, examples.count, intercept=True)
     z = model.decision_function(x)
-    loss = np.average(np.logaddexp(0, z) - log.reward * z, weights=log.weight)
+    loss = np.average(np.logaddexp(0, z) - examples.reward * z, weights=examples.count)
     return PeerFit(seconds, int(model.n_iter_[0]), loss)
 
 
-def log_cb(log: Log) -> PeerFit:
+def log_cb(examples: Examples) -> PeerFit:
     """Multinomial regression on the clicks, weighted by inverse propensity."""
-    x, action, weight = _clicks(log)
+    x, action, weight = _clicks(examples)
     seconds, model = _fit(x, action, weight, intercept=False)
     table = special.log_softmax(model.decision_function(x), axis=1)
     loss = -weight @ table[np.arange(len(action)), np.searchsorted(model.classes_, action)]
-    return PeerFit(seconds, int(model.n_iter_[0]), loss / (log.count @ log.reward))
+    return PeerFit(seconds, int(model.n_iter_[0]), loss / (examples.count @ examples.reward))
 
 
-def scipy_loss(log: Log, alpha: float, start: Linear, iterations: int) -> float:
+def scipy_loss(examples: Examples, alpha: float, start: Linear, iterations: int) -> float:
     """Where SciPy's L-BFGS gets to, with a gradient written out by hand."""
-    kronecker, (x, action, weight) = _kronecker(log), _clicks(log)
+    kronecker, (x, action, weight) = _kronecker(examples), _clicks(examples)
     share, weight = (
-        alpha * log.count / log.count.sum(),
-        (1 - alpha) * weight / (log.count @ log.reward),
+        alpha * examples.count / examples.count.sum(),
+        (1 - alpha) * weight / (examples.count @ examples.reward),
     )
     shown = np.arange(len(action)), action
 
     def value_and_gradient(flat: np.ndarray) -> tuple[float, np.ndarray]:
         z = kronecker @ flat[:-1] + flat[-1]
-        table = special.log_softmax(x @ flat[:-1].reshape(-1, log.n_items), axis=1)
+        table = special.log_softmax(x @ flat[:-1].reshape(-1, examples.n_items), axis=1)
         error, softmax_slope = (
-            share * (special.expit(z) - log.reward),
+            share * (special.expit(z) - examples.reward),
             np.exp(table) * weight[:, None],
         )
         softmax_slope[shown] -= weight
-        value = share @ (np.logaddexp(0, z) - log.reward * z) - weight @ table[shown]
+        value = share @ (np.logaddexp(0, z) - examples.reward * z) - weight @ table[shown]
         return value, np.append(kronecker.T @ error + (x.T @ softmax_slope).ravel(), error.sum())
 
     options = {"maxiter": iterations, "ftol": 0, "gtol": 0}
@@ -63,22 +63,24 @@ def scipy_loss(log: Log, alpha: float, start: Linear, iterations: int) -> float:
     ).fun
 
 
-def _fit(x: Any, y: np.ndarray, weight: Any, intercept: bool) -> tuple[float, Any]:
+def _fit(
+    x: sparse.csr_array, y: np.ndarray, weight: np.ndarray, intercept: bool
+) -> tuple[float, LogisticRegression]:
     model = LogisticRegression(C=np.inf, max_iter=200, tol=0, fit_intercept=intercept)
     with warnings.catch_warnings(action="ignore"):  # that 200 iterations do not converge
         return timed(lambda: model.fit(x, y, sample_weight=weight))
 
 
-def _kronecker(log: Log) -> sparse.csr_array:
-    x = log.contexts[log.context].astype(float)
-    cell = x.indices * log.n_items + np.repeat(log.action, np.diff(x.indptr))
+def _kronecker(examples: Examples) -> sparse.csr_array:
+    x = examples.inputs[examples.context].astype(float)
+    cell = x.indices * examples.n_items + np.repeat(examples.action, np.diff(x.indptr))
     return sparse.csr_array(
-        (x.data, cell, x.indptr), shape=(len(log), log.n_features * log.n_items)
+        (x.data, cell, x.indptr), shape=(len(examples), examples.n_inputs * examples.n_items)
     )
 
 
-def _clicks(log: Log) -> tuple[sparse.csr_array, np.ndarray, np.ndarray]:
-    assert log.propensity is not None
-    rows = np.flatnonzero(log.reward)
-    weight = log.count[rows] / log.propensity[rows]
-    return log.contexts[log.context[rows]].astype(float), log.action[rows], weight
+def _clicks(examples: Examples) -> tuple[sparse.csr_array, np.ndarray, np.ndarray]:
+    assert examples.propensity is not None
+    rows = np.flatnonzero(examples.reward)
+    weight = examples.count[rows] / examples.propensity[rows]
+    return examples.inputs[examples.context[rows]].astype(float), examples.action[rows], weight

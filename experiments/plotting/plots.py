@@ -1,31 +1,33 @@
 """The figures of a sweep, from its tables."""
 
+import math
 from pathlib import Path
 
 import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from dualjax.learners.methods import PAPER_METHODS, TUNED
+from dualjax.learners.built_in import PAPER_METHODS
 from experiments.plotting import style
-from experiments.runner.summary import gap_closed, over_seeds
-from experiments.runner.sweep_flags import REFERENCES
+from experiments.runner.plan import hparam_columns
+from experiments.runner.study import REFERENCES
+from experiments.runner.summary import gap_closed, has_gaps, over_seeds
 
 LOGGING = {"epsilon": "ε-greedy", "released_epsilon": "ε-greedy (as released)"}
 MAX_LINES = 9  # methods in one panel; more are ranked instead
 
 
 def draw_sweep(folder: Path, results: pd.DataFrame, tuning: pd.DataFrame) -> list[Path]:
-    has_gaps = set(REFERENCES) <= set(results.method) and results.ctr.notna().all()
-    crowded = has_gaps and results.method.nunique() - len(REFERENCES) > MAX_LINES
+    crowded = has_gaps(results) and results.method.nunique() - len(REFERENCES) > MAX_LINES
     figures = {"figure": ranking(results) if crowded else learning_curves(results)}
     if crowded and len(set(results.method) & set(PAPER_METHODS)) > 1:
         shown = results.method.isin([*REFERENCES, *PAPER_METHODS, "auto"])
         figures["curves"] = learning_curves(results[shown])
-    for name in dict.fromkeys(TUNED.values()):
-        if name in tuning and tuning[name].notna().any():
+    hparams = hparam_columns(list(tuning.columns))
+    for name in hparams:
+        if tuning[name].nunique() > 1:
             figures[f"tuning_{name}"] = sensitivity(tuning, name)
-    for stem in {"curves", *(f"tuning_{name}" for name in TUNED.values())} - set(figures):
+    for stem in {"curves", *(f"tuning_{name}" for name in hparams)} - set(figures):
         for kind in ("png", "pdf"):  # of an earlier request in this folder
             (folder / f"{stem}.{kind}").unlink(missing_ok=True)
     return [style.save(figure, folder / stem) for stem, figure in figures.items()]
@@ -46,15 +48,24 @@ def learning_curves(results: pd.DataFrame) -> Figure:
 
 def sensitivity(tuning: pd.DataFrame, name: str) -> Figure:
     """CTR against a hyperparameter, its values evenly spaced since grids crowd near an end."""
-    rows = tuning[tuning[name].notna()]
-    values = sorted(rows[name].unique())
+    rows = _at_best_of_the_others(tuning[tuning[name].notna()], name)
+    values = sorted(rows[name].unique(), key=lambda value: (isinstance(value, str), value))
+    labels = [value if isinstance(value, str) else f"{value:g}" for value in values]
     figure = _curves(rows.assign(place=rows[name].map(values.index)), "place", name)
     for axis in figure.axes:
-        axis.set_xticks(
-            range(len(values)), [f"{v:g}" for v in values], rotation=60 * (len(values) > 6)
-        )
+        axis.set_xticks(range(len(values)), labels, rotation=60 * (len(values) > 6))
     figure.suptitle(f"CTR against {name}: mean and 95% interval over tuning seeds", fontsize=11)
     return figure
+
+
+def _at_best_of_the_others(rows: pd.DataFrame, name: str) -> pd.DataFrame:
+    """For each value of `name`, the runs of the best combination of the other hyperparameters."""
+    line = ["world_seed", "n_items", "logging", "method", name]
+    others = [other for other in hparam_columns(list(rows.columns)) if other != name]
+    mean = rows.groupby([*line, *others], dropna=False).ctr.transform("mean").fillna(-math.inf)
+    point = rows.groupby([*line, *others], dropna=False).ngroup()
+    best = mean.groupby([rows[column] for column in line]).idxmax()
+    return rows[point.isin(point[best])]
 
 
 def ranking(results: pd.DataFrame) -> Figure:
@@ -76,16 +87,19 @@ def ranking(results: pd.DataFrame) -> Figure:
 
 
 def _curves(table: pd.DataFrame, x: str, label: str) -> Figure:
-    sizes, loggers, methods = (list(table[c].unique()) for c in ("n_items", "logging", "method"))
-    figure, axes = style.panels(len(sizes), len(loggers), sharex=True, sharey="row")
-    means = over_seeds(table, ["n_items", "logging", "method", x]).sort_values(x)
+    # A row of panels for each world and catalogue, and a column for each logging policy.
+    worlds = table.world_seed.map("world {}, ".format) if table.world_seed.nunique() > 1 else ""
+    table = table.assign(shop=worlds + table.n_items.map("{:,} items".format))
+    shops, loggers, methods = (list(table[c].unique()) for c in ("shop", "logging", "method"))
+    figure, axes = style.panels(len(shops), len(loggers), sharex=True, sharey="row")
+    means = over_seeds(table, ["shop", "logging", "method", x]).sort_values(x)
     if table[x].nunique() == 1:  # side by side around 0, or the methods would hide each other
         lines = [method for method in methods if method not in REFERENCES]
         means[x] = means.method.map({m: j - (len(lines) - 1) / 2 for j, m in enumerate(lines)})
         axes[0, 0].set_xlim(-len(lines) / 2 - 0.5, len(lines) / 2 + 0.5)
-    for (n_items, logging), part in means.groupby(["n_items", "logging"]):
-        axis = axes[sizes.index(n_items), loggers.index(logging)]
-        axis.set_title(f"{n_items:,} items, {LOGGING.get(logging, logging)} logging", fontsize=10)
+    for (shop, logging), part in means.groupby(["shop", "logging"]):
+        axis = axes[shops.index(shop), loggers.index(logging)]
+        axis.set_title(f"{shop}, {LOGGING.get(logging, logging)} logging", fontsize=10)
         for number, method in enumerate(methods):
             line, look = part[part.method == method], style.look(method, number)
             if method in REFERENCES and len(line):
@@ -93,10 +107,10 @@ def _curves(table: pd.DataFrame, x: str, label: str) -> Figure:
             elif len(line):
                 style.band(axis, line[x], line["mean"], line["half"], look)
     if table.seed.nunique() == 2:  # their intervals are so wide that they would flatten the lines
-        for n_items, part in means.dropna(subset="mean").groupby("n_items"):
+        for shop, part in means.dropna(subset="mean").groupby("shop"):
             low, high = 100 * part["mean"].min(), 100 * part["mean"].max()
             margin = (high - low) / 5 or 0.1
-            axes[sizes.index(n_items), 0].set_ylim(low - margin, high + margin)
+            axes[shops.index(shop), 0].set_ylim(low - margin, high + margin)
     for axis in axes[-1]:
         axis.set_xlabel(label)
     for axis in axes[:, 0]:

@@ -5,7 +5,9 @@ from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 from dualjax.base.atomic import atomic_write
 
@@ -61,7 +63,7 @@ def panels(n_rows: int, n_columns: int, **sharing: Any) -> tuple[Figure, np.ndar
     return figure, axes
 
 
-def band(axis: Any, x: Any, mean: Any, half: Any, style: dict[str, Any]) -> None:
+def band(axis: Axes, x: ArrayLike, mean: ArrayLike, half: ArrayLike, style: dict[str, Any]) -> None:
     """A line in per cent with its interval: a band, or a bar where there is one point."""
     mean, half = 100 * np.asarray(mean, float), 100 * np.nan_to_num(np.asarray(half, float))
     axis.plot(x, mean, **style)
@@ -85,6 +87,6 @@ def save(figure: Figure, stem: Path) -> Path:
     """As a PDF with embedded fonts, for a paper, and as the PNG whose path is returned."""
     with matplotlib.rc_context({"pdf.fonttype": 42}):
         for kind, metadata in (("pdf", {"CreationDate": None}), ("png", None)):
-            with atomic_write(path := stem.with_suffix(f".{kind}")) as file:
+            with atomic_write(path := stem.with_name(f"{stem.name}.{kind}")) as file:
                 figure.savefig(file, format=kind, dpi=130, metadata=metadata)
     return path

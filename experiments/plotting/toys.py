@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 import dualjax
@@ -78,7 +79,7 @@ def penalties() -> Figure:
     return figure
 
 
-def _curve(axis: Any, values: np.ndarray, **look: Any) -> None:
+def _curve(axis: Axes, values: np.ndarray, **look: Any) -> None:
     axis.plot(P_A, values, **look)
     if np.ptp(values) > 1e-4:  # a flat objective has no optimum to mark
         first = np.argmax(values > values.max() - 1e-6)  # of a plateau

@@ -10,10 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from dualjax import losses
+from dualjax.base.aliases import HParams
 from dualjax.base.backend import on_cpu
+from dualjax.learners.built_in import METHODS
+from dualjax.learners.method import of_loss
 from dualjax.losses import Loss, Scores
-from dualjax.losses.compose import HParams
-from experiments.runner.plan import Run
+from experiments.runner.plan import GRIDS, Run, Value
 
 VALUE = losses.mix(losses.likelihood, losses.ips_likelihood, "ips")
 POLICY = losses.mix(losses.cb, losses.log_cb, "log") + losses.weighted(
@@ -21,25 +23,35 @@ POLICY = losses.mix(losses.cb, losses.log_cb, "log") + losses.weighted(
 )
 
 
-class Setting(NamedTuple):
+class Mixture(NamedTuple):
     alpha: float = 0
     ips: float = 0
     log: float = 0
     svp: float = 0
 
 
-def setting(run: Run) -> Setting | None:
-    """None for a run outside the family."""
-    value, log = run.value or 0, float(run.method.startswith("log_"))
-    match run.method.removeprefix("log_"):
+def hparams_of(run: Run) -> dict[str, Value] | None:
+    """The run's settings as those of the family; None for a run outside it."""
+    others = {name: value for name, value in run.hparams.items() if name not in GRIDS}
+    if run.method not in METHODS:
+        return None
+    mixture = _mixture(
+        run.method, next((float(run.hparams[n]) for n in GRIDS if n in run.hparams), 0)
+    )
+    return None if mixture is None else mixture._asdict() | others
+
+
+def _mixture(method: str, value: float) -> Mixture | None:
+    log = float(method.startswith("log_"))
+    match method.removeprefix("log_"):
         case "likelihood" | "ips_likelihood":
-            return Setting(alpha=1, ips=float(run.method == "ips_likelihood"))
+            return Mixture(alpha=1, ips=float(method == "ips_likelihood"))
         case "cb" | "poem":
-            return Setting(log=log, svp=value)
+            return Mixture(log=log, svp=value)
         case "dual_bandit":
-            return Setting(alpha=value, log=log * (value != 1))
+            return Mixture(alpha=value, log=log * (value != 1))
         case "banditnet" | "pil_iml" if value == 0:
-            return Setting(log=float(run.method == "pil_iml"))
+            return Mixture(log=float(method == "pil_iml"))
     return None
 
 
@@ -47,6 +59,9 @@ def setting(run: Run) -> Setting | None:
 def family(scores: Scores, hparams: HParams) -> jax.Array:
     alpha = hparams["alpha"]
     return _part(1 - alpha, POLICY, scores, hparams) + _part(alpha, VALUE, scores, hparams)
+
+
+FAMILY = of_loss(family)
 
 
 def _part(weight: jax.Array, loss: Loss, scores: Scores, hparams: HParams) -> jax.Array:

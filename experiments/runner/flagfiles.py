@@ -47,9 +47,14 @@ def serialise(values: flags.FlagValues, leave_out: Sequence[str] = ()) -> str:
     """A flagfile that gives these values back."""
     lines = []
     for name in values:
-        if (value := values[name].value) is not None and name not in leave_out:
-            text = ",".join(map(str, value)) if isinstance(value, list) else str(value)
-            lines.append(f"--{name}={shlex.quote(text)}\n")
+        if (value := values[name].value) is None or name in leave_out:
+            continue
+        texts = (
+            [f"{k}={_as_text(v)}" for k, v in value.items()]
+            if isinstance(value, dict)
+            else [_as_text(value)]
+        )
+        lines += [f"--{name}={shlex.quote(text)}\n" for text in texts]
     return "".join(lines)
 
 
@@ -69,6 +74,10 @@ def run(main: Callable[[Sequence[str]], None]) -> None:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         sys.exit(130)
+
+
+def _as_text(value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list) else str(value)
 
 
 def _settings(values: flags.FlagValues, words: Sequence[str], where: str) -> Iterator[_Setting]:

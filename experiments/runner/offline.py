@@ -8,23 +8,40 @@ from absl import flags
 
 import dualjax
 from dualjax.base.errors import check_choice
-from dualjax.learners.methods import METHODS, TUNED
-from dualjax.losses import Loss
-from experiments.runner import flagfiles, store
-from experiments.runner.sweep_flags import INCIDENTAL, Protocol
+from dualjax.learners.built_in import METHODS
+from dualjax.learners.probing import MethodLike, Shape
+from experiments.runner import checking, flagfiles, sources, store, sweep_flags
 
 
-def sweep(values: flags.FlagValues, protocol: Protocol, folder: Path) -> None:
-    candidates: dict[str, dict[str, Any]] = {}
-    for method in values.methods:
-        check_choice("--methods, with --log,", method, METHODS)
-        candidates[method] = dict(protocol.options) if isinstance(METHODS[method], Loss) else {}
-        if method in TUNED:
-            candidates[method][TUNED[method]] = values[TUNED[method]].value
+def sweep(values: flags.FlagValues, folder: Path) -> None:
     log = dualjax.read_log(values.log)
+    study, request = checking.check(values, shape := Shape(log.n_features, log.n_items))
+    with sources.importable(study.own_code):
+        candidates: dict[MethodLike, dict[str, Any]] = {}
+        for name in values.methods:
+            if ":" not in name:
+                check_choice("--methods, with --log,", name, METHODS)
+            grid = request.grids[name]
+            first = {setting: listed[0] for setting, listed in grid.items()}
+            settings = study.settings({}, study.method(name, first, shape).loss is not None) | dict(
+                grid
+            )
+            if "model" in grid:
+                settings["model"] = [study.settings({"model": m})["model"] for m in grid["model"]]
+            candidates[sources.resolve(name) if ":" in name else name] = settings
+        _tune(values, log, candidates, folder)
+
+
+def _tune(
+    values: flags.FlagValues,
+    log: dualjax.Log,
+    candidates: dict[MethodLike, dict[str, Any]],
+    folder: Path,
+) -> None:
     print(log, *log.notes, sep="\n")
     if values.dry_run:
-        print(*(f"{method}: {grid or 'defaults'}" for method, grid in candidates.items()), sep="\n")
+        for name, grid in zip(values.methods, candidates.values(), strict=False):
+            print(f"{name}: {grid or 'defaults'}")
         return
     with store.claim(folder, {"log": f"(the log of fingerprint {log.fingerprint})"}):
         tuned = dualjax.tune(log, candidates)
@@ -33,5 +50,6 @@ def sweep(values: flags.FlagValues, protocol: Protocol, folder: Path) -> None:
         store.write_text(
             folder / "evaluation.json", json.dumps(tuned.evaluation.to_dict(), indent=1)
         )
-        store.write_text(folder / "flags.cfg", flagfiles.serialise(values, INCIDENTAL))
+        recorded = flagfiles.serialise(values, sweep_flags.not_recorded(values))
+        store.write_text(folder / "flags.cfg", recorded)
     print(f"{tuned}\n\nWrote results.csv, evaluation.json and best.policy to {folder}")

@@ -1,17 +1,36 @@
 """What a sweep has to run, and the tables that its results make."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
 import pandas as pd
-from absl import flags
-
-from dualjax.learners.methods import TUNED
-from experiments.runner.sweep_flags import GRIDS, REFERENCES
 
 MEASURES = ("ctr", "status", "ctr_low", "ctr_high", "sampled_ctr", "clicks", "events")
+# The hyperparameters that have flags, and columns, of their own; and their default values.
+GRIDS = {
+    "alpha": "0.8,0.95,0.99",
+    "svp": "0.1,0.5,1.5",
+    "iml": "0,0.05,0.25",
+    "baseline": "0,0.125,0.5",
+    "pessimism": "0,0.1,0.3",
+}
+COLUMNS = (
+    *("n_items", "logging", "train_users", "method", "seed", *MEASURES, *GRIDS),
+    *("loss", "iterations", "world_seed", "users_seed"),
+)
+
+Value: TypeAlias = float | int | str
+Point: TypeAlias = tuple[tuple[str, Value], ...]  # hyperparameters, in the order of their names
+
+
+class Setting(NamedTuple):
+    """What a method is tuned for."""
+
+    world_seed: int
+    n_items: int
+    logging: str
 
 
 class Cell(NamedTuple):
@@ -22,10 +41,15 @@ class Cell(NamedTuple):
     logging: str
     train_users: int
     seed: int
+    world_seed: int
 
     @property
     def name(self) -> str:
         return "-".join(map(str, self))
+
+    @property
+    def setting(self) -> Setting:
+        return Setting(self.world_seed, self.n_items, self.logging)
 
     @property
     def users_seed(self) -> int:
@@ -35,43 +59,73 @@ class Cell(NamedTuple):
 
 class Run(NamedTuple):
     method: str
-    value: float | None = None  # of the method's tuned hyperparameter
+    point: Point | None = ()  # None until the tuning has chosen
+    code: str = ""  # the digest of the method's code, and of a user's model or environment
 
     @property
-    def hparams(self) -> dict[str, float]:
-        return {} if self.value is None else {TUNED[self.method]: self.value}
+    def hparams(self) -> dict[str, Value]:
+        return dict(self.point or ())
 
 
 Plan: TypeAlias = dict[Cell, list[Run]]
-Results: TypeAlias = Mapping[Cell, Mapping[Run, Mapping[str, Any]]]
+Row: TypeAlias = dict[str, Any]
+Results: TypeAlias = Mapping[Cell, Mapping[Run, Row]]
 
 
-def tuning(values: flags.FlagValues) -> Plan:
-    grids = {method: _grid(values, method) for method in values.methods + (values.tune_only or [])}
-    runs = [Run(method, v) for method, grid in grids.items() if len(grid) > 1 for v in grid]
-    cells = _cells(values, "tune", [values.tune_users], values.tune_seeds)
-    return dict.fromkeys(cells, runs) if runs else {}
+@dataclass(frozen=True)
+class Request:
+    """What one command asks for."""
+
+    settings: Sequence[Setting]
+    train_users: Sequence[int]
+    seeds: int
+    tune_users: int
+    tune_seeds: int
+    methods: Sequence[str]  # the references, and those with final runs
+    grids: Mapping[str, Mapping[str, Sequence[Value]]]  # of these, and of those only to be tuned
+    code: Mapping[str, str]  # by method
+
+    def candidates(self, method: str) -> list[Run]:
+        names, grid = sorted(self.grids[method]), self.grids[method]
+        points = itertools.product(*(grid[name] for name in names))
+        return [Run(method, tuple(zip(names, p, strict=True)), self.code[method]) for p in points]
+
+    def cells(self, phase: str, setting: Setting) -> Iterator[Cell]:
+        is_final = phase == "final"
+        sizes = self.train_users if is_final else [self.tune_users]
+        for size, seed in itertools.product(
+            sizes, range(self.seeds if is_final else self.tune_seeds)
+        ):
+            yield Cell(phase, setting.n_items, setting.logging, size, seed, setting.world_seed)
 
 
-def final(values: flags.FlagValues, results: Results) -> Plan:
-    """A value that is still to be tuned is NaN, which no stored run has."""
-    tuned = tuning(values)
+def tuning(request: Request) -> Plan:
+    choices = (request.candidates(method) for method in request.grids)
+    runs = [run for candidates in choices if len(candidates) > 1 for run in candidates]
+    return {c: runs for setting in request.settings for c in request.cells("tune", setting) if runs}
 
-    def choose(n_items: int, logging: str, method: str) -> float | None:
-        grid = _grid(values, method)
-        if len(grid) == 1:
-            return grid[0]
-        done = [results.get(c, {}) for c in tuned if (c.n_items, c.logging) == (n_items, logging)]
-        if not all(Run(method, value) in runs for runs in done for value in grid):
-            return np.nan
-        return max(grid, key=lambda v: sum(runs[Run(method, v)]["ctr"] or 0 for runs in done))
 
-    runs = {
-        setting: [*map(Run, REFERENCES), *(Run(m, choose(*setting, m)) for m in values.methods)]
-        for setting in itertools.product(values.n_items, values.logging)
-    }
-    cells = _cells(values, "final", values.train_users, values.seeds)
-    return {cell: runs[cell.n_items, cell.logging] for cell in cells}
+def final(request: Request, results: Results) -> Plan:
+    plan: Plan = {}
+    for setting in request.settings:
+        tuned = [results.get(cell, {}) for cell in request.cells("tune", setting)]
+        runs = [_best(request.candidates(method), tuned) for method in request.methods]
+        plan |= dict.fromkeys(request.cells("final", setting), runs)
+    return plan
+
+
+def _best(candidates: list[Run], tuned: list[Mapping[Run, Row]]) -> Run:
+    """The candidate with the fewest failures, and then the highest mean CTR."""
+    if len(candidates) == 1:
+        return candidates[0]
+    if not all(run in done for done in tuned for run in candidates):
+        return candidates[0]._replace(point=None)
+
+    def merit(run: Run) -> tuple[int, float]:
+        rates = [done[run]["ctr"] for done in tuned if done[run]["ctr"] is not None]
+        return len(rates), sum(rates)
+
+    return max(candidates, key=merit)
 
 
 def missing(plan: Plan, results: Results) -> Plan:
@@ -81,6 +135,18 @@ def missing(plan: Plan, results: Results) -> Plan:
     return {cell: runs for cell, runs in left.items() if runs}
 
 
+def outdated(work: Plan, results: Results) -> list[str]:
+    """The methods that are to run again because their stored runs came from other code."""
+    changed = (
+        run.method
+        for cell, runs in work.items()
+        for run in runs
+        for stored in results.get(cell, ())
+        if stored[:2] == run[:2]
+    )
+    return sorted(set(changed))
+
+
 def cost(cell: Cell, runs: list[Run]) -> float:
     """Roughly proportional to the time it takes; only the progress bar relies on it."""
     return len(runs) * (1 + cell.train_users * min(cell.n_items + 10, 1000) / 100_000)
@@ -88,20 +154,21 @@ def cost(cell: Cell, runs: list[Run]) -> float:
 
 def table(plan: Plan, results: Results) -> pd.DataFrame:
     rows = [
-        {**cell._asdict(), "method": run.method, **run.hparams, **results[cell][run]}
+        {**cell._asdict(), "users_seed": cell.users_seed, "method": run.method}
+        | {_column(name): value for name, value in run.hparams.items()}
+        | results[cell][run]
         for cell, runs in plan.items()
         for run in runs
     ]
-    columns = ["n_items", "logging", "train_users", "method", "seed", *MEASURES]
-    frame = pd.DataFrame(rows, columns=[*columns, *GRIDS, "loss", "iterations"])
+    others = {_column(name) for runs in plan.values() for run in runs for name in run.hparams}
+    frame = pd.DataFrame(rows, columns=[*COLUMNS, *sorted(others - set(COLUMNS))])
     kinds = dict.fromkeys(["clicks", "events", "iterations"], "Int64") | {"ctr": "float64"}
     return frame.astype(kinds)
 
 
-def _grid(values: flags.FlagValues, method: str) -> list[Any]:
-    return getattr(values, TUNED[method]) if method in TUNED else [None]
+def hparam_columns(columns: Sequence[str]) -> list[str]:
+    return [name for name in columns if name in GRIDS or name not in COLUMNS]
 
 
-def _cells(values: flags.FlagValues, phase: str, sizes: list[int], seeds: int) -> list[Cell]:
-    product = itertools.product(values.n_items, values.logging, sizes, range(seeds))
-    return [Cell(phase, *settings) for settings in product]
+def _column(hparam: str) -> str:
+    return f"hparam_{hparam}" if hparam in COLUMNS and hparam not in GRIDS else hparam

@@ -2,53 +2,55 @@
 
 import math
 import os
+from collections.abc import Hashable
 from functools import cache, lru_cache
-from typing import Any
 
 import jax
 
 from dualjax import sim
 from dualjax.base.errors import InputError
+from dualjax.data.examples import Examples
 from dualjax.data.log import Log
-from dualjax.learners.methods import METHODS
-from dualjax.learners.options import OPTION_NAMES, Options
-from dualjax.losses import Loss
-from dualjax.packing.batch import lengths, to_batch
+from dualjax.learners.method import Method
+from dualjax.learners.probing import Shape
+from dualjax.losses.compose import as_loss
+from dualjax.packing.batch import to_batch
+from dualjax.packing.padding import longest
 from dualjax.serving.policy import Policy
-from dualjax.workflows.fitting import fit_each
-from experiments.runner import family
-from experiments.runner.plan import MEASURES, Cell, Run
-from experiments.runner.sweep_flags import REFERENCES, Protocol
-from experiments.studies import rivals
+from dualjax.sim.environment import Environment, Simulator
+from dualjax.workflows.fitting import fit_points
+from experiments.runner import family, sources
+from experiments.runner.plan import MEASURES, Cell, Point, Row, Run
+from experiments.runner.study import REFERENCES, Study
 
 PROBE_SEED = 2**40
 CACHE_BYTES = 2 * 2**30
 
-_world = cache(sim.World)
 
-
-def run_cell(protocol: Protocol, cell: Cell, runs: list[Run]) -> list[dict[str, Any]]:
-    """Each result depends on the protocol, the cell and its own run, and on nothing else."""
-    world = _world(cell.n_items, **protocol.world)
-    simulator = sim.recogym if protocol.simulator == "recogym" else sim
-    learnt = [run for run in runs if run.method not in REFERENCES]
-    log = _clicked_log(simulator, world, cell) if learnt else None
-    policies = {} if log is None else _fit(protocol, world, cell, log, learnt)
-    distinct = {id(policy): policy for policy in policies.values() if policy.status != "failed"}
-    test = simulator.ab_test(world, distinct, protocol.test_users, seed=cell.users_seed)
-    results = {}
-    for run in runs:
-        if run.method in REFERENCES:
-            name = cell.logging if run.method == "logging" else run.method
-            arm = _reference(simulator, world, name, protocol.test_users, cell.users_seed)
-            results[run] = _row(arm, "reference")
-        elif (policy := policies.get(run)) is None:
-            results[run] = _row(None, "no_clicks")
-        else:
-            loss = policy.loss if math.isfinite(policy.loss or 0) else None
-            details = {"loss": loss, "iterations": policy.iterations}
-            results[run] = _row(test.get(id(policy)), policy.status) | details
-    return [results[run] for run in runs]
+def run_cell(study: Study, cell: Cell, runs: list[Run]) -> list[Row]:
+    """Each result depends on the study, the cell and its own run, and on nothing else."""
+    with sources.importable(study.own_code):
+        environment = study.environment_of(cell.n_items, cell.world_seed)
+        learnt = [run for run in runs if run.method not in REFERENCES]
+        log = _clicked_log(environment, cell) if learnt else None
+        policies = {} if log is None else _fit(study, environment, cell, log, learnt)
+        distinct: dict[Hashable, Policy] = {
+            id(p): p for p in policies.values() if p.status != "failed"
+        }
+        test = distinct and environment.ab_test(distinct, study.test_users, seed=cell.users_seed)
+        results = []
+        for run in runs:
+            if run.method in REFERENCES:
+                name = cell.logging if run.method == "logging" else run.method
+                arm = _reference(environment, name, study.test_users, cell.users_seed)
+                results.append(_row(arm, "reference"))
+            elif (policy := policies.get(run)) is None:
+                results.append(_row(None, "no_clicks"))
+            else:
+                loss = policy.loss if math.isfinite(policy.loss or 0) else None
+                details = {"loss": loss, "iterations": policy.iterations}
+                results.append(_row(test.get(id(policy)), policy.status) | details)  # type: ignore[arg-type]
+    return results
 
 
 def use_compilation_cache(folder: str | None) -> None:
@@ -62,60 +64,77 @@ def use_compilation_cache(folder: str | None) -> None:
         jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)  # which also locks it
 
 
-def _clicked_log(simulator: Any, world: sim.World, cell: Cell) -> Log | None:
+def _clicked_log(environment: Environment, cell: Cell) -> Log | None:
     """None if the users are so few that nothing can be learnt."""
     try:
-        log = simulator.simulate(world, cell.logging, cell.train_users, seed=cell.users_seed)
-    except InputError:  # not even a recommendation
-        return None
+        log = environment.simulate(cell.logging, cell.train_users, seed=cell.users_seed)
+    except InputError:
+        if isinstance(environment, Simulator):  # not even a recommendation
+            return None
+        raise
     return log if log.reward.any() else None
 
 
 def _fit(
-    protocol: Protocol, world: sim.World, cell: Cell, log: Log, runs: list[Run]
+    study: Study, environment: Environment, cell: Cell, log: Log, runs: list[Run]
 ) -> dict[Run, Policy]:
-    structure = {k: v for k, v in protocol.options.items() if k in OPTION_NAMES}
-    penalties = {k: v for k, v in protocol.options.items() if k not in OPTION_NAMES}
-    policies, by_method = {}, dict[Any, dict[Any, list[Run]]]()
+    methods: dict[str, Method] = {}
+    groups: dict[tuple[Method, bool], dict[Point, list[Run]]] = {}
     for run in runs:
-        if run.method in rivals.RIVALS:
-            policies[run] = rivals.RIVALS[run.method](log, cell.users_seed)
-        elif setting := family.setting(run):
-            key = tuple(setting._asdict().items())
-            by_method.setdefault(family.family, {}).setdefault(key, []).append(run)
-        else:
-            by_method.setdefault(run.method, {})[tuple(run.hparams.items())] = [run]
-    for method, groups in by_method.items():
-        members, options, sizes = list(map(dict, groups)), Options(seed=cell.users_seed), None
-        if isinstance(recipe := METHODS.get(method, method), Loss):
-            members = [hparams | penalties for hparams in members]
-            options = Options(seed=cell.users_seed, **structure)
-            if not (structure or recipe.reward_model) and cell.n_items <= 256:
-                sizes = _shared_sizes(world, cell.logging, cell.train_users)
-        fitted = fit_each([log], method, members, options, sizes)[0]
-        for group, policy in zip(groups.values(), fitted, strict=True):
+        if run.method not in methods:
+            shape = Shape(log.n_features, log.n_items)
+            methods[run.method] = study.method(run.method, run.hparams, shape)
+        method, hparams = methods[run.method], run.hparams
+        if (shared := family.hparams_of(run)) is not None:
+            method, hparams = family.FAMILY, shared
+        is_plain = not any(map(method.is_option, {**study.options, **hparams}))
+        groups.setdefault((method, is_plain), {}).setdefault(tuple(hparams.items()), []).append(run)
+    policies: dict[Run, Policy] = {}
+    for (method, is_plain), by_point in groups.items():
+        seed = {"seed": cell.users_seed} if method.is_option("seed") else {}
+        points = [seed | study.settings(dict(point), method.loss is not None) for point in by_point]
+        lengths = None
+        shares_lengths = is_plain and method.loss and not as_loss(method.loss).reward_model
+        if shares_lengths and isinstance(environment, Simulator) and cell.n_items <= 256:
+            lengths = _shared_lengths(environment.world, cell.logging, cell.train_users)
+        [fitted], _ = fit_points([log], method, points, lengths)
+        for group, policy in zip(by_point.values(), fitted, strict=True):
             policies |= dict.fromkeys(group, policy)
     return policies
 
 
 @cache
-def _shared_sizes(world: sim.World, logging: str, n_users: int) -> list[int]:
+def _shared_lengths(world: sim.World, logging: str, n_users: int) -> list[int]:
     """Padded sizes that nearly every seed's log fits, so that all seeds share one program.
 
     They come from a log of their own: sizes taken from the seeds at hand would let one run's
     rounding, which a loss that is not convex amplifies, depend on which others ran.
     """
     probe = sim.simulate(world, logging, int(n_users + 8 * n_users**0.5) + 50, seed=PROBE_SEED)
-    return [-(-length // 32) * 32 for length in lengths(to_batch(probe))]
+    return [-(-length // 32) * 32 for length in longest([to_batch(Examples.of(probe))])]
 
 
-@lru_cache(maxsize=4096)
-def _reference(simulator: Any, world: sim.World, name: str, n_users: int, seed: int) -> Any:
-    return simulator.ab_test(world, [name], n_users, seed=seed)[name]
+def _reference(
+    environment: Environment, name: str, n_users: int, seed: int
+) -> sim.ABResult | float:
+    """The cells of one seed share their test users, so a simulated reference is tested once."""
+    if isinstance(environment, Simulator):
+        return _remembered_test(environment, name, n_users, seed)
+    return _test(environment, name, n_users, seed)
 
 
-def _row(arm: sim.ABResult | None, status: str) -> dict[str, Any]:
-    if arm is None:
-        return dict.fromkeys(MEASURES) | {"status": status}
+def _test(environment: Environment, name: str, n_users: int, seed: int) -> sim.ABResult | float:
+    return environment.ab_test({name: name}, n_users, seed=seed)[name]
+
+
+_remembered_test = lru_cache(maxsize=4096)(_test)
+
+
+def _row(arm: sim.ABResult | float | None, status: str) -> Row:
+    if not isinstance(arm, sim.ABResult):
+        return dict.fromkeys(MEASURES) | {
+            "ctr": None if arm is None else float(arm),
+            "status": status,
+        }
     values = arm.ctr, status, arm.low, arm.high, arm.sampled_ctr, arm.clicks, arm.events
     return dict(zip(MEASURES, values, strict=True))

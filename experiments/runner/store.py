@@ -1,25 +1,40 @@
 """A sweep's folder: its settings, and a file for each finished cell. See docs/file-formats.md."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import filelock
 
 from dualjax.base.atomic import atomic_write
 from dualjax.base.errors import InputError
-from experiments.runner.plan import MEASURES, Cell, Run
-from experiments.runner.sweep_flags import Protocol
+from experiments.runner.plan import MEASURES, Cell, Row, Run
+from experiments.runner.study import Study
 
-SWEEP_VERSION = 1
+SWEEP_VERSION = 2
 MANIFEST = "sweep.json"
+# Version 1 stored a run's hyperparameter without its name.
+VERSION_1_HPARAMS = {
+    "poem": "svp",
+    "log_poem": "svp",
+    "norm_poem": "svp",
+    "dual_bandit": "alpha",
+    "log_dual_bandit": "alpha",
+    "banditnet": "baseline",
+    "pil_iml": "iml",
+    "pessimistic_ridge": "pessimism",
+}
+
+Manifest: TypeAlias = dict[str, Any]
+CodeOf: TypeAlias = Callable[[str], str]  # a built-in method's digest
 
 
 @contextmanager
-def claim(folder: Path, settings: Mapping[str, Any]) -> Iterator[None]:
+def claim(
+    folder: Path, settings: Mapping[str, Any], code_of: CodeOf | None = None
+) -> Iterator[Manifest]:
     """Keeps other sweeps out. The system frees the lock however this process ends."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
@@ -27,34 +42,38 @@ def claim(folder: Path, settings: Mapping[str, Any]) -> Iterator[None]:
     except filelock.Timeout:
         raise InputError(f"{folder}: another sweep is running in this folder") from None
     with lock:
-        check_settings(folder, settings)
+        manifest = open_manifest(folder, settings, code_of)
         for leftover in [*folder.glob(".*.partial"), *folder.glob("cells/.*.partial")]:
             leftover.unlink()
-        if not (folder / MANIFEST).exists():
-            write_text(
-                folder / MANIFEST,
-                json.dumps({"version": SWEEP_VERSION, "settings": settings}, indent=1),
-            )
-        yield
+        write_text(folder / MANIFEST, json.dumps(manifest, indent=1))
+        yield manifest
 
 
-def describe(protocol: Protocol) -> dict[str, Any]:
+def describe(study: Study) -> dict[str, Any]:
     """The settings that a folder is tied to, by the names of their flags."""
-    settings = asdict(protocol)
-    world, options = settings.pop("world"), settings.pop("options")
-    return settings | {"world_seed": world.pop("seed")} | world | options
+    sizes = {"test_users": study.test_users, "tune_users": study.tune_users}
+    return {"environment": study.environment} | sizes | study.world | study.options
 
 
-def check_settings(folder: Path, settings: Mapping[str, Any]) -> None:
+def open_manifest(folder: Path, settings: Mapping[str, Any], code_of: CodeOf | None) -> Manifest:
+    """The folder's manifest in the present version, if it is tied to these settings."""
     if not (folder / MANIFEST).exists():
         if (folder / "results.csv").exists() or any(folder.glob("cells/*.json")):
             raise InputError(
                 f"{folder} holds results but no {MANIFEST}; choose another --output_dir"
             )
-        return
+        return {"version": SWEEP_VERSION, "settings": settings}
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         stored, is_newer = dict(manifest["settings"]), manifest["version"] > SWEEP_VERSION
+        if manifest["version"] == 1 and "simulator" in stored and code_of is not None:
+            stored["environment"] = stored.pop("simulator")
+            # Its cells stay as they are. What they do not say of themselves is kept here.
+            methods = sorted({row["method"] for cell in _cells(folder) for row in cell[1]["runs"]})
+            code = {method: code_of(method) for method in methods}
+            manifest["version_1"] = {"world_seed": stored.pop("world_seed"), "code": code}
+    except InputError:
+        raise
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{folder / MANIFEST}: damaged; choose another --output_dir") from None
     if is_newer:
@@ -65,28 +84,56 @@ def check_settings(folder: Path, settings: Mapping[str, Any]) -> None:
                 f"{folder} holds results for --{name}={stored.get(name)}, not "
                 f"{settings.get(name)}; choose another --output_dir"
             )
+    return manifest | {"version": SWEEP_VERSION, "settings": stored}
 
 
-def load(folder: Path) -> dict[Cell, dict[Run, dict[str, Any]]]:
-    results = {}
-    for path in sorted(folder.glob("cells/*.json")):
-        try:
-            stored = json.loads(path.read_bytes())
-            runs = {Run(row.pop("method"), row.pop("value")): row for row in stored["runs"]}
-            if not all(set(MEASURES) <= set(row) for row in runs.values()):
-                raise KeyError
-            results[Cell(**stored["cell"])] = runs
-        except (ValueError, KeyError, TypeError, AttributeError):
-            raise InputError(f"{path}: damaged; delete it, and it will be computed again") from None
+def load(folder: Path, manifest: Manifest) -> dict[Cell, dict[Run, Row]]:
+    results: dict[Cell, dict[Run, Row]] = {}
+    for path, stored in _cells(folder):
+        with _undamaged(path):
+            if "world_seed" not in stored["cell"]:
+                stored = _from_version_1(stored, manifest["version_1"])
+            runs = results.setdefault(Cell(**stored["cell"]), {})
+            for row in stored["runs"]:
+                point = tuple(sorted(row.pop("hparams").items()))
+                runs[Run(row.pop("method"), point, row.pop("code"))] = row
     return results
 
 
-def save(folder: Path, cell: Cell, runs: Mapping[Run, Mapping[str, Any]]) -> None:
-    rows = [{**run._asdict(), **result} for run, result in runs.items()]
+def save(folder: Path, cell: Cell, runs: Mapping[Run, Row]) -> None:
+    rows = [
+        {"method": run.method, "hparams": run.hparams, "code": run.code, **result}
+        for run, result in runs.items()
+    ]
     (folder / "cells").mkdir(exist_ok=True)
     write_text(
         folder / "cells" / f"{cell.name}.json", json.dumps({"cell": cell._asdict(), "runs": rows})
     )
+
+
+def _cells(folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
+    for path in sorted(folder.glob("cells/*.json")):
+        with _undamaged(path):
+            stored = json.loads(path.read_bytes())
+            if not all({"method", *MEASURES} <= set(row) for row in stored["runs"]):
+                raise KeyError
+        yield path, stored
+
+
+@contextmanager
+def _undamaged(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{path}: damaged; delete it, and it will be computed again") from None
+
+
+def _from_version_1(stored: dict[str, Any], known: Mapping[str, Any]) -> dict[str, Any]:
+    for row in stored["runs"]:
+        method, value = row["method"], row.pop("value")
+        row["hparams"] = {} if value is None else {VERSION_1_HPARAMS[method]: value}
+        row["code"] = known["code"][method]
+    return stored | {"cell": stored["cell"] | {"world_seed": known["world_seed"]}}
 
 
 def write_text(path: Path, text: str) -> None:

@@ -3,13 +3,17 @@
 import pandas as pd
 from scipy import stats
 
-SETTING = ["n_items", "logging", "train_users"]
+SETTING = ["world_seed", "n_items", "logging", "train_users"]
 
 
 def over_seeds(table: pd.DataFrame, by: list[str], value: str = "ctr") -> pd.DataFrame:
     """`mean`, and `half` the width of Student's 95% interval (NaN for one seed)."""
     result = table.groupby(by, sort=False)[value].agg(["mean", "sem", "count"])
     return result.assign(half=result["sem"] * stats.t.ppf(0.975, result["count"] - 1)).reset_index()
+
+
+def has_gaps(table: pd.DataFrame) -> bool:
+    return {"logging", "skyline"} <= set(table.method) and bool(table.ctr.notna().all())
 
 
 def gap_closed(table: pd.DataFrame) -> pd.DataFrame:
@@ -30,14 +34,15 @@ def report(table: pd.DataFrame) -> str:
         for mean, half in zip(rows["mean"], rows["half"], strict=True)
     ]
     blocks = []
-    for (n_items, logging), part in rows.groupby(SETTING[:2], sort=False):
+    for (world, n_items, logging), part in rows.groupby(SETTING[:-1], sort=False):
         grid = part.pivot(index="method", columns="train_users", values="text")
         grid = grid.loc[part.method.unique()].rename_axis(index=None, columns="training users")
         title = f"{n_items} items, {logging} logging: CTR in %, with its 95% interval over seeds"
+        title = f"World {world}, {title}" if table.world_seed.nunique() > 1 else title
         blocks.append(f"{title}\n{grid.to_string()}")
     trouble = table.status[table.status.isin(["failed", "no_clicks"])].value_counts()
     blocks += [f"{count} runs have no result: {status}" for status, count in trouble.items()]
-    if table.groupby(SETTING).ngroups > 1 and table.ctr.notna().all():
+    if table.groupby(SETTING).ngroups > 1 and has_gaps(table):
         gaps = gap_closed(table).groupby("method").gap.mean().drop(["logging", "skyline"])
         lines = [f"{name:24}{gap:5.0%}" for name, gap in gaps.sort_values(ascending=False).items()]
         blocks.append(

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
 from functools import partial
@@ -14,11 +14,11 @@ import jax
 
 from dualjax.base.backend import cores, on_cpu
 from dualjax.base.errors import InputError
-from experiments.runner.plan import Cell, Plan, Run, cost
+from experiments.runner.plan import Cell, Plan, Row, Run, cost
 from experiments.runner.running import run_cell, use_compilation_cache
-from experiments.runner.sweep_flags import Protocol
+from experiments.runner.study import Study
 
-Runner: TypeAlias = Callable[[Protocol, Plan], Iterator[tuple[Cell, dict[Run, Any]]]]
+Runner: TypeAlias = Callable[[Study, Plan], Iterator[tuple[Cell, dict[Run, Row]]]]
 
 FEEDERS = 8  # threads that simulate, pack and compile while an accelerator computes
 CONNECT_SECONDS = 10
@@ -81,11 +81,14 @@ def dask(address: str, cache_dir: str | None) -> Iterator[Runner]:
 
 
 def _run(
-    submit: Any, as_completed: Any, protocol: Protocol, plan: Plan
-) -> Iterator[tuple[Cell, dict[Run, Any]]]:
+    submit: Callable[..., futures.Future[list[Row]]],
+    as_completed: Callable[..., Iterable[futures.Future[list[Row]]]],
+    study: Study,
+    plan: Plan,
+) -> Iterator[tuple[Cell, dict[Run, Row]]]:
     # Seed by seed, so that no two workers compile one program; the longest cells first.
     order = sorted(plan, key=lambda cell: (cell.seed, -cost(cell, plan[cell])))
-    pending = {submit(run_cell, protocol, cell, plan[cell]): cell for cell in order}
+    pending = {submit(run_cell, study, cell, plan[cell]): cell for cell in order}
     for future in as_completed(list(pending)):
         cell = pending[future]
         yield cell, dict(zip(plan[cell], future.result(), strict=True))
@@ -112,7 +115,7 @@ def _start_worker(cache_dir: str | None) -> None:
     use_compilation_cache(cache_dir)
 
 
-def _run_on_dask(cache_dir: str | None, *arguments: Any) -> list[dict[str, Any]]:
+def _run_on_dask(cache_dir: str | None, *arguments: Any) -> list[Row]:
     os.environ.setdefault("PJRT_NPROC", "1")  # as in a local worker; read when JAX first computes
     use_compilation_cache(cache_dir)
     return run_cell(*arguments)

@@ -10,16 +10,18 @@ from scipy import special
 
 import dualjax
 from dualjax import losses
+from dualjax.base.aliases import HParams
+from dualjax.base.options import Options
 from dualjax.data.encoder import Encoder
+from dualjax.data.examples import Examples
 from dualjax.data.log import Log
 from dualjax.learners import auto, design, links
 from dualjax.learners.embedding import Embedding, learn_embedding
 from dualjax.learners.latent import to_policy
-from dualjax.learners.options import Options
+from dualjax.learners.problem import Problem
 from dualjax.learners.regression import Posterior, regress, smoothed_rate
-from dualjax.learners.training import Problem, train
+from dualjax.learners.training import train
 from dualjax.losses import Scores
-from dualjax.losses.compose import HParams
 from dualjax.models import Linear
 from dualjax.serving.policy import Policy
 
@@ -36,25 +38,27 @@ def on_factors(log: Log, seed: int, *, ties: bool, effect: float | None) -> Poli
     inputs = design.embedded_design(
         features, encoded, embedding if ties else embedding._replace(items=None)
     )
-    return to_policy(inputs, regress(inputs.log, inputs.prior, True, effect))
+    return to_policy(log, inputs, regress(inputs.examples, inputs.prior, True, effect))
 
 
 def without_ceiling(log: Log, seed: int) -> Policy:
-    return to_policy(*_selected(log, seed))
+    return to_policy(log, *_selected(log, seed))
 
 
 def with_policy_term(alpha: float, log: Log, seed: int) -> Policy:
     """The Dual Bandit objective, started from `auto`, with the prior and the link that it chose."""
     inputs, posterior = _selected(log, seed)[0], _levelled(log, seed)
-    shape = links.capped_shape(special.logit(smoothed_rate(log)), posterior.ceiling)
+    shape = links.capped_shape(special.logit(smoothed_rate(inputs.examples)), posterior.ceiling)
     hparams = {
         "alpha": alpha,
         "link": np.array([posterior.ceiling, *shape]),
         "mean": posterior.prior_mean.T,
         "variance": posterior.prior_variance[:, None],
     }
-    [[solution]] = train([Problem(inputs.log, posterior.model)], _DUAL, [hparams], Options())
-    return to_policy(inputs, posterior._replace(model=Linear(*map(np.asarray, solution.params))))
+    [[solution]] = train([Problem(inputs.examples, posterior.model)], _DUAL, [hparams], Options())
+    return to_policy(
+        log, inputs, posterior._replace(model=Linear(*map(np.asarray, solution.params)))
+    )
 
 
 @losses.term
@@ -81,18 +85,26 @@ def _levelled(log: Log, seed: int) -> Posterior:
 
 
 @lru_cache(maxsize=1)
-def _factors(log: Log, seed: int) -> tuple[Encoder, Log, Embedding]:
+def _factors(log: Log, seed: int) -> tuple[Encoder, Examples, Embedding]:
     features, encoded = design.scaled(log)
-    return features, encoded, learn_embedding(encoded, auto.RANK, seed)
+    return features, encoded, learn_embedding(log, encoded.inputs, auto.RANK, seed)
 
 
-STEPS: dict[str, Callable[[Log, int], Policy]] = {
-    "ablation_prior": partial(with_prior, "likelihood"),
-    "ablation_prior_dual": partial(with_prior, "dual_bandit", alpha=ALPHA),
-    "ablation_factors": partial(on_factors, ties=False, effect=0.3),
-    "ablation_ties": partial(on_factors, ties=True, effect=0.3),
-    "ablation_evidence": partial(on_factors, ties=True, effect=None),
-    "ablation_counts": without_ceiling,
-    "ablation_auto_dual": partial(with_policy_term, ALPHA),
-    "ablation_auto_dual_strong": partial(with_policy_term, 0.99),
-}
+def _step(name: str, learn: Callable[[Log, int], Policy]) -> Callable[[Log, int], Policy]:
+    def step(log: Log, seed: int) -> Policy:
+        return learn(log, seed)
+
+    step.__name__ = f"ablation_{name}"
+    return step
+
+
+STEPS = (
+    _step("prior", partial(with_prior, "likelihood")),
+    _step("prior_dual", partial(with_prior, "dual_bandit", alpha=ALPHA)),
+    _step("factors", partial(on_factors, ties=False, effect=0.3)),
+    _step("ties", partial(on_factors, ties=True, effect=0.3)),
+    _step("evidence", partial(on_factors, ties=True, effect=None)),
+    _step("counts", without_ceiling),
+    _step("auto_dual", partial(with_policy_term, ALPHA)),
+    _step("auto_dual_strong", partial(with_policy_term, 0.99)),
+)

@@ -43,7 +43,7 @@ def main(argv: Sequence[str]) -> None:
 
 def compare(name: str, seed: int) -> dict[str, float]:
     log, x, y = bandit_log(name, seed)
-    policies = {"auto": dualjax.fit(log)} | {p: rivals.RIVALS[p](log, seed) for p in PEERS}
+    policies = {"auto": dualjax.fit(log)} | {p: getattr(rivals, p)(log, seed) for p in PEERS}
     return {name: float(np.mean(p.recommend(x)[:, 0] == y)) for name, p in policies.items()}
 
 

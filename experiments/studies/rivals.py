@@ -7,8 +7,6 @@ import importlib.util
 import itertools
 import tempfile
 import warnings
-from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +15,10 @@ from scipy import sparse
 from dualjax.base.errors import InputError
 from dualjax.data.encoder import Encoder, learn_scaling
 from dualjax.data.log import Log
+from dualjax.learners.method import Method, of_learner
 from dualjax.models import Linear
-from dualjax.serving.policy import Policy, Scorer
+from dualjax.serving.policy import Policy
+from dualjax.serving.scorer import Scorer
 from experiments.studies import ablation
 
 VW_BITS, VW_CONSTANT = 24, 11650396
@@ -91,9 +91,14 @@ def _policy(log: Log, features: Encoder, weights: np.ndarray, bias: np.ndarray) 
     return Policy(Scorer(features, params), log.items, log.schema)
 
 
-RIVALS: dict[str, Callable[[Log, int], Policy]] = {
-    "sklearn_ipw": sklearn_ipw,
-    "vw_mtr": partial(vowpal_wabbit, "mtr"),
-    "vw_dr": partial(vowpal_wabbit, "dr"),
-    **ablation.STEPS,
+def vw_mtr(log: Log, seed: int) -> Policy:
+    return vowpal_wabbit("mtr", log, seed)
+
+
+def vw_dr(log: Log, seed: int) -> Policy:
+    return vowpal_wabbit("dr", log, seed)
+
+
+RIVALS: dict[str, Method] = {
+    learn.__name__: of_learner(learn) for learn in (sklearn_ipw, vw_mtr, vw_dr, *ablation.STEPS)
 }

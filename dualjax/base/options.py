@@ -1,0 +1,75 @@
+"""The settings of a fit that change shapes or programs. Plain numbers in a loss are hparams."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from dualjax.base.aliases import FilePath
+from dualjax.base.errors import InputError, check_choice, check_count, check_fraction
+
+SCALES = ("raw", "share", "sqrt", "log", "standard")
+SOLVERS = ("lbfgs", "minibatch")
+
+
+@dataclass(frozen=True, eq=False)
+class Options:
+    """Described in docs/methods.md. None leaves the choice to the log's kind and size."""
+
+    seed: int = 0
+    scale: str | None = None
+    decay: float = 1.0
+    embedding: int = 0
+    estimate_propensity: bool = False
+
+    model: object = (
+        None  # a name, a function that makes a model, or a model or policy to go on from
+    )
+    intercept: bool | None = None
+    rank: int = 16
+    pretrain: bool = False
+    item_features: ArrayLike | None = None
+
+    solver: str | None = None
+    max_iterations: int = 200
+    epochs: int = 50
+    batch_size: int | None = None
+    learning_rate: float = 0.01
+    holdout: float = 0.1
+    negatives: int = 0
+    checkpoint: FilePath | None = None
+    progress: bool = False
+
+    def __post_init__(self) -> None:
+        for name, choices in (("scale", SCALES), ("solver", SOLVERS)):
+            if (value := getattr(self, name)) is not None:
+                check_choice(name, value, choices)
+        check_count("seed", self.seed, 0, 2**63 - 1)
+        check_count("embedding", self.embedding, 0, 1024)
+        check_count("rank", self.rank, 1, 4096)
+        check_count("negatives", self.negatives, 0, 2**16)
+        check_count("max_iterations", self.max_iterations)
+        check_count("epochs", self.epochs)
+        if self.batch_size is not None:
+            check_count("batch_size", self.batch_size)
+        check_fraction("decay", self.decay)
+        check_fraction("holdout", self.holdout)
+        if self.holdout > 0.5:
+            raise InputError(f"holdout must be at most 0.5, not {self.holdout}")
+        if not 0 < self.learning_rate < math.inf:
+            raise InputError(f"learning_rate must be above 0, not {self.learning_rate}")
+
+    def changed(self) -> dict[str, Any]:
+        """The plain settings that are not at their defaults and that shape the policy."""
+        return {
+            field.name: value.item() if hasattr(value, "item") else value
+            for field in fields(self)
+            if field.name not in ("checkpoint", "progress", "item_features")
+            and (np.isscalar(value := getattr(self, field.name)) or getattr(value, "ndim", 1) == 0)
+            and value != field.default
+        }
+
+
+OPTION_NAMES = tuple(field.name for field in fields(Options))

@@ -1,0 +1,92 @@
+"""What a model learns from: encoded inputs, and the events that refer to them."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from dualjax.base.aliases import Array
+from dualjax.data.arrays import HostMatrix, pick
+from dualjax.data.log import Log, deal_users
+
+
+class Predicted(NamedTuple):
+    """A reward model's prediction for every context and item, in factors: link(left @ right)."""
+
+    left: Array  # [contexts, k]
+    right: Array  # [k, items]
+    logistic: Array | np.bool_  # whether the link is the logistic function, or none
+
+
+@dataclass(frozen=True, eq=False)
+class Examples:
+    """A log without the user's ids and columns. A row stands for `count` equal events.
+
+    Nothing is checked here: the values come from a `Log`, or from our own code.
+    """
+
+    inputs: HostMatrix  # [contexts, inputs]
+    n_items: int
+    context: np.ndarray  # [rows] row of `inputs`
+    action: np.ndarray  # [rows]
+    reward: np.ndarray  # [rows]
+    count: np.ndarray  # [rows]
+    propensity: np.ndarray | None = None  # [rows]
+    user: np.ndarray | None = None  # [rows] codes from 0; None if rows are independent
+    allowed: HostMatrix | None = None  # [contexts, items]
+    logging: HostMatrix | None = None  # [contexts, items]
+    predicted: Predicted | None = None
+
+    @classmethod
+    def of(cls, log: Log, inputs: HostMatrix | None = None) -> "Examples":
+        """`inputs` has a row for each of the log's contexts, which it defaults to."""
+        shared = (
+            "context",
+            "action",
+            "reward",
+            "count",
+            "propensity",
+            "user",
+            "allowed",
+            "logging",
+        )
+        columns = {name: getattr(log, name) for name in shared}
+        return cls(log.contexts if inputs is None else inputs, log.n_items, **columns)
+
+    def __len__(self) -> int:
+        return len(self.action)
+
+    @property
+    def n_contexts(self) -> int:
+        return self.inputs.shape[0]
+
+    @property
+    def n_inputs(self) -> int:
+        return self.inputs.shape[1]
+
+    @property
+    def n_users(self) -> int:
+        return len(self) if self.user is None else int(np.count_nonzero(np.bincount(self.user)))
+
+    @property
+    def mean_reward(self) -> float:
+        return float(np.average(self.reward, weights=self.count))
+
+    def folds(self, n_folds: int, seed: int = 0) -> np.ndarray:
+        """[rows] a random fold for each row, the same for all rows of one user."""
+        return deal_users(np.arange(len(self)) if self.user is None else self.user, n_folds, seed)
+
+    def rows(self, rows: np.ndarray) -> "Examples":
+        """Some rows, with all of the contexts, which are not copied."""
+        per_row = ("context", "action", "reward", "count", "propensity", "user")
+        return replace(self, **{name: pick(getattr(self, name), rows) for name in per_row})
+
+    def contexts(self, kept: np.ndarray, context: np.ndarray) -> "Examples":
+        """The same rows, each now referring to place `context` among the `kept` contexts."""
+        predicted = self.predicted and self.predicted._replace(left=self.predicted.left[kept])
+        tables = {n: pick(getattr(self, n), kept) for n in ("inputs", "allowed", "logging")}
+        return replace(self, context=context.astype(np.int32), predicted=predicted, **tables)
+
+    def select(self, rows: np.ndarray) -> "Examples":
+        """Some rows, with only the contexts that they use."""
+        return self.rows(rows).contexts(*np.unique(self.context[rows], return_inverse=True))

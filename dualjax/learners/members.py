@@ -1,0 +1,146 @@
+"""Running one method on several logs, with several settings of its hyperparameters."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from dualjax.base.aliases import HParams
+from dualjax.base.errors import InputError, check_choice
+from dualjax.base.options import Options
+from dualjax.data.log import Log
+from dualjax.learners import initial
+from dualjax.learners.method import Learner, Method
+from dualjax.learners.preparing import prepare
+from dualjax.learners.training import choose_solver, train
+from dualjax.losses.compose import LossFunction, as_loss
+from dualjax.serving.policy import Policy
+from dualjax.serving.scorer import Scorer
+from dualjax.solve.solution import Status
+
+SOLVER_OPTIONS = {
+    "lbfgs": ("max_iterations",),
+    "minibatch": ("epochs", "batch_size", "learning_rate", "holdout"),
+}
+
+
+def fit_each(
+    logs: Sequence[Log],
+    method: Method,
+    members: Sequence[HParams],
+    options: Options,
+    min_lengths: Sequence[int] | None = None,
+) -> tuple[list[list[Policy]], dict[str, str]]:
+    """A policy for each log and member; and the options that had no effect, with the reason."""
+    if len({(log.n_features, log.n_items) for log in logs}) > 1:
+        raise InputError("the logs of one grid must have equal numbers of items and of features")
+    for log in logs:
+        _check_rewards(log, method)
+    idle: dict[str, str] = {}
+    if method.loss is not None:
+        fitted, solver = _minimise(logs, method, method.loss, members, options, min_lengths)
+        idle = idle_options(options, solver)
+    else:
+        assert method.learner is not None
+        _check_settings(method, members, options)
+        settings = {name: getattr(options, name) for name in method.options}
+        fitted = [[_learn(method.learner, log, {**settings, **h}) for h in members] for log in logs]
+    return [
+        [
+            replace(
+                policy,
+                method=method.name,
+                hparams=policy.hparams | _plain(hparams) | options.changed(),
+                trained_on=log.fingerprint,
+            )
+            for policy, hparams in zip(policies, members, strict=True)
+        ]
+        for log, policies in zip(logs, fitted, strict=True)
+    ], idle
+
+
+def idle_options(options: Options, solver: str | None) -> dict[str, str]:
+    """The options that neither this model nor this solver reads, and why. None is either solver."""
+    is_named = isinstance(options.model, str | None)
+    model = f"the model {options.model or 'linear'}" if is_named else "the given model"
+    unshaped = set(initial.MODEL_OPTIONS) - set(initial.model_options(options))
+    idle = dict.fromkeys(unshaped, f"{model} does not read it")
+    for other, names in SOLVER_OPTIONS.items():
+        if solver not in (None, other):
+            idle |= dict.fromkeys(names, f"it is for solver='{other}', and this fit uses {solver}")
+    return idle
+
+
+def _minimise(
+    logs: Sequence[Log],
+    method: Method,
+    loss: LossFunction,
+    members: Sequence[HParams],
+    options: Options,
+    min_lengths: Sequence[int] | None,
+) -> tuple[list[list[Policy]], str]:
+    initial.check_model(options, logs[0].n_features, logs[0].n_items)
+    prepared = [prepare(log, options, as_loss(loss).reward_model) for log in logs]
+    problems = [problem for problem, _ in prepared]
+    estimated = ("the propensities are estimates, from a model of the logging policy",)
+    return [
+        [
+            Policy(
+                Scorer(origin.encoder, solution.params),
+                origin.items,
+                origin.schema,
+                hparams=dict(method.defaults),
+                status=Status(int(solution.status)).name.lower(),
+                loss=float(solution.loss),
+                iterations=int(solution.iterations),
+                notes=estimated if options.estimate_propensity else (),
+            )
+            for solution in row
+        ]
+        for (_, origin), row in zip(
+            prepared, train(problems, loss, members, options, min_lengths), strict=True
+        )
+    ], choose_solver(problems, options)
+
+
+def _learn(learn: Learner, log: Log, settings: HParams) -> Policy:
+    if not isinstance(policy := learn(log, **settings), Policy):
+        raise InputError(
+            f"a learner must return a Policy, as `fit` and `Policy.from_params` make, not a "
+            f"{type(policy).__name__}"
+        )
+    return policy
+
+
+def _plain(hparams: HParams) -> dict[str, float | str]:
+    """What a policy file can record."""
+    values = {n: v.item() if getattr(v, "ndim", 1) == 0 else v for n, v in hparams.items()}
+    return {name: value for name, value in values.items() if isinstance(value, int | float | str)}
+
+
+def _check_rewards(log: Log, method: Method) -> None:
+    if not (log.reward * log.count).any():
+        raise InputError("the log has no clicks (every reward is 0), so there is nothing to learn")
+    (lowest, highest), low, high = method.rewards, log.reward.min(), log.reward.max()
+    if low < lowest or high > highest:
+        raise InputError(
+            f"{method.name} takes rewards from {lowest:g} to {highest:g}, and the log's run from "
+            f"{low:g} to {high:g}; use auto, cb, snips or doubly_robust, which take any"
+        )
+
+
+def _check_settings(method: Method, members: Sequence[HParams], options: Options) -> None:
+    known = dict.fromkeys([*method.hparams, *method.options, "seed", "progress"])
+    objects = [
+        n for n in ("model", "checkpoint", "item_features") if getattr(options, n) is not None
+    ]
+    for name in sorted({*options.changed(), *objects, *itertools.chain(*members)}):
+        if not method.takes_any:
+            check_choice(f"setting of {method.name}", name, known)
+    for hparams in members:
+        for name in method.required:
+            if name not in hparams:
+                raise InputError(f"{method.name} needs the hyperparameter {name!r}")
+        for name, value in hparams.items():
+            if method.hparams.get(name) and not math.isfinite(value):
+                raise InputError(f"{name} must be finite, not {value}")

@@ -1,0 +1,55 @@
+"""From a log and a fit's options to the model's inputs and its starting point."""
+
+from dataclasses import replace
+
+from dualjax.base.errors import InputError
+from dualjax.base.options import Options
+from dualjax.data.encoder import Encoder, learn_scaling
+from dualjax.data.log import Log
+from dualjax.learners import initial
+from dualjax.learners.embedding import learn_embedding, pretrained
+from dualjax.learners.problem import Problem
+from dualjax.learners.propensity import with_estimated_propensity
+from dualjax.learners.reward_model import with_predictions
+from dualjax.serving.origins import Origin
+from dualjax.serving.policy import Policy
+from dualjax.serving.requests import aligned_log
+
+
+def prepare(log: Log, options: Options, reward_model: bool) -> tuple[Problem, Origin]:
+    """The problem to solve, and what turns its solution into a policy."""
+    source, origin = log, initial.origin_of(options)
+    options = initial.for_kind_of_log(options, log.schema.kind == "views")
+    if options.estimate_propensity:
+        log = with_estimated_propensity(log, options.seed)
+    if origin is None:
+        encoder = learn_encoder(log, options)
+    else:
+        encoder, log = origin.encoder, _in_terms_of(origin, log, isinstance(options.model, Policy))
+        encoder.check(log.contexts)
+    examples = encoder.encode(log)
+    start = initial.initial_params(examples, options)
+    if options.pretrain:
+        start = pretrained(start, log, examples.inputs, options.seed)  # type: ignore[arg-type]
+    if reward_model:
+        examples = with_predictions(examples, log, options.seed)
+    return Problem(examples, start, source), Origin(encoder, log.schema, log.items)
+
+
+def learn_encoder(log: Log, options: Options) -> Encoder:
+    assert options.scale is not None
+    encoder = learn_scaling(log, options.scale, options.decay)
+    if not options.embedding:
+        return encoder
+    embedding = learn_embedding(log, encoder.encode(log).inputs, options.embedding, options.seed)
+    return replace(encoder, embedding=embedding.encoder)
+
+
+def _in_terms_of(origin: Origin, log: Log, by_name: bool) -> Log:
+    """Bare parameters may also go on with a log whose columns or items have other names."""
+    try:
+        return aligned_log(log, origin.schema, origin.items, origin.encoder.decay)
+    except InputError:
+        if by_name or (log.n_features, log.n_items) != (origin.schema.width, len(origin.items)):
+            raise
+        return log

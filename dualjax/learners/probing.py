@@ -1,0 +1,106 @@
+"""Finding out which settings a user's loss reads, by tracing it once on a log of two rows."""
+
+import numbers
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from dualjax.base.errors import DualjaxWarning, InputError, check_choice
+from dualjax.base.options import OPTION_NAMES, Options
+from dualjax.base.trees import Parts
+from dualjax.data.examples import Examples, Predicted
+from dualjax.learners import initial
+from dualjax.learners.built_in import METHODS
+from dualjax.learners.method import Learner, Method, is_learner, of_learner, of_loss
+from dualjax.losses.compose import UNBOUNDED, Loss, LossFunction, as_loss, run, unread_message
+from dualjax.losses.hparams import MissingHParam, Reads
+from dualjax.losses.scores import Scores
+from dualjax.packing.batch import to_batch
+
+MethodLike = str | LossFunction | Learner
+
+
+class Shape(NamedTuple):
+    n_features: int
+    n_items: int
+
+
+def as_method(method: MethodLike | Method, settings: Mapping[str, Any], shape: Shape) -> Method:
+    """The record of a name, a loss or a learner. `settings` hold one value each.
+
+    A name that a user's loss reads is its own hyperparameter, even if it is one of our options.
+    """
+    if isinstance(method, Method):
+        return method
+    if not callable(method):
+        check_choice("method", method, METHODS)
+        return METHODS[method]
+    if is_learner(method):
+        return of_learner(method)  # type: ignore[arg-type]
+    record, loss = of_loss(method), as_loss(method)  # type: ignore[arg-type]
+    reads, unread = probe(loss, settings, shape)
+    for name in sorted(unread.intersection(loss.defaults)):
+        warnings.warn(unread_message(loss, name, reads), DualjaxWarning, stacklevel=2)
+    own = {name: loss.ranges.get(name, UNBOUNDED) for name in reads.asked - reads.penalties}
+    return replace(
+        record,
+        hparams={**record.hparams, **own},
+        options=tuple(name for name in OPTION_NAMES if name not in own),
+        # A default that one part has and another does without is no setting of the whole.
+        defaults={name: v for name, v in loss.defaults.items() if name not in reads.absent},
+        required=tuple(sorted(reads.required - reads.penalties - set(loss.defaults))),
+    )
+
+
+def probe(loss: Loss, settings: Mapping[str, Any], shape: Shape) -> tuple[Reads, set[str]]:
+    """What the loss reads, and the names that it does not."""
+    start, n_inputs = _example_model(settings, shape)
+    batch = to_batch(_two_rows(n_inputs, shape.n_items), linear=False)
+    names = {name for name, value in settings.items() if _is_number(value)}
+    reads, unread = Reads(), set[str]()
+
+    def trace(parts: Parts, hparams: dict[str, jax.Array]) -> None:
+        unread.update(run(loss, Scores(parts.join(), jax.device_put(batch)), hparams, reads)[1])
+
+    while True:
+        try:
+            jax.eval_shape(trace, Parts.of(start), dict.fromkeys(names, np.float32(1)))
+        except MissingHParam as error:  # give it one, to see what it reads next
+            if error.args[0] not in names:
+                names.add(error.args[0])
+                continue
+        except Exception:  # the fit itself meets this again, if the real log has the same fault
+            pass
+        return reads, unread
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
+
+
+def _example_model(settings: Mapping[str, Any], shape: Shape) -> tuple[Any, int]:
+    """The model that these settings ask for, and the number of its inputs."""
+    options = Options(
+        **{n: settings[n] for n in ("model", "intercept", "item_features") if n in settings}
+    )
+    for name in ("rank", "embedding"):
+        if isinstance(settings.get(name), numbers.Integral):
+            with suppress(InputError):  # then it is the loss's own, or is refused later
+                options = replace(options, **{name: settings[name]})
+    origin = initial.origin_of(options)
+    n_inputs = options.embedding or shape.n_features
+    n_inputs = origin.encoder.width(origin.schema.width) if origin else n_inputs
+    return initial.make_model(options, n_inputs, shape.n_items, 0.5), n_inputs
+
+
+def _two_rows(n_inputs: int, n_items: int) -> Examples:
+    """With every optional column, so that no term is refused."""
+    ones, table = np.ones(2), np.full((1, n_items), 1 / n_items, np.float32)
+    first, predicted = np.zeros(2, int), Predicted(table[:, :1], table, np.True_)
+    inputs = np.ones((1, n_inputs), np.float32)
+    return Examples(inputs, n_items, first, first, ones, ones, ones, None, None, table, predicted)

@@ -1,0 +1,73 @@
+"""Terms that fit a model of the reward: the value half of a Dual Bandit."""
+
+import jax
+import jax.numpy as jnp
+
+from dualjax.base.aliases import HParams, Scalar
+from dualjax.losses.compose import term
+from dualjax.losses.scores import Scores
+
+
+@term(rewards=(0, 1))
+def likelihood(scores: Scores, hparams: HParams) -> Scalar:
+    """Logistic regression of the reward on the logged item's score.
+
+        mean over all events of CE
+
+    CE is the cross-entropy of the reward r against sigmoid(z), z the score of the logged item.
+
+    Example:
+        >>> round(float(losses.likelihood(params, batch)), 3)
+        0.693
+    """
+    return scores.mean(_cross_entropy(scores))
+
+
+@term(rewards=(0, 1))
+def ips_likelihood(scores: Scores, hparams: HParams) -> Scalar:
+    """The likelihood as if every item had been shown equally often.
+
+        mean over all events of CE / p
+
+    CE is the cross-entropy of the reward r against sigmoid(z), z the score of the logged item. p is
+    that item's propensity.
+
+    Example:
+        >>> round(float(losses.ips_likelihood(params, batch)), 3)
+        6.931
+    """
+    return scores.mean(_cross_entropy(scores) / scores.propensity)
+
+
+@term
+def squared_error(scores: Scores, hparams: HParams) -> Scalar:
+    """The likelihood's counterpart for any rewards.
+
+        mean over all events of (z - r)^2 / 2
+
+    z is the score of the logged item, and r the reward.
+
+    Example:
+        >>> round(float(losses.squared_error(params._replace(bias=0.5), batch)), 3)
+        0.125
+    """
+    return scores.mean((scores.logit - scores.reward) ** 2) / 2
+
+
+def _cross_entropy(scores: Scores) -> jax.Array:
+    return _softplus(scores.logit) - scores.reward * scores.logit
+
+
+@jax.custom_jvp
+def _softplus(z: jax.Array) -> jax.Array:
+    """`jax.nn.softplus` with one exponential for value and slope, at a third of the cost."""
+    return jnp.maximum(z, 0) + jnp.log(1 + jnp.exp(-jnp.abs(z)))
+
+
+@_softplus.defjvp
+def _softplus_jvp(
+    primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    (z,), (tangent,) = primals, tangents
+    small = jnp.exp(-jnp.abs(z))
+    return _softplus(z), tangent * jnp.where(z > 0, 1, small) / (1 + small)

@@ -1,0 +1,25 @@
+"""Parameter pytrees. Each scores items as `embed(contexts) @ head + bias`.
+
+The same code runs on a batch in JAX and, when a policy serves, on NumPy and SciPy matrices.
+"""
+
+import re
+
+# A line here gives a model its name in `fit`, the command, the sweep and the policy file.
+from dualjax.models.linear import Linear as Linear
+from dualjax.models.low_rank import LowRank as LowRank
+from dualjax.models.lower_bound import LowerBound as LowerBound
+from dualjax.models.mlp import MLP as MLP
+from dualjax.models.protocol import Model as Model
+from dualjax.models.protocol import scores as scores
+
+# By the class's name in snake case. Policy files hold these names, so no class may be renamed.
+STORED = {
+    re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower(): kind
+    for name, kind in dict(globals()).items()
+    if hasattr(kind, "_fields")
+}
+TRAINED = {name: kind for name, kind in STORED.items() if hasattr(kind, "start")}
+
+__all__ = ["Model"]
+__all__ += sorted(kind.__name__ for kind in TRAINED.values())

@@ -1,0 +1,129 @@
+"""What makes a pytree a model, and what every model is given."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from scipy import sparse
+
+from dualjax.base.aliases import Array, PyTree, Scalar
+from dualjax.base.errors import InputError
+from dualjax.base.trees import Parts, is_array
+
+# An array; or, for a model that accepts them, a sparse matrix that offers nothing but `@`.
+Inputs: TypeAlias = Any
+
+
+class Model(Protocol):
+    """Any pytree that scores items as `embed(contexts) @ head + bias`.
+
+    A NamedTuple, a registered dataclass or an Equinox module will do. Its floats are trained, and
+    its other leaves stay as they are; wrap a float in `jax.lax.stop_gradient` to hold it still.
+    `embed` gets a dense JAX array. A model whose class sets `accepts_sparse` gets sparse contexts
+    as they are, and may only multiply them from the right: `contexts @ matrix`.
+
+    Attributes:
+        head: [hidden, items] weights of the last layer.
+        bias: One number, or [items] intercepts.
+        penalised: The arrays that `l2` and `prior` shrink. Needed only with those.
+
+    Example:
+        >>> from typing import NamedTuple
+        >>> class Damped(NamedTuple):
+        ...     head: jax.Array
+        ...     bias: jax.Array
+        ...     def embed(self, contexts):
+        ...         return jnp.log1p(contexts)
+        ...     @property
+        ...     def penalised(self):
+        ...         return (self.head,)
+        >>> start = Damped(jnp.zeros((10, 10)), jnp.zeros(10))
+        >>> dualjax.fit(log, "log_cb", model=start, l2=0.1).params.head.shape
+        (10, 10)
+    """
+
+    def embed(self, contexts: jax.Array) -> jax.Array:
+        """Turns contexts into the last layer's inputs.
+
+        Args:
+            contexts: [rows, features], after any scaling.
+
+        Returns:
+            [rows, hidden].
+        """
+
+    @property
+    def head(self) -> Array: ...
+
+    @property
+    def bias(self) -> Scalar: ...
+
+    @property
+    def penalised(self) -> Sequence[Array]: ...
+
+
+class Scoring(Protocol):
+    """What a policy may hold in place of a model: it scores items, but no loss can train it."""
+
+    def scores(self, inputs: Inputs) -> Array:
+        """[rows, items]"""
+
+
+def scores(model: Model | Scoring, inputs: Inputs) -> Array:
+    """[rows, items], from a JAX, NumPy or SciPy matrix."""
+    if not hasattr(model, "embed"):
+        return model.scores(inputs)
+    if not accepts_sparse(model):
+        inputs = jnp.asarray(inputs.toarray() if sparse.issparse(inputs) else inputs)
+    return model.embed(inputs) @ model.head + model.bias  # type: ignore[union-attr]
+
+
+def accepts_sparse(model: object) -> bool:
+    """Not inherited: a subclass may have an `embed` of its own."""
+    return "accepts_sparse" in vars(type(model)) and bool(model.accepts_sparse)  # type: ignore[attr-defined]
+
+
+def trainable(model: PyTree) -> PyTree:
+    """Turns weights that were written as integers, such as `bias=0`, into floats."""
+    if not hasattr(model, "embed"):
+        return model
+    is_ours = type(model).__module__.startswith(__package__)
+    names = ("head", "bias")
+    penalised = () if is_ours else getattr(model, "penalised", ())
+
+    def convert(path: tuple[Any, ...], leaf: Any) -> Any:
+        is_integer = type(leaf) is int or (
+            is_array(leaf) and jnp.issubdtype(leaf.dtype, np.integer)
+        )
+        is_named = bool(path) and getattr(path[-1], "name", None) in names
+        if is_integer and (is_ours or is_named or any(leaf is each for each in penalised)):
+            return leaf.astype(np.float32) if is_array(leaf) else float(leaf)
+        return leaf
+
+    return jax.tree.map_with_path(convert, model)
+
+
+def checked(model: PyTree, n_inputs: int, n_items: int) -> Model:
+    """A copy with float32 weights on the host, or an error that says what the model lacks."""
+    kind = type(model).__name__
+    if missing := [name for name in ("embed", "head", "bias") if not hasattr(model, name)]:
+        raise InputError(f"a {kind} is no model: it has no {missing[0]}; see dualjax.models.Model")
+    parts = Parts.of(trainable(model))
+    if not parts.weights:
+        raise InputError(
+            f"{kind} is no pytree of arrays; make it a NamedTuple, a registered dataclass or an "
+            "Equinox module"
+        )
+    parts = parts.having([np.array(weight, np.float32) for weight in parts.weights])
+    example = jax.ShapeDtypeStruct((2, n_inputs), np.float32)
+    needed = f"the model must map {n_inputs} features to {n_items} items"
+    try:
+        shape = jax.eval_shape(lambda parts, x: scores(parts.join(), x), parts, example).shape
+    except (TypeError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"{needed}, given as [rows, features] ({cause})") from error
+    if shape != (2, n_items):
+        raise InputError(f"{needed}; for 2 rows, {kind} gives scores of shape {shape}")
+    return parts.join()

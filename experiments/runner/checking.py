@@ -1,0 +1,204 @@
+"""From the sweep's flags to a study and a request, with every fault named before any work."""
+
+import itertools
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from absl import flags
+
+from dualjax.base.errors import DualjaxWarning, InputError, check_choice, check_count
+from dualjax.base.options import Options
+from dualjax.data.log import MAX_EVENTS
+from dualjax.learners import initial
+from dualjax.learners.built_in import METHODS
+from dualjax.learners.members import idle_options
+from dualjax.learners.method import Method, check_range
+from dualjax.learners.probing import Shape
+from dualjax.losses.shrinkage import PENALTY_RANGES
+from dualjax.sim import recogym
+from dualjax.sim.environment import Environment, Simulator
+from dualjax.sim.users import MAX_USERS
+from experiments.runner import sources
+from experiments.runner.plan import GRIDS, Request, Setting, Value
+from experiments.runner.sources import Source
+from experiments.runner.study import KNOWN_METHODS, Study
+from experiments.runner.sweep_flags import (
+    OPTION_FLAGS,
+    WORLD_FIELDS,
+    name_or_reference,
+    not_recorded,
+)
+from experiments.studies import rivals
+
+MAX_SWEEP_CELLS = 100_000
+MAX_CANDIDATES = 10_000  # of one method
+
+Grid = dict[str, Sequence[Value]]
+
+
+def check(values: flags.FlagValues, shape: Shape | None = None) -> tuple[Study, Request]:
+    """`shape` is that of a user's own log, if the sweep runs on one."""
+    _check_numbers(values)
+    study, names = _study(values), list(dict.fromkeys([*values.methods, *(values.tune_only or ())]))
+    with sources.importable(study.own_code):
+        settings, environments = _settings(values, study)
+        shapes = [shape] if shape else [_shape(each, values) for each in environments]
+        grids: dict[str, Grid] = {name: _grid(values, study, name, shapes) for name in names}
+    for name in values.tune_only or ():
+        if not grids[name]:
+            raise InputError(f"--tune_only={name}: it has no hyperparameter to tune; add --hparam")
+    for name in values.hparam or ():
+        if not any(name in grid for grid in grids.values()):
+            raise InputError(f"--hparam={name}: none of the methods ({', '.join(names)}) takes it")
+    has_skyline = all("skyline" in each.policies for each in environments)
+    references = ["logging", "skyline"] if has_skyline else ["logging"]
+    grids = {name: Grid() for name in references} | grids
+    code = {name: code_of(name, study, grid) for name, grid in grids.items()}
+    sizes = values.train_users, values.seeds, values.tune_users, values.tune_seeds
+    return study, Request(settings, *sizes, [*references, *values.methods], grids, code)
+
+
+def code_of(method: str, study: Study, grid: Mapping[str, Sequence[Value]]) -> str:
+    """A digest of the method, and of the user's own model and environment that it runs with."""
+    known = KNOWN_METHODS.get(method)
+    own = [method, study.environment]
+    if ":" in method or (known and known.loss):
+        own += map(str, grid.get("model") or [study.options.get("model", "")])
+    found = _collect(own)
+    if known is not None:
+        found |= sources.collect((known.loss or known.learner).__module__)
+    return sources.digest(found)
+
+
+def _collect(names: Sequence[str]) -> dict[str, Source]:
+    found: dict[str, Source] = {}
+    for reference in (name for name in names if ":" in name):
+        module = sources.module_of(reference)
+        with _prefixed(reference):
+            found |= sources.collect(module)
+    return found
+
+
+def _check_numbers(values: flags.FlagValues) -> None:
+    for name in ("seeds", "tune_seeds", "workers"):
+        if values[name].value is not None:
+            check_count(f"--{name}", values[name].value, 1, 10_000)
+    check_count("--test_users", values.test_users, 2, MAX_USERS)
+    for seed in values.world_seed:
+        check_count("--world_seed", seed, 0, 2**32 - 1)
+    for n_items in values.n_items:
+        check_count("--n_items", n_items, 2, 10**6)
+    lists = values.world_seed, values.n_items, values.logging, values.train_users
+    if (n_cells := values.seeds * math.prod(map(len, lists))) > MAX_SWEEP_CELLS:
+        raise InputError(f"the sweep has {n_cells:,} cells, and the limit is {MAX_SWEEP_CELLS:,}")
+    for name in [*GRIDS, *PENALTY_RANGES]:
+        given = getattr(values, name)
+        for value in given if name in GRIDS else [] if given is None else [given]:
+            if not math.isfinite(value):
+                raise InputError(f"--{name} must be finite, not {value}")
+
+
+def _study(values: flags.FlagValues) -> Study:
+    unset = not_recorded(values)
+    world = {f.name: getattr(values, f.name) for f in WORLD_FIELDS if f.name not in unset}
+    options = {name: value for name in OPTION_FLAGS if (value := values[name].value) is not None}
+    if "model" in options:
+        options["model"] = name_or_reference(options["model"])
+    environment = name_or_reference(values.environment)
+    named = [*values.methods, *(values.tune_only or ()), environment, options.get("model", "")]
+    named += map(str, (values.hparam or {}).get("model", ()))
+    own = {name: source for name, source in _collect(named).items() if source.is_own}
+    return Study(environment, world, options, values.test_users, values.tune_users, own)
+
+
+def _settings(values: flags.FlagValues, study: Study) -> tuple[list[Setting], list[Environment]]:
+    """Every setting, and an environment of each size."""
+    for name in ("n_items", "world_seed", *study.world):
+        flag = values[name]
+        if flag.value != flag.default and not study.environment_takes(name.removeprefix("world_")):
+            argument = name.removeprefix("world_")
+            raise InputError(f"--{name}: {study.environment} has no argument named {argument}")
+    own_size = None if values["n_items"].present else study.default_n_items
+    asked = values.n_items if own_size is None else [own_size]
+    environments = [study.environment_of(n, values.world_seed[0]) for n in asked]
+    sizes = [getattr(e, "n_items", n) for e, n in zip(environments, asked, strict=True)]
+    for environment in environments:
+        for name in values.logging:
+            check_choice("--logging", name, (p for p in environment.policies if p != "skyline"))
+        most = _most_users(environment) if isinstance(environment, Simulator) else MAX_USERS
+        check_count("--tune_users", values.tune_users, 1, most)
+        for n_users in values.train_users:
+            check_count("--train_users", n_users, 1, most)
+    combinations = itertools.product(values.world_seed, sizes, values.logging)
+    return list(itertools.starmap(Setting, combinations)), environments
+
+
+def _most_users(simulator: Simulator) -> int:
+    if simulator.in_recogym:
+        check_count("--n_items", simulator.n_items, 2, recogym.MAX_RECOGYM_ITEMS)
+        recogym.load()
+    most = 2**16 if simulator.in_recogym else MAX_USERS
+    return min(most, int(MAX_EVENTS / simulator.world.recommendations_per_user))
+
+
+def _shape(environment: Environment, values: flags.FlagValues) -> Shape:
+    if isinstance(environment, Simulator):
+        return Shape(environment.n_items, environment.n_items)
+    log = environment.simulate(values.logging[0], min(values.train_users), seed=0)
+    return Shape(log.n_features, log.n_items)
+
+
+def _grid(values: flags.FlagValues, study: Study, name: str, shapes: Sequence[Shape]) -> Grid:
+    """The values to try of each setting that this method takes."""
+    rivals.check_installed(name)
+    given: Grid = {each: getattr(values, each) for each in GRIDS if values[each].present}
+    given |= values.hparam or {}
+    method = study.method(name, {each: listed[0] for each, listed in given.items()}, shapes[0])
+    # The papers' grids are ours to impose only where the user's own method has no default.
+    needs_default = method.hparams if name in METHODS else method.required
+    grid: Grid = {each: getattr(values, each) for each in GRIDS if each in needs_default}
+    grid |= {
+        each: listed
+        for each, listed in given.items()
+        if method.takes(each) or (method.takes_any and each in (values.hparam or ()))
+    }
+    for each in method.required:
+        if each not in grid and each not in study.settings({}, method.loss is not None):
+            raise InputError(f"{name} needs the hyperparameter {each!r}; add --hparam={each}=...")
+    if (size := math.prod(map(len, grid.values()))) > MAX_CANDIDATES:
+        raise InputError(f"{name} has {size:,} candidates, and the limit is {MAX_CANDIDATES:,}")
+    for each, listed in (grid | {n: [v] for n, v in study.options.items()}).items():
+        if bounds := method.hparams.get(each):
+            flag = f"--hparam={each}" if each in (values.hparam or ()) else f"--{each}"
+            for value in listed:
+                check_range(flag, value, bounds)
+    _check_options(study, method, grid, shapes)
+    return grid
+
+
+def _check_options(study: Study, method: Method, grid: Grid, shapes: Sequence[Shape]) -> None:
+    varied = {name: listed for name, listed in grid.items() if method.is_option(name)}
+    idle: dict[str, str] | None = None
+    for point in itertools.product(*varied.values()):
+        settings = study.settings(dict(zip(varied, point, strict=True)), method.loss is not None)
+        options = Options(**method.split(settings)[0])
+        if options.negatives and options.solver == "lbfgs":
+            raise InputError("--negatives needs --solver=minibatch")
+        if method.loss is not None:
+            for shape in shapes:
+                initial.check_model(options, *shape)
+            unread = idle_options(options, options.solver)
+            idle = {n: unread[n] for n in (settings if idle is None else idle) if n in unread}
+    for name, reason in (idle or {}).items():
+        if method.is_option(name):
+            warnings.warn(f"--{name} has no effect: {reason}", DualjaxWarning, stacklevel=1)
+
+
+@contextmanager
+def _prefixed(what: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{what}: {error}") from None

@@ -1,0 +1,84 @@
+import pytest
+
+from dualjax import InputError
+from experiments.runner import checking, flagfiles, sweep_flags
+
+
+def parse(*argv):
+    values = flagfiles.parse(sweep_flags.define(), [str(word) for word in argv])
+    checking.check(values)
+    return values
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_flagfiles_as_people_save_them(tmp_path, encoding):
+    lines = [
+        "--seeds=7  # it's a comment",
+        "",
+        "// another",
+        '--output_dir="C:\\my runs\\#1"',
+        "--methods = CB, log_cb",
+        "--dry_run false",
+        "--drift_in_bandit",
+        "--test-users 50",
+    ]
+    (tmp_path / "a.cfg").write_text("\r\n".join(lines), encoding=encoding, newline="")
+    values = parse(f"--flagfile={tmp_path / 'a.cfg'}")
+    assert (values.seeds, values.output_dir, values.test_users) == (7, "C:\\my runs\\#1", 50)
+    assert (values.methods, values.dry_run, values.drift_in_bandit) == (
+        ["cb", "log_cb"],
+        False,
+        True,
+    )
+
+
+def test_nested_files_are_relative_and_the_command_line_wins(tmp_path):
+    (tmp_path / "inner.cfg").write_text("--seeds=2\n--test_users=9\n--world_seed=1")
+    (tmp_path / "outer.cfg").write_text("--flagfile=inner.cfg\n--test_users=10")
+    values = parse("--seeds=4", "--flagfile", tmp_path / "outer.cfg")
+    assert (values.seeds, values.test_users, values.world_seed) == (4, 10, [1])
+
+
+def test_errors_name_the_file_and_line(tmp_path):
+    (path := tmp_path / "a.cfg").write_text("--seeds=2\n--sedes=3")
+    with pytest.raises(InputError, match=r"a.cfg, line 2: .*did you mean 'seeds'"):
+        parse(f"--flagfile={path}")
+    path.write_text("--flagfile=a.cfg")
+    with pytest.raises(InputError, match="includes itself"):
+        parse(f"--flagfile={path}")
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--seeds=0", "--seeds"),
+        ("--seeds=1,2", "--seeds"),
+        ("--n_items=ten", "--n_items"),
+        ("--n_items=10000", "low_rank"),
+        ("--train_users=1000000000", "--train_users"),
+        ("--alpha=0.5,1.5", "--alpha must be from 0 to 1"),
+        ("--svp=nan", "--svp must be finite"),
+        ("--methods=dual", "--methods"),
+        ("--logging=popular", "did you mean 'popularity'"),
+        ("--leave_bandit=2", "leave_bandit"),
+        ("--flagfile=nowhere.cfg", "packaged ones"),
+        ("--output_dir", "needs a value"),
+        ("seeds=3", "not a flag"),
+    ],
+)
+def test_bad_flags_are_named(flag, message):
+    with pytest.raises(InputError, match=message):
+        parse(flag)
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in flagfiles.CONFIGS.glob("*.cfg")))
+def test_packaged_flagfiles_survive_a_round_trip(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("experiments.studies.rivals.check_installed", lambda method: None)
+    monkeypatch.chdir(tmp_path)
+    values = parse(f"--flagfile={name}")
+    (tmp_path / "flags.cfg").write_text(flagfiles.serialise(values))
+    assert parse("--flagfile=flags.cfg").flag_values_dict() == values.flag_values_dict()
+
+
+def test_no_flags_is_the_quick_study():
+    assert parse().flag_values_dict() == parse("--flagfile=quick").flag_values_dict()

@@ -1,0 +1,178 @@
+"""The learners that are not losses, against linear algebra, scikit-learn and the simulator."""
+
+import numpy as np
+import pytest
+from scipy import optimize, sparse, special, stats
+
+import dualjax
+from dualjax import Log, sim
+from dualjax.data.examples import Examples
+from dualjax.learners import auto, design, links, reward_model
+from dualjax.learners.embedding import learn_embedding, principal_axes
+from dualjax.learners.regression import Prior, regress
+from experiments.studies import classification
+from experiments.studies.rivals import RIVALS
+
+
+def table_log(reward_of, n_events=4000, n_items=3, width=2, seed=0):
+    random = np.random.default_rng(seed)
+    x, action = random.normal(size=(n_events, width)), random.integers(0, n_items, n_events)
+    return Log.from_arrays(x, action, reward_of(x, action, random))
+
+
+def untied(log):
+    return Prior(np.ones(log.n_features, int), np.zeros((log.n_items, log.n_features + 1, 0)))
+
+
+def test_the_posterior_mode_is_scipys():
+    log = table_log(lambda x, a, r: r.random(len(a)) < 0.2 + 0.3 * (x[:, 0] * (a - 1) > 0), 500)
+    posterior, x = (
+        regress(Examples.of(log), untied(log), True),
+        np.column_stack([np.ones(500), log.contexts]),
+    )
+
+    def objective(flat):
+        theta = flat.reshape(3, 3)
+        z = (x * theta[log.action]).sum(1)
+        penalty = ((theta - posterior.prior_mean) ** 2 / posterior.prior_variance).sum() / 2
+        return np.sum(np.logaddexp(0, z) - log.reward * z) + penalty
+
+    best = optimize.minimize(objective, np.zeros(9)).x.reshape(3, 3)
+    np.testing.assert_allclose(np.vstack(posterior.model[::-1]).T, best, atol=0.01)
+
+
+@pytest.mark.parametrize("spread", [0.05, 1.0])
+def test_the_evidence_finds_how_much_items_differ(spread):
+    slopes = np.random.default_rng(1).normal(0, spread, 200)
+    log = table_log(
+        lambda x, a, r: 5 + slopes[a] * x[:, 0] + r.normal(0, 0.3, len(a)), 20_000, 200, 1
+    )
+    assert regress(Examples.of(log), untied(log), False).spread[1] == pytest.approx(
+        slopes.std(), rel=0.25
+    )
+
+
+def test_pessimistic_ridge_formula(recogym_log):
+    log = recogym_log
+    policy = dualjax.fit(log, "pessimistic_ridge", ridge=2, pessimism=0.3)
+    counts = log.contexts[log.context].toarray().astype(float)
+    x = np.column_stack([counts / counts.sum(1, keepdims=True), np.ones(len(log))])
+    for item in (0, 4, 9):
+        rows = log.action == item
+        inverse = np.linalg.inv(x[rows].T @ x[rows] + 2 * np.eye(11))
+        bound = x @ inverse @ x[rows].T.dot(log.reward[rows]) - 0.3 * np.sqrt(
+            (x @ inverse * x).sum(1)
+        )
+        np.testing.assert_allclose(policy.scores(counts)[:, item], bound, atol=1e-5)
+
+
+def test_best_item_is_not_fooled_by_one_lucky_click():
+    action = np.repeat([0, 1, 2], [1, 1000, 1000])
+    reward = np.concatenate([[1], np.arange(1000) < 30, np.arange(1000) < 10])
+    policy = dualjax.fit(Log.from_arrays(np.zeros((2001, 1)), action, reward), "best_item")
+    assert policy.recommend([[0], [5]]).tolist() == [[1], [1]]
+
+
+def test_principal_axes_are_the_singular_vectors():
+    x = np.random.default_rng(0).normal(size=(500, 12)) * np.geomspace(10, 0.1, 12) + 3
+    expected = np.linalg.svd(x - x.mean(0))[2][:3]
+    for matrix in (x, sparse.csr_array(x)):
+        axes = principal_axes(matrix.astype(np.float32), 3)
+        np.testing.assert_allclose(
+            np.abs(expected @ axes) / np.linalg.norm(axes, axis=0), np.eye(3), atol=0.01
+        )
+
+
+@pytest.mark.parametrize("n_items", [25, 300])
+def test_embeddings_recover_the_hidden_factors(n_items):
+    world = sim.World(n_items, seed=1, bias_spread=0.5)
+    log = sim.simulate(world, "uniform", 3000)
+    learnt = learn_embedding(log, design.scaled(log)[1].inputs, 8).items
+    true = world.hidden.organic - world.hidden.organic.mean(0)
+    residual = np.linalg.lstsq(learnt, true)[1].sum()
+    assert residual < 0.25 * (true**2).sum()
+
+
+def test_auto_closes_most_of_the_gap_where_one_item_cannot():
+    world = sim.World(25, seed=11, bias_spread=0.5)
+    log = sim.simulate(world, "uniform", 8000)
+    arms = {name: dualjax.fit(log, name) for name in ("auto", "best_item", "log_dual_bandit")}
+    ctr = sim.ab_test(world, arms | {n: n for n in ("uniform", "skyline")}, 3000).to_frame()
+    ctr = ctr.set_index("policy").ctr
+    gap = (ctr - ctr.uniform) / (ctr.skyline - ctr.uniform)
+    assert gap.auto > max(0.6, gap.log_dual_bandit, 2 * gap.best_item)
+    assert "factors" in arms["auto"].notes[0]
+
+
+def test_auto_bends_when_the_rewards_do(tmp_path):
+    log = table_log(
+        lambda x, a, r: 40 * a * np.sign(x[:, 0] * x[:, 1]) + r.normal(0, 20, len(a)), n_items=2
+    )
+    dualjax.fit(log).save(tmp_path / "p")
+    policy, x = dualjax.load_policy(tmp_path / "p"), np.random.default_rng(5).normal(size=(1000, 2))
+    assert np.mean(policy.recommend(x)[:, 0] == (x[:, 0] * x[:, 1] > 0)) > 0.9
+    assert "linear regression" in policy.notes[0] and "hinges" in policy.notes[0]
+
+
+def test_auto_without_features_picks_the_best_item():
+    log = table_log(lambda x, a, r: r.random(len(a)) < 0.1 + 0.1 * (a == 1), width=0)
+    assert dualjax.fit(log).recommend(np.zeros((1, 0))).tolist() == [[1]]
+
+
+def test_cross_fitted_predictions_know_nothing_of_their_own_rewards():
+    noise = table_log(lambda x, a, r: r.random(len(a)) < 0.5, 600, width=60)
+    log = reward_model.with_predictions(Examples.of(noise), noise)
+    left, right, _ = log.predicted
+    own = (left @ right)[log.context, log.action]
+    assert stats.pearsonr(own, log.reward, alternative="greater").pvalue > 0.01
+
+
+def test_peers_learn_and_auto_keeps_up():
+    pytest.importorskip("vowpalwabbit")
+    accuracy = classification.compare("wine", 0)
+    assert min(accuracy.values()) > 0.6 and accuracy["auto"] > 0.9
+
+
+@pytest.mark.parametrize("step", ["ablation_factors", "ablation_auto_dual"])
+def test_ablation_steps_beat_the_logger(step):
+    world = sim.World(10)
+    policy = RIVALS[step].learner(sim.simulate(world, "uniform", 1000), 0)
+    assert sim.ab_test(world, [policy], 1000)[0].ctr > 0.015
+
+
+@pytest.mark.parametrize("ceiling", [0.05, 0.8])
+def test_the_capped_link_is_a_binomial_likelihood_that_touches_the_plain_one(ceiling):
+    level, events, reward = -4.0, np.array([1.0, 30, 200]), np.array([1.0, 0, 7])
+    steepness, offset = links.capped_shape(level, ceiling)
+
+    def rate(score):
+        return ceiling * special.expit(steepness * score + offset)
+
+    def slope(function, score):
+        return (function(score + 1e-5) - function(score - 1e-5)) / 2e-5
+
+    def likelihood(score):
+        return stats.binom.logpmf(reward, events, rate(score)) - np.log(
+            special.comb(events, reward)
+        )
+
+    score = np.array([-6.0, -4, -1])
+    found = links.capped(level, ceiling, score, events, reward)
+    assert found.value == pytest.approx(likelihood(score).sum())
+    np.testing.assert_allclose(found.slope, slope(likelihood, score), rtol=1e-5)
+    fisher = events * slope(rate, score) ** 2 / (rate(score) * (1 - rate(score)))
+    np.testing.assert_allclose(found.curvature, fisher, rtol=1e-5)
+    assert rate(level) == pytest.approx(special.expit(level))
+    assert slope(rate, level) == pytest.approx(slope(special.expit, level))
+
+
+@pytest.mark.parametrize("ceiling", [0.1, 1])
+def test_auto_finds_a_ceiling_only_where_there_is_one(ceiling):
+    def clicks(x, action, random):
+        offset = -3 * (ceiling == 1)
+        return random.random(len(x)) < ceiling * special.expit(offset + 2 * x[:, 0] * (action - 1))
+
+    log = table_log(clicks, 30_000, width=1)
+    inputs = design.plain_design(log)
+    found = auto.with_ceiling(inputs, regress(inputs.examples, inputs.prior, True)).ceiling
+    assert found == pytest.approx(ceiling, rel=0.25)
