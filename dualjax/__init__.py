@@ -4,7 +4,7 @@ The examples in the docstrings use these names:
 
 >>> import jax, jax.numpy as jnp, numpy as np, pandas as pd
 >>> import dualjax
->>> from dualjax import losses, models, ope, sim
+>>> from dualjax import losses, models, ope, recipe, sim
 >>> world = sim.World(n_items=10)
 >>> log = sim.simulate(world, "uniform", 100)
 >>> batch = dualjax.pack(log)
@@ -16,7 +16,7 @@ The examples in the docstrings use these names:
 ... )
 """
 
-from dualjax import losses, models, ope, sim
+from dualjax import losses, models, ope, recipe, sim
 from dualjax.base.errors import DualjaxWarning, InputError
 from dualjax.data.log import Log
 from dualjax.io import read_log, write_log
@@ -45,6 +45,7 @@ __all__ = [
     "ope",
     "pack",
     "read_log",
+    "recipe",
     "sim",
     "tune",
     "write_log",

@@ -71,11 +71,11 @@ def _read(
         for name in others if path.name == "tuning.csv" else ():  # what --hparam added
             values, is_word = try_numbers(sheet, name)
             table[name] = sheet[name].to_pandas().replace("", None) if is_word.any() else values
-        for name in [*needed, "world_seed", *GRIDS]:
+        for name in [*needed, "world_seed", "task", *GRIDS]:
             if (column := sheet.find(name)) is None:
                 if name in needed:
                     raise sheet.error(f"not a result table, as it has no column {name!r}")
-            elif name in ("method", "logging"):
+            elif name in ("method", "logging", "task"):
                 found = required_labels(sheet, column)
                 table[name] = found.names.str.strip().map(name_or_reference)[found.codes]
             else:

@@ -47,12 +47,14 @@ def main(argv: Sequence[str]) -> None:
         recorded = flagfiles.serialise(values, sweep_flags.not_recorded(values))
         store.write_text(folder / "flags.cfg", recorded)
         _compute(values, study, request, folder, results)
-        table = plan.table(plan.final(request, results), results)
+        final = plan.final(request, results)
+        table = plan.table(final, results)
         tuning = plan.table(plan.tuning(request), results)
         for name, frame in (("results", table), ("tuning", tuning)):
             store.write_text(folder / f"{name}.csv", frame.to_csv(index=False, float_format="%.6g"))
         figures = plots.draw_sweep(folder, table, tuning)
-    print(summary.report(table))
+    seconds = plan.cpu_seconds(final, results)
+    print(summary.task_report(table, seconds) if "task" in table else summary.report(table))
     written = ", ".join(str(path) for path in [folder / "results.csv", *figures])
     print(f"\nWrote {written} in {time.monotonic() - started:.0f} s")
 
@@ -103,9 +105,10 @@ def _list_work(request: Request, results: Results) -> None:
     for cell, runs in work.items():
         methods = ", ".join(dict.fromkeys(run.method for run in runs))
         world = f"world {cell.world_seed}, " if several_worlds else ""
+        task = f"{cell.task}, " if cell.task else ""
         print(
-            f"{cell.phase}: {world}{cell.n_items} items, {cell.logging}, {cell.train_users} users, "
-            f"seed {cell.seed}: {len(runs)} runs ({methods})"
+            f"{cell.phase}: {task}{world}{cell.n_items} items, {cell.logging}, "
+            f"{cell.train_users} users, seed {cell.seed}: {len(runs)} runs ({methods})"
         )
     print(f"{sum(map(len, work.values()))} runs in {len(work)} cells are left to do")
 

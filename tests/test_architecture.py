@@ -19,7 +19,7 @@ LEVELS = [
     "io packing",
     "losses serving",
     "learners sim",
-    "workflows",
+    "recipe workflows",
     "__init__",
     "cli",
     "__main__",

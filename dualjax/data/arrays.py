@@ -39,6 +39,17 @@ def bad_rows(
     return bad
 
 
+def not_infinite(values: np.ndarray) -> np.ndarray:
+    return ~np.isinf(values)
+
+
+def gap_columns(matrix: HostMatrix) -> np.ndarray:
+    """The columns that hold a NaN."""
+    if sparse.issparse(matrix):
+        return np.unique(matrix.indices[np.isnan(matrix.data)])
+    return np.flatnonzero(np.isnan(matrix.min(axis=0, initial=0)))
+
+
 def pick(array: Any, rows: ArrayLike | slice) -> Any:
     """`array[rows]`, for an array or sparse matrix that may be None."""
     return None if array is None else array[rows]
@@ -77,11 +88,15 @@ def as_indices(name: str, values: ArrayLike, n_events: int, limit: int) -> np.nd
     return column.astype(np.int32, copy=False)
 
 
-def as_codes(name: str, values: ArrayLike, n_events: int, limit: int) -> np.ndarray:
+def as_codes(
+    name: str, values: ArrayLike, n_events: int, limit: int
+) -> tuple[np.ndarray, list[str] | None]:
+    """Codes from 0, and the label of each; None if the values are their own codes."""
     column = _column(name, values, n_events)
-    if column.dtype.kind not in "iu" or column.min() < 0 or column.max() >= limit:
-        column = np.unique(column.astype(str), return_inverse=True)[1]
-    return column.astype(np.int32, copy=False)
+    if column.dtype.kind in "iu" and column.min() >= 0 and column.max() < limit:
+        return column.astype(np.int32, copy=False), None
+    labels, codes = np.unique(column.astype(str), return_inverse=True)
+    return codes.astype(np.int32), labels.tolist()
 
 
 def as_item_table(

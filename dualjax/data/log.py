@@ -1,6 +1,7 @@
 """The validated event log: the one place that checks data values."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -16,6 +17,7 @@ from dualjax.data.arrays import (
     as_matrix,
     as_numbers,
     bad_rows,
+    not_infinite,
     pick,
     refuse,
 )
@@ -32,7 +34,7 @@ class Log:
     """Logged recommendations. Get one from `read_log`, `sim.simulate` or `Log.from_arrays`.
 
     Attributes:
-        contexts: [contexts, features] raw features: an array, or a sparse matrix.
+        contexts: [contexts, features] raw features, dense or sparse. NaN is a gap.
         context: [events] each event's row of `contexts`, `allowed` and `logging`.
         action: [events] the shown item, as an index into `items`.
         reward: [events].
@@ -53,7 +55,7 @@ class Log:
         >>> log.n_items, log.contexts[log.context].shape == (len(log), log.n_features)
         (10, True)
 
-    Internal: `count`, `fingerprint`, `schema`, `views`.
+    Internal: `count`, `fingerprint`, `schema`, `user_column`, `user_ids`, `views`.
     """
 
     contexts: HostMatrix  # [contexts, features] float32, raw
@@ -70,6 +72,8 @@ class Log:
     schema: Schema
     views: Views | None
     notes: tuple[str, ...]  # what the reader used, skipped or assumed
+    user_ids: Sequence[str] | None = None  # by code, as written; None if the codes are the ids
+    user_column: str = "user"
 
     @classmethod
     def from_arrays(
@@ -121,6 +125,9 @@ class Log:
         check_count("the number of items", n_items, 1, MAX_ITEMS)
         ids = np.asarray(items) if np.ndim(items) else np.arange(np.asarray(items).item())
         shape = (n_contexts, len(ids))
+        codes, user_ids = (
+            (None, None) if user is None else as_codes("user", user, n_events, MAX_EVENTS)
+        )
         log = cls(
             contexts=matrix,
             context=np.arange(n_events, dtype=np.int32)
@@ -131,7 +138,8 @@ class Log:
             propensity=None
             if propensity is None
             else as_numbers("propensity", propensity, n_events),
-            user=None if user is None else as_codes("user", user, n_events, MAX_EVENTS),
+            user=codes,
+            user_ids=user_ids,
             weight=None if weight is None else as_numbers("weight", weight, n_events),
             position=None
             if position is None
@@ -181,7 +189,7 @@ class Log:
     def fingerprint(self) -> str:
         """Recognises these events again, in any row order and from any file format."""
         propensity = self.reward if self.propensity is None else self.propensity
-        size = np.asarray(abs(self.contexts).sum(axis=1, dtype=np.float64))[self.context]
+        size = np.nan_to_num(abs(self.contexts).sum(axis=1, dtype=np.float64))[self.context]
         shown = np.bincount(self.action)[self.action]
         key = np.stack([self.reward, propensity, size], dtype=np.float32).view(np.uint32) >> 8
         mixed = (key[0] * np.uint64(1_000_003) + key[1]) * np.uint64(998_244_353) + key[2]
@@ -243,7 +251,7 @@ def _check(log: Log) -> None:
     if len(np.unique(log.items)) < log.n_items:
         raise InputError("an item id appears twice in the list of items")
     refuse(log.action >= log.n_items, f"action {{}} is outside 0 to {log.n_items - 1}", log.action)
-    refuse(bad_rows(log.contexts)[log.context], "a feature is missing, NaN or infinite")
+    refuse(bad_rows(log.contexts, not_infinite)[log.context], "a feature is infinite")
     if (p := log.propensity) is not None:
         refuse((p <= 0) | (p > 1), "propensity {} must be above 0 and at most 1", p)
         refuse(p < MIN_PROPENSITY, f"propensity {{}} is below the limit of {MIN_PROPENSITY}", p)

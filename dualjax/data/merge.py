@@ -13,14 +13,19 @@ from dualjax.data.log import Log
 
 def merge_events(examples: Examples) -> Examples:
     """Equal contexts as one, and equal events as one row with their count. It has no users."""
-    predicted = examples.predicted and examples.predicted.left
-    tables = examples.inputs, examples.allowed, examples.logging, predicted
-    context, kept = _groups([_row_hashes(table) for table in tables if table is not None])
-    examples = replace(examples, user=None).contexts(kept, context[examples.context])
+    examples = merge_contexts(replace(examples, user=None))
     pair = examples.context.astype(np.int64) * examples.n_items + examples.action
     columns = [c for c in (pair, examples.reward, examples.propensity) if c is not None]
     group, first = _groups([c.astype(np.float64, copy=False).view(np.uint64) for c in columns])
     return replace(examples.rows(first), count=np.bincount(group, examples.count))
+
+
+def merge_contexts(examples: Examples) -> Examples:
+    """The same rows, with equal contexts as one."""
+    predicted = examples.predicted and examples.predicted.left
+    tables = examples.inputs, examples.allowed, examples.logging, predicted
+    context, kept = _groups([_row_hashes(table) for table in tables if table is not None])
+    return examples.contexts(kept, context[examples.context])
 
 
 def content_digest(log: Log) -> str:

@@ -12,11 +12,14 @@ class Schema:
         kind: `views`: column j counts the user's views of the item named `numeric[j]`.
             `table`: the `numeric` columns, then a 0/1 column for each level of each
             `categorical` column. `tokens`: named sparse features, where absent means 0.
+        user: The name of the last categorical column, if that holds the ids of returning users.
+            A request may do without it.
     """
 
     kind: Literal["views", "table", "tokens"]
     numeric: tuple[str, ...] = ()
     categorical: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    user: str | None = None
 
     @property
     def columns(self) -> list[tuple[str, str | None]]:
@@ -29,3 +32,7 @@ class Schema:
     @property
     def width(self) -> int:
         return len(self.numeric) + sum(map(len, self.categorical.values()))
+
+    @property
+    def n_users(self) -> int:
+        return 0 if self.user is None else len(self.categorical[self.user])

@@ -97,9 +97,13 @@ def _from_table(sheet: Sheet, schema: Schema, items: np.ndarray) -> tuple[Contex
     found: dict[str, Feature] = {}
     allowed, unknown = _allowed(sheet, schema, items)
     leaves = _feature_columns(sheet, [*schema.numeric, *schema.categorical])
-    if "position" in schema.categorical and "position" not in leaves:
-        levels = pd.Index(schema.categorical["position"])
-        found["position"] = Labels(np.zeros(sheet.n_rows, np.int32), levels)
+    if schema.user and schema.user not in leaves:  # it may go by another of its usual names
+        spelt = next(filter(None, map(sheet.find, roles.NAMES["user"])), None)
+        leaves |= {} if spelt is None else {schema.user: (sheet, spelt)}
+    for name, code in (("position", 0), (schema.user, -1)):  # the top slot; an unknown user
+        if name in schema.categorical and name not in leaves:
+            levels = pd.Index(schema.categorical[name])
+            found[name] = Labels(np.full(sheet.n_rows, code, np.int32), levels)
     if missing := [n for n in (*schema.numeric, *schema.categorical) if n not in leaves | found]:
         there = listing(sheet.columns)
         raise sheet.error(
@@ -107,7 +111,7 @@ def _from_table(sheet: Sheet, schema: Schema, items: np.ndarray) -> tuple[Contex
         )
     for name, (leaf, column) in leaves.items():
         if name not in schema.categorical:
-            found[name] = features.finite(leaf, column, cells.numbers(leaf, column))
+            found[name] = features.in_range(leaf, column, cells.numbers(leaf, column))
             continue
         given, levels = cells.labels(leaf[column]), pd.Index(schema.categorical[name])
         if not given.names.isin(levels).any():
@@ -116,7 +120,7 @@ def _from_table(sheet: Sheet, schema: Schema, items: np.ndarray) -> tuple[Contex
         codes = given.spread(level, levels.get_indexer([""])[0])
         found[name] = Labels(codes, levels)
         empty = ["(empty)"] if (codes[given.codes < 0] < 0).any() else []
-        unknown[f"{name} ="] = [*given.names[level < 0], *empty]
+        unknown[f"{name} ="] = [] if name == schema.user else [*given.names[level < 0], *empty]
     return Contexts(features.to_matrix(found, schema, sheet.n_rows), allowed, None), unknown
 
 

@@ -99,7 +99,7 @@ def _feature(leaf: Sheet, asked: bool, categorical: bool) -> Feature | str:
         if present >= other.sum():
             cause = "is not a number like the rest; if they are names, list it in categorical="
             leaf.refuse(other, cause, name)
-            return finite(leaf, name, numbers)
+            return in_range(leaf, name, numbers)
     found = category(leaf, name)
     n_levels = len(found.names)
     if not asked and n_levels > min(MAX_LEVELS, max(0.9 * leaf.n_rows, 15)):
@@ -125,6 +125,11 @@ def _is_clock(name: str, numbers: np.ndarray) -> bool:
 
 def finite(sheet: Sheet, column: str, numbers: np.ndarray) -> np.ndarray:
     sheet.refuse(np.isnan(numbers), f"{show(column)} is missing or NaN")
+    return in_range(sheet, column, numbers)
+
+
+def in_range(sheet: Sheet, column: str, numbers: np.ndarray) -> np.ndarray:
+    """As float32. A gap stays NaN."""
     sheet.refuse(np.abs(numbers) > np.finfo(np.float32).max, "is infinite or too large", column)
     return numbers.astype(np.float32)
 

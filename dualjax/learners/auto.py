@@ -1,87 +1,63 @@
-"""The default learner: Bayesian regressions on a few sets of inputs, chosen by their evidence."""
+"""The default learner, as a recipe of the parts in `dualjax.recipe`."""
 
-from collections.abc import Iterator
+from scipy import sparse
 
 from dualjax.data.log import Log
-from dualjax.learners import design as designs
-from dualjax.learners.design import Design
-from dualjax.learners.embedding import learn_embedding
-from dualjax.learners.latent import to_policy
+from dualjax.learners.blending import blend
+from dualjax.learners.encoders import kernel_features
+from dualjax.learners.evidence import regression
+from dualjax.learners.laplace import with_posterior
 from dualjax.learners.method import learner
-from dualjax.learners.regression import Posterior, is_logistic, regress, smoothed_rate
+from dualjax.learners.paths import WIDTHS, walk
+from dualjax.learners.posing import Posed, pose
+from dualjax.learners.returning import with_users
 from dualjax.serving.policy import Policy
 
-RANK = 16  # an axis that predicts little is scaled down, so spare ones do no harm
-N_COUNTS = 24
-COUNTS_UP_TO = 256  # items; beyond, so few counts gain no clicks and triple the time
-N_HINGES = 128
-MAX_INPUTS = 50_000_000  # contexts x inputs, for the inputs that are optional
-SATURATIONS = (0.2, 0.4)  # how far from the plain logistic link to a flat one
+POLICY_WEIGHT = 0.3  # per click, in the curved family
+MIN_CURVED = 32  # distinct contexts, below which a curve has nothing to add
+# A blend takes about a hundred fits. It needs folds that are not tiny, and a log that is not
+# vast. Outside these sizes, one regression is chosen by its evidence.
+MIN_BLEND_EVENTS, MAX_BLEND_EVENTS = 500, 1_000_000
+MIN_BLEND_USERS = 10
+MAX_BLEND_CONTEXTS = 150_000
+MAX_BLEND_SCORES = 12_000_000  # contexts x items
+MAX_BLEND_WEIGHTS = 5_000_000  # features x items
 
 
 @learner()
 def auto(log: Log, *, seed: int) -> Policy:
-    name, design, posterior, rivals = select(log, seed)
-    plain, posterior = posterior, with_ceiling(design, posterior)
-    if posterior is not plain:
-        name += f", levelling off at a reward of {posterior.ceiling:.2g}"
-        rivals["no ceiling"] = posterior.evidence - plain.evidence
-    scorer = design.scorer(posterior.model)
-    spreads = ", ".join(f"{spread:.2g}" for spread in posterior.spread)
-    notes = (
-        f"chose {'logistic' if is_logistic(log) else 'linear'} regression on {name}, "
-        f"served by the model {type(scorer.params).__name__}",
-        f"prior spreads set by the evidence (intercepts first): {spreads}",
-        *(f"log evidence {lead:,.2f} higher than with {other}" for other, lead in rivals.items()),
-    )
-    return to_policy(log, design, posterior, notes)
+    posed = _posed_if_affordable(log, seed)
+    policy = regression(log, seed) if posed is None else _blended(posed, seed)
+    return with_posterior(with_users(policy, log, seed), log)
 
 
-def select(log: Log, seed: int) -> tuple[str, Design, Posterior, dict[str, float]]:
-    """The best candidate, and its lead in log evidence over each of the others."""
-    fits = {
-        name: (design, regress(design.examples, design.prior, is_logistic(log)))
-        for name, design in candidates(log, seed)
-    }
-    best = max(fits, key=lambda name: fits[name][1].evidence)
-    design, posterior = fits.pop(best)
-    leads = {name: posterior.evidence - other.evidence for name, (_, other) in fits.items()}
-    return best, design, posterior, leads
-
-
-def with_ceiling(design: Design, best: Posterior) -> Posterior:
-    """Lowers the highest reward that the link can predict, while that raises the evidence.
-
-    Without it, the steepest items promise rates that none reaches, and win by that promise.
-    """
-    examples = design.examples
-    for saturation in SATURATIONS if is_logistic(examples) else ():
-        mean = smoothed_rate(examples)
-        ceiling = mean / (mean + saturation * (1 - mean))
-        lower = regress(examples, design.prior, True, ceiling=ceiling)
-        if not (lower.converged and lower.evidence > best.evidence):
-            break
-        best = lower
-    return best
-
-
-def candidates(log: Log, seed: int) -> Iterator[tuple[str, Design]]:
-    room = min(designs.affordable_width(log), MAX_INPUTS // log.contexts.shape[0])
-    if log.schema.kind == "views":
-        features, encoded = designs.scaled(log)
-        embedding = learn_embedding(
-            log, encoded.inputs, min(RANK, designs.affordable_width(log)), seed
+def _blended(posed: Posed, seed: int) -> Policy:
+    members = walk(posed, "linear", prior="adapted")
+    # No family wants a much narrower prior than the linear one, so the others start near it.
+    best = min(members, key=lambda member: member.loss)
+    widths = [width for width in WIDTHS if width >= best.width / 2]
+    if _may_have_low_rank(posed):
+        members += walk(posed, "low-rank", prior="low_rank", widths=widths)
+    if posed.inputs.shape[0] >= MIN_CURVED:
+        curves = kernel_features(posed.inputs, seed)
+        members += walk(
+            posed, "curved", features=curves, policy_weight=POLICY_WEIGHT, widths=widths
         )
-        name = f"{embedding.encoder.shape[1]} factors learnt from the views"
-        yield name, designs.embedded_design(features, encoded, embedding)
-        n_counts = min(N_COUNTS, log.n_items, room - RANK)
-        if n_counts > 0 and log.n_items <= COUNTS_UP_TO:
-            wider = designs.embedded_design(features, encoded, embedding, n_counts)
-            yield f"{name} and the counts of {n_counts} items", wider
-        return
-    plain = designs.plain_design(log, seed)
-    width = plain.examples.n_inputs
-    name = f"{width} {'scaled features' if plain.encoder is None else 'principal components'}"
-    yield name, plain
-    if width and (n_hinges := min(N_HINGES, 16 * width, room - width)) >= 16:
-        yield f"{name} and {n_hinges} hinges", designs.hinged_design(plain, n_hinges, seed)
+    return blend(posed, members)
+
+
+def _may_have_low_rank(posed: Posed) -> bool:
+    """Factors help with dense numbers and with wide categories. With words they gain nothing."""
+    is_words = sparse.issparse(posed.inputs) and not posed.log.schema.categorical
+    return min(*posed.inputs.shape, posed.log.n_items) > 2 and not is_words
+
+
+def _posed_if_affordable(log: Log, seed: int) -> Posed | None:
+    """None too for view counts, where the regression's prior learns from the views themselves."""
+    if log.schema.kind == "views" or not MIN_BLEND_EVENTS <= len(log) <= MAX_BLEND_EVENTS:
+        return None
+    if not 0 < log.n_features * log.n_items <= MAX_BLEND_WEIGHTS or log.n_users < MIN_BLEND_USERS:
+        return None
+    posed = pose(log, seed=seed)
+    most = min(MAX_BLEND_CONTEXTS, MAX_BLEND_SCORES // log.n_items)
+    return posed if posed.inputs.shape[0] <= most else None

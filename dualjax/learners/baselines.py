@@ -7,6 +7,7 @@ from scipy import linalg, sparse
 
 from dualjax.base.errors import InputError
 from dualjax.base.options import Options
+from dualjax.data.arrays import gap_columns
 from dualjax.data.encoder import Encoder
 from dualjax.data.log import Log
 from dualjax.data.merge import merge_events
@@ -27,8 +28,11 @@ def best_item(log: Log) -> Policy:
     total = np.bincount(log.action, log.count * log.reward, log.n_items) + extra * log.mean_reward
     rate = total / (np.bincount(log.action, log.count, log.n_items) + extra)
     nothing = np.zeros((log.n_features, 0), np.float32), np.zeros((0, log.n_items), np.float32)
-    params = LowRank(*nothing, rate.astype(np.float32))
-    return Policy(Scorer(Encoder(), params), log.items, log.schema)
+    params, encoder = (
+        LowRank(*nothing, rate.astype(np.float32)),
+        Encoder(fill=np.zeros(log.n_features, np.float32)),
+    )
+    return Policy(Scorer(encoder, params), log.items, log.schema)
 
 
 @learner(ridge=(1e-6, math.inf), pessimism=(0, math.inf))
@@ -49,7 +53,7 @@ def pessimistic_ridge(
     """
     deviation = np.sqrt(np.average((log.reward - log.mean_reward) ** 2, weights=log.weight))
     pessimism = float(deviation) if pessimism is None else pessimism
-    width = (embedding or log.n_features) + 1
+    width = (embedding or log.n_features + len(gap_columns(log.contexts))) + 1
     if log.n_items * width**2 > MAX_LINEAR_WEIGHTS:
         raise InputError(
             f"pessimistic_ridge would keep {log.n_items * width**2:,} numbers, and the limit is "

@@ -75,12 +75,12 @@ def plain_design(log: Log, seed: int = 0) -> Design:
     """The scaled features, or their principal axes where they are view counts or too many."""
     features, examples = scaled(log)
     width = min(12, affordable_width(log)) if log.schema.kind == "views" else affordable_width(log)
-    if log.n_features > width:
+    if examples.n_inputs > width:
         return embedded_design(
             features, examples, Embedding(principal_axes(examples.inputs, width, seed))
         )
     # Numbers and categories each get a prior of their own.
-    group = 1 + (np.arange(log.n_features) >= len(log.schema.numeric))
+    group = 1 + (np.arange(examples.n_inputs) >= len(log.schema.numeric))
     return make_design(
         features, examples, None, Prior(group, np.zeros((log.n_items, len(group) + 1, 0)))
     )

@@ -14,6 +14,7 @@ from dualjax.base.errors import DualjaxWarning, InputError
 from dualjax.base.options import Options
 from dualjax.base.trees import Parts
 from dualjax.data.merge import content_digest
+from dualjax.learners.initial import for_kind_of_log
 from dualjax.learners.problem import Problem
 from dualjax.losses.compose import LossFunction, as_loss
 from dualjax.losses.objective import Objective
@@ -103,8 +104,11 @@ def _checkpoint(
     still = [j for j, weight in enumerate(parts.weights) if weight is table]
     given = [] if isinstance(options.model, str | None) else parts.weights + parts.fixed
     arrays = [hashlib.sha256(np.asarray(array).tobytes()).hexdigest() for array in given]
+    resolved = for_kind_of_log(options, log.schema.kind == "views")
+    implied = {"scale": resolved.scale, "intercept": bool(resolved.intercept)}
+    implied |= {"model": "linear"} if options.model is None else {}
     identities = {
-        1: [encoded.fingerprint, name, dict(hparams), settings],
+        1: [encoded.fingerprint, name, dict(hparams), settings | implied],
         2: [content_digest(log), name, dict(hparams), settings, arrays],
     }
     digests = {

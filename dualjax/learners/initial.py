@@ -99,7 +99,7 @@ def origin_of(options: Options) -> Origin | None:
     agreed = {
         "scale": options.scale in (None, encoder.scale),
         "decay": options.decay in (1, encoder.decay),
-        "embedding": options.embedding in (0, encoder.width(0)),
+        "embedding": options.embedding in (0, *np.shape(encoder.embedding)[1:]),  # type: ignore[arg-type]
     }
     if isinstance(policy, Policy) and not all(agreed.values()):
         name = min(agreed, key=agreed.__getitem__)

@@ -1,10 +1,10 @@
-"""A Bayesian click model on embeddings from organic views, after BLOB (Sakhi et al. 2020)."""
+"""A Bayesian click model on factors from organic views. Its prior's mean is that of BLOB."""
 
 from dualjax.data.log import Log
 from dualjax.learners.design import Design, affordable_width, embedded_design, scaled
 from dualjax.learners.embedding import learn_embedding
 from dualjax.learners.method import learner
-from dualjax.learners.regression import Posterior, is_logistic, regress
+from dualjax.learners.regression import Regression, regress
 from dualjax.losses.shrinkage import PENALTY_RANGES
 from dualjax.serving.policy import Policy
 
@@ -15,11 +15,11 @@ def blob(log: Log, *, rank: int, decay: float, seed: int, prior: float | None = 
     features, examples = scaled(log, decay)
     embedding = learn_embedding(log, examples.inputs, min(rank, affordable_width(log)), seed)
     design = embedded_design(features, examples, embedding)
-    return to_policy(log, design, regress(design.examples, design.prior, is_logistic(log), prior))
+    return to_policy(log, design, regress(design.examples, design.prior, effect=prior))
 
 
 def to_policy(
-    log: Log, design: Design, posterior: Posterior, notes: tuple[str, ...] = ()
+    log: Log, design: Design, posterior: Regression, notes: tuple[str, ...] = ()
 ) -> Policy:
     return Policy(
         design.scorer(posterior.model),
@@ -28,4 +28,5 @@ def to_policy(
         status="converged" if posterior.converged else "max_iterations",
         loss=float(-posterior.evidence / log.count.sum()),
         notes=notes,
+        trained_on=log.fingerprint,
     )

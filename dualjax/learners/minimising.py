@@ -3,6 +3,7 @@
 from functools import partial
 
 import jax
+import numpy as np
 
 from dualjax.base.aliases import Array, HParams, PyTree
 from dualjax.base.errors import InputError, check_count
@@ -23,6 +24,7 @@ def minimise(
     hparams: HParams | None = None,
     *,
     max_iterations: Array | int = 200,
+    scale: PyTree = None,
 ) -> Solution:
     """Minimises a loss with L-BFGS. It is pure, so it works under `jit` and nested `vmap`.
 
@@ -36,6 +38,8 @@ def minimise(
         hparams: Numbers by name. `l2` and `prior` add their penalties; a name that nothing reads
             is refused.
         max_iterations: The most steps to take.
+        scale: A preconditioner, of the same form and shapes as `params`: for each weight, one over
+            the square root of the loss's curvature along it, or a rough guess at that.
 
     Returns:
         A `Solution`, with `params`, `loss`, `iterations` and `status`.
@@ -57,17 +61,25 @@ def minimise(
     start = Parts.of(trainable(params))
     if not start.weights:
         raise InputError(f"params is no pytree of floats, but a {type(params).__name__}")
+    units = None if scale is None else Parts.of(trainable(scale)).weights
+    if units is not None and list(map(np.shape, units)) != list(map(np.shape, start.weights)):
+        raise InputError("scale must have the same form and shapes as params")
     # A policy's hparams also record options such as `scale`, which are words.
     numbers = {
         name: value for name, value in (hparams or {}).items() if not isinstance(value, str | None)
     }
-    return _minimise(Objective(loss), start, batch, numbers, max_iterations)
+    return _minimise(Objective(loss), start, batch, numbers, max_iterations, units)
 
 
 @partial(jax.jit, static_argnums=0, inline=True)
 def _minimise(
-    objective: Objective, start: Parts, batch: Batch, hparams: HParams, max_iterations: Array | int
+    objective: Objective,
+    start: Parts,
+    batch: Batch,
+    hparams: HParams,
+    max_iterations: Array | int,
+    scale: PyTree,
 ) -> Solution:
     return lbfgs.minimise(
-        lambda params: objective(params, (batch, hparams)), start.join(), max_iterations
+        lambda params: objective(params, (batch, hparams)), start.join(), max_iterations, scale
     )

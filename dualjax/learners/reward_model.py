@@ -9,7 +9,8 @@ from scipy import special
 from dualjax.data.examples import Examples, Predicted
 from dualjax.data.log import Log
 from dualjax.learners.design import Design, plain_design
-from dualjax.learners.regression import is_logistic, regress
+from dualjax.learners.likelihoods import likelihood_of
+from dualjax.learners.regression import regress
 from dualjax.models import Linear
 
 
@@ -30,12 +31,15 @@ def cross_fit(
 ) -> CrossFit:
     """`emphasis` reweights the events, as MRDR does."""
     examples, models = design.examples, []
-    fold, logistic = examples.folds(n_folds, seed), is_logistic(examples)
+    fold, logistic = examples.folds(n_folds, seed), likelihood_of(examples).is_logistic
     if emphasis is not None:
         examples = replace(examples, count=examples.count * emphasis)
     for held in range(n_folds):
         if len(rows := np.flatnonzero((fold != held) & (examples.count > 0))):
-            models.append(regress(examples.rows(rows), design.prior, logistic).model)
+            part = examples.rows(rows)
+            models.append(
+                regress(part, design.prior, likelihood_of(part, plain=not logistic)).model
+            )
         else:
             zeros = np.zeros((examples.n_inputs + 1, examples.n_items), np.float32)
             models.append(Linear(zeros[1:], zeros[0]))

@@ -10,7 +10,7 @@ from dualjax.base.aliases import Array, PyTree, Scalar
 from dualjax.base.backend import on_cpu
 from dualjax.base.errors import InputError
 from dualjax.losses.normaliser import log_normaliser
-from dualjax.models.protocol import Inputs, Model, accepts_sparse
+from dualjax.models.protocol import Inputs, accepts_sparse
 from dualjax.ope.feedback import Feedback
 from dualjax.packing.batch import Batch
 from dualjax.packing.matrix import Matrix, pair_scores, take
@@ -53,7 +53,7 @@ class Scores:
     params: PyTree  # a `Model`, whose own fields a term may read
     batch: Batch
 
-    def __init__(self, params: Model, batch: Batch) -> None:
+    def __init__(self, params: PyTree, batch: Batch) -> None:
         if isinstance(batch, Batch) and np.ndim(batch.total):
             raise InputError("this batch holds several logs; map over them with jax.vmap")
         self.params, self.batch = params, batch
@@ -157,6 +157,7 @@ class Scores:
         """The score of the logged action, by the cheapest route."""
         batch, hidden, head = self.batch, self._hidden, self._head
         bias = self._bias_of(self.action)
+        bias = bias if batch.offset is None else bias + batch.offset
         if batch.pairs is not None and hidden is batch.contexts:
             return pair_scores(batch.pairs, head.ravel(), len(self.action), head.size) + bias
         n_logits = len(batch.contexts.block) * head.shape[1]

@@ -6,6 +6,8 @@ The same code runs on a batch in JAX and, when a policy serves, on NumPy and Sci
 import re
 
 # A line here gives a model its name in `fit`, the command, the sweep and the policy file.
+from dualjax.models.blend import Blend as Blend
+from dualjax.models.kernel import Kernel as Kernel
 from dualjax.models.linear import Linear as Linear
 from dualjax.models.low_rank import LowRank as LowRank
 from dualjax.models.lower_bound import LowerBound as LowerBound

@@ -73,11 +73,20 @@ class Scoring(Protocol):
 
 def scores(model: Model | Scoring, inputs: Inputs) -> Array:
     """[rows, items], from a JAX, NumPy or SciPy matrix."""
-    if not hasattr(model, "embed"):
-        return model.scores(inputs)
-    if not accepts_sparse(model):
+    if not hasattr(model, "embed") or (is_ours(model) and hasattr(model, "scores")):
+        return model.scores(inputs)  # type: ignore[union-attr]
+    return hidden(model, inputs) @ model.head + model.bias  # type: ignore[arg-type,union-attr]
+
+
+def hidden(model: Model, inputs: Inputs) -> Inputs:
+    """`embed`, of a JAX, NumPy or SciPy matrix. Our own models take all three."""
+    if not (is_ours(model) or accepts_sparse(model)):
         inputs = jnp.asarray(inputs.toarray() if sparse.issparse(inputs) else inputs)
-    return model.embed(inputs) @ model.head + model.bias  # type: ignore[union-attr]
+    return model.embed(inputs)
+
+
+def is_ours(model: object) -> bool:
+    return type(model).__module__.startswith(f"{__package__}.")
 
 
 def accepts_sparse(model: object) -> bool:
@@ -89,16 +98,15 @@ def trainable(model: PyTree) -> PyTree:
     """Turns weights that were written as integers, such as `bias=0`, into floats."""
     if not hasattr(model, "embed"):
         return model
-    is_ours = type(model).__module__.startswith(__package__)
-    names = ("head", "bias")
-    penalised = () if is_ours else getattr(model, "penalised", ())
+    names, ours = ("head", "bias"), is_ours(model) and not hasattr(model, "parts")
+    penalised = () if ours else getattr(model, "penalised", ())
 
     def convert(path: tuple[Any, ...], leaf: Any) -> Any:
         is_integer = type(leaf) is int or (
             is_array(leaf) and jnp.issubdtype(leaf.dtype, np.integer)
         )
         is_named = bool(path) and getattr(path[-1], "name", None) in names
-        if is_integer and (is_ours or is_named or any(leaf is each for each in penalised)):
+        if is_integer and (ours or is_named or any(leaf is each for each in penalised)):
             return leaf.astype(np.float32) if is_array(leaf) else float(leaf)
         return leaf
 

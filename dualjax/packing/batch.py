@@ -34,6 +34,7 @@ class Batch(NamedTuple):
     pairs: Pairs | None = None
     clicked: "Batch | None" = None  # the rows with a reward: all that most policy terms need
     sampled: tuple[Array, Array] | None = None  # a sampled softmax's items and their log weights
+    offset: Array | None = None  # [rows] added to the logged item's score, by an earlier model
 
 
 def to_batch(examples: Examples, *, merge: bool = True, linear: bool = True) -> Batch:
@@ -44,16 +45,16 @@ def to_batch(examples: Examples, *, merge: bool = True, linear: bool = True) -> 
     n_events = np.float32(examples.count.sum())
     # Without a click, one row of count 0 keeps every shape valid.
     clicks = examples.select(rewarded if len(rewarded) else np.zeros(1, int))
-    clicked = _rows(replace(clicks, count=clicks.count * (clicks.reward != 0)), n_events)
+    clicked = to_rows(replace(clicks, count=clicks.count * (clicks.reward != 0)), n_events)
     pairs = None
     if linear and _pairs_are_faster(examples):
         # One item's rows side by side stay in the cache while its gradient is gathered.
         examples = examples.select(np.argsort(examples.action, kind="stable"))
         pairs = Pairs.of(examples.inputs[examples.context], examples.action, examples.n_items)
-    return _rows(examples, n_events)._replace(clicked=clicked, pairs=pairs)
+    return to_rows(examples, n_events)._replace(clicked=clicked, pairs=pairs)
 
 
-def _rows(examples: Examples, n_events: np.floating) -> Batch:
+def to_rows(examples: Examples, n_events: np.floating) -> Batch:
     propensity, allowed, logging = examples.propensity, examples.allowed, examples.logging
     return Batch(
         contexts=Matrix.of(examples.inputs),

@@ -15,7 +15,7 @@ from dualjax.packing.batch import Batch, to_batch
 
 # What pads each field. None repeats the last row, whose context is sure to allow its action.
 _FILL = {"context": None, "action": None, "propensity": 1} | dict.fromkeys(
-    ["reward", "count", "block", "row", "column", "value", "left"], 0
+    ["reward", "count", "block", "row", "column", "value", "left", "offset"], 0
 )
 _OPTIONAL = {
     "propensity": "propensities",

@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 import jax
 import numpy as np
 
+from dualjax import models
 from dualjax.base.aliases import Array, PyTree
 from dualjax.base.errors import InputError
 from dualjax.base.trees import Parts, is_array
@@ -68,7 +69,7 @@ def rebuild(entry: Json, arrays: Mapping[str, np.ndarray], n_inputs: int, given:
 
 
 def _sample_scores(model: Model, n_inputs: int) -> np.ndarray:
-    inputs = (np.arange(2 * n_inputs, dtype=np.float32).reshape(2, -1) % 7 + 1) / 4
+    inputs = (np.arange(2 * n_inputs, dtype=np.float32).reshape(2, n_inputs) % 7 + 1) / 4
     with jax.default_matmul_precision("highest"):
         return np.asarray(scores(model, inputs))[:, :64]
 
@@ -127,6 +128,8 @@ def _build(node: Json, given: type | None) -> PyTree:
 
 
 def _imported_class(name: str, given: type | None) -> type:
+    if name in models.STORED:
+        return models.STORED[name]
     module, _, path = name.partition(":")
     if given is not None and given.__name__ == path.rpartition(".")[2]:
         return given
@@ -150,4 +153,5 @@ def _field_names(kind: type) -> tuple[str, ...] | None:
 
 
 def _name(kind: type) -> str:
-    return f"{kind.__module__}:{kind.__qualname__}"
+    ours = (name for name, stored in models.STORED.items() if stored is kind)
+    return next(ours, None) or f"{kind.__module__}:{kind.__qualname__}"

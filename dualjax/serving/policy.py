@@ -13,6 +13,7 @@ from dualjax.base.errors import InputError, check_count, check_fraction
 from dualjax.data.encoder import Encoder
 from dualjax.data.schema import Schema
 from dualjax.io import LogSource, read_log
+from dualjax.models.posterior import Posterior
 from dualjax.models.protocol import Model, checked
 from dualjax.serving import origins, policy_file
 from dualjax.serving.origins import Origin
@@ -46,7 +47,7 @@ class Policy:
         >>> dualjax.fit(log, "best_item").recommend(log).shape == (len(log), 1)
         True
 
-    Internal: `encoder`, `schema`, `scorer`, `trained_on`.
+    Internal: `encoder`, `posterior`, `schema`, `scorer`, `trained_on`.
     """
 
     scorer: Scorer
@@ -59,6 +60,7 @@ class Policy:
     iterations: int = 0
     notes: tuple[str, ...] = ()
     trained_on: str = ""  # the log's fingerprint
+    posterior: Posterior | None = None
 
     @classmethod
     def from_params(
@@ -127,6 +129,30 @@ class Policy:
         """
         return special.softmax(self.scores(contexts, allowed=allowed).astype(float), axis=1)
 
+    def deviations(self, contexts: ContextSource) -> np.ndarray:
+        """[rows, items] the posterior standard deviation of each score.
+
+        `auto` gives its policies a posterior, and `recipe.with_posterior` adds one to any other.
+
+        Args:
+            contexts: [rows, features], in any of the forms above.
+
+        Example:
+            >>> bool((dualjax.fit(log).deviations(np.ones(10)) > 0).all())
+            True
+        """
+        if self.posterior is None:
+            raise InputError("this policy has no posterior; add one with recipe.with_posterior")
+        matrix = as_contexts(contexts, None, self.schema, self.items, self.encoder.decay)[0]
+        self.encoder.check(matrix)
+        covariance, blocks = self.posterior.covariance(), []
+        size = max(1, SCORES_PER_BLOCK // max(self.n_items, self.schema.width))
+        for first in range(0, max(matrix.shape[0], 1), size):
+            x = self.posterior.factors(self.params, self.encoder(matrix[first : first + size]))
+            pairs = np.einsum("ri,rj->rij", x, x).reshape(len(x), covariance[0].size)
+            blocks.append(np.sqrt(pairs @ covariance.reshape(self.n_items, -1).T))
+        return np.concatenate(blocks)
+
     def recommend(self, contexts: ContextSource, k: int = 1, *, allowed: Mask = None) -> np.ndarray:
         """[rows, k] item ids, best first.
 
@@ -178,7 +204,7 @@ class Policy:
         Example:
             >>> policy.save("shop.policy")
         """
-        details = {name: getattr(self, name) for name in policy_file.DETAILS}
+        details = {name: getattr(self, name) for name in (*policy_file.DETAILS, "posterior")}
         policy_file.write(path, self.scorer, self.items, self.schema, details)
 
     def __repr__(self) -> str:
@@ -210,7 +236,9 @@ def score_blocks(
     matrix, allowed = as_contexts(contexts, allowed, policy.schema, policy.items, encoder.decay)
     encoder.check(matrix)
     depth = len(model.spread) if isinstance(model, models.LowerBound) else 1
-    size = max(1, SCORES_PER_BLOCK // max(policy.n_items * depth, policy.schema.width))
+    # The ids of returning users stay sparse, and a kernel compares each row with its landmarks.
+    width = max(policy.schema.width - policy.schema.n_users, 512 * isinstance(model, models.Blend))
+    size = max(1, SCORES_PER_BLOCK // max(policy.n_items * depth, width))
     for first in range(0, max(matrix.shape[0], 1), size):
         with np.errstate(over="ignore", invalid="ignore"):
             scores = np.asarray(policy.scorer(matrix[first : first + size]))

@@ -12,12 +12,13 @@ from dualjax.base.errors import InputError, check_choice, check_fraction
 from dualjax.base.options import SCALES
 from dualjax.data.encoder import Encoder
 from dualjax.data.schema import Schema
+from dualjax.models.posterior import Posterior
 from dualjax.serving import own_model
 from dualjax.serving.scorer import Scorer
 
 POLICY_VERSION = 2
 DETAILS = ("method", "hparams", "status", "loss", "iterations", "notes", "trained_on")
-ENCODER_ARRAYS = ("shift", "factor", "embedding")
+ENCODER_ARRAYS = ("shift", "factor", "embedding", "fill", "gaps")
 
 
 def write(
@@ -25,7 +26,7 @@ def write(
 ) -> None:
     encoder, params = scorer
     model = next((name for name, kind in models.STORED.items() if type(params) is kind), None)
-    if model is not None:
+    if model is not None and not isinstance(params, models.Blend):  # which holds other models
         weights = params._asdict()  # type: ignore[union-attr]
     elif hasattr(params, "embed"):
         model, weights = own_model.take_apart(params, encoder.width(schema.width))  # type: ignore[arg-type]
@@ -35,12 +36,16 @@ def write(
         "model": model,
         "scale": encoder.scale,
         "decay": encoder.decay,
-        **details,
+        "length": encoder.length,
+        "n_ids": encoder.n_ids,
+        **{name: details[name] for name in DETAILS},
         "schema": asdict(schema),
         "items": items.tolist(),
     }
     arrays = {f"params/{name}": array for name, array in weights.items()}
     arrays |= {f"features/{name}": getattr(encoder, name) for name in ENCODER_ARRAYS}
+    if details["posterior"] is not None:
+        arrays |= {f"posterior/{name}": a for name, a in details["posterior"]._asdict().items()}
     present = {name: array for name, array in arrays.items() if array is not None}
     write_archive(path, "policy", POLICY_VERSION, header, present)
 
@@ -55,17 +60,20 @@ def read(path: FilePath, model: object) -> tuple[Scorer, np.ndarray, Schema, dic
     try:
         check_choice("scale", header["scale"], SCALES)
         check_fraction("decay", header["decay"])
-        encoder = Encoder(header["scale"], header["decay"], **group("features/"))
+        fields = {name: header.get(name, 0) for name in ("length", "n_ids")}  # none in version 1
+        fields |= group("features/")
+        encoder = Encoder(header["scale"], header["decay"], **fields)
         items, stored = np.array(header["items"]), header["schema"]
         levels = {name: tuple(values) for name, values in stored["categorical"].items()}
-        schema = Schema(stored["kind"], tuple(stored["numeric"]), levels)
+        schema = Schema(stored["kind"], tuple(stored["numeric"]), levels, stored.get("user"))
         details = {name: header[name] for name in DETAILS} | {"notes": tuple(header["notes"])}
         details["hparams"] = dict(header["hparams"])
         if isinstance(kind := header["model"], str):
             params = models.STORED[kind](**group("params/"))
         else:
             params = own_model.rebuild(kind, group("params/"), encoder.width(schema.width), model)
-        scorer = Scorer(encoder, params)
+        scorer, unsure = Scorer(encoder, params), group("posterior/")
+        details["posterior"] = Posterior(**unsure) if unsure else None
         probe = scorer(np.ones((1, schema.width), np.float32))
         if probe.shape != (1, *items.shape) or items.dtype.kind not in "iuU":
             raise ValueError("the weights do not fit the items")

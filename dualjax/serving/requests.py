@@ -14,8 +14,9 @@ from scipy import sparse
 from dualjax import io
 from dualjax.base.aliases import FilePath
 from dualjax.base.errors import DualjaxWarning, InputError
-from dualjax.data.arrays import HostMatrix, as_matrix, bad_rows
+from dualjax.data.arrays import HostMatrix, as_matrix, bad_rows, not_infinite
 from dualjax.data.encoder import recent_counts
+from dualjax.data.identities import one_user_per_context, with_user_feature
 from dualjax.data.log import Log
 from dualjax.data.schema import Schema
 
@@ -29,6 +30,7 @@ def as_contexts(
     """[rows, features], and the allowed items as a sparse [rows or 1, items] mask or None."""
     own = None
     if isinstance(source, Log):
+        source = one_user_per_context(source) if schema.user else source
         matrix = aligned_contexts(source, schema, decay)[source.context]
         if source.allowed is not None:
             own = source.allowed[source.context] @ match_names(as_ids(source.items), as_ids(items))
@@ -38,12 +40,14 @@ def as_contexts(
             matrix = views.counts(schema.width, decay)
     else:
         matrix = _rows(source, "contexts")
+        if schema.user and matrix.shape[1] == schema.width - schema.n_users:  # nobody is known
+            matrix = sparse.csr_array(matrix, copy=True)
+            matrix.resize(matrix.shape[0], schema.width)
     if matrix.shape[1] != schema.width:
-        raise InputError(
-            f"contexts have {matrix.shape[1]} columns; the policy reads {schema.width}"
-        )
-    if (bad := bad_rows(matrix)).any():
-        raise InputError(f"contexts, row {bad.argmax()}: a value is NaN or infinite")
+        width = schema.width - schema.n_users
+        raise InputError(f"contexts have {matrix.shape[1]} columns; the policy reads {width}")
+    if (bad := bad_rows(matrix, not_infinite)).any():
+        raise InputError(f"contexts, row {bad.argmax()}: a value is infinite")
     if (allowed := own if allowed is None else allowed) is None:
         return matrix, None
     mask = sparse.csr_array(_rows(allowed, "allowed"), dtype=bool)
@@ -55,7 +59,12 @@ def as_contexts(
 
 
 def aligned_contexts(log: Log, schema: Schema, decay: float = 1.0) -> HostMatrix:
-    """[log's contexts, schema's columns], matched by name."""
+    """[log's contexts, schema's columns], matched by name.
+
+    If the schema knows users by their ids, no two users may share a context.
+    """
+    if schema.user and schema.user not in log.schema.categorical:
+        log = with_user_feature(log, schema.user, schema.categorical[schema.user])
     matrix = recent_counts(log, decay)
     have, want = log.schema.columns, schema.columns
     if log.schema.kind != schema.kind:
@@ -82,6 +91,7 @@ def aligned_log(log: Log, schema: Schema, items: np.ndarray, decay: float) -> Lo
     """The log in a policy's own columns and items, both matched by name."""
     if log.schema == schema and np.array_equal(log.items, items):
         return log
+    log = one_user_per_context(log) if schema.user else log
     place = pd.Index(as_ids(items)).get_indexer(as_ids(log.items))
     if (unknown := place[log.action] < 0).any():
         item = log.items[log.action[unknown.argmax()]]

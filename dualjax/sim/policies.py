@@ -93,6 +93,10 @@ def _learnt(policy: Policy, n_items: int) -> Actor:
             f"this world needs a policy over the view counts of items 0 to {n_items - 1}; "
             f"this one has {policy.n_items} items and {policy.schema.width} features"
         )
+    if not isinstance(policy.params, tuple) and not hasattr(policy.params, "embed"):
+        # Another tool's model, which is no pytree, is called back.
+        one_hot = np.eye(n_items, dtype=np.float32)
+        return as_actor(lambda counts: one_hot[policy.recommend(np.asarray(counts))[:, 0]], n_items)
     return Actor(Partial(_greedy, Parts.of(policy.scorer)), policy.encoder.decay)
 
 

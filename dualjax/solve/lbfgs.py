@@ -24,6 +24,7 @@ with warnings.catch_warnings():
 
 RUNNING = 0  # the status of a member that has not stopped
 HISTORY = 10
+SCALED_HISTORY = 4  # a preconditioned problem needs less, and long vectors make it dear
 DECREASE, CURVATURE = 1e-4, 0.9  # the Wolfe constants
 STRICT_TRIALS = 10  # trials, after which any sufficient decrease will do
 MAX_TRIALS = 30
@@ -49,27 +50,38 @@ class _Loop(NamedTuple):
 
 
 def minimise(
-    loss: Callable[[PyTree], jax.Array], start: PyTree, max_iterations: Array | int = 200
+    loss: Callable[[PyTree], jax.Array],
+    start: PyTree,
+    max_iterations: Array | int = 200,
+    scale: PyTree = None,
 ) -> Solution:
     """Never ends above the starting loss. Works under `jit` and `vmap`.
+
+    `scale` is about how far each weight must move. The search then runs in those units.
 
     >>> solution = minimise(lambda x: jnp.sum((x - 3.0) ** 2), jnp.zeros(2))
     >>> solution.params.round(4).tolist()
     [3.0, 3.0]
     """
     parts = Parts.of(start)
-    point, unravel = ravel_pytree(parts.weights)
+    origin, unravel = ravel_pytree(parts.weights)
+    units = None if scale is None else ravel_pytree(Parts.of(scale).weights)[0].astype(origin.dtype)
+    point = origin if units is None else jnp.zeros_like(origin)
+
+    def at(point: jax.Array) -> Parts:
+        return parts.having(unravel(point if units is None else origin + units * point))
 
     @jax.value_and_grad
     def value_and_grad(point: jax.Array) -> jax.Array:
-        return jnp.asarray(loss(parts.having(unravel(point)).join()), point.dtype)
+        return jnp.asarray(loss(at(point).join()), point.dtype)
 
+    history = HISTORY if units is None else SCALED_HISTORY
     resolution = jnp.finfo(point.dtype).eps
     fresh = _Search._make([*jnp.array([1, 0, jnp.inf], point.dtype), 0])
 
     def attempt(loop: _Loop) -> _Loop:
         old, search, is_first = loop.state, loop.search, loop.evaluations == 0
-        point, new = _solver(value_and_grad, search.step).update(loop.point, old)
+        point, new = _solver(value_and_grad, search.step, history).update(loop.point, old)
         move = point - loop.point
         slope, new_slope = jnp.sum(old.grad * move), jnp.sum(new.grad * move)
         gain, noise = old.value - new.value, resolution * jnp.abs(old.value)
@@ -81,9 +93,10 @@ def minimise(
         # A pair of negative curvature would spoil the Hessian; the first pass has no pair at all.
         usable = (new.rho_history > 0) & jnp.isfinite(new.rho_history)
         gamma = jnp.where((new_slope > slope) & jnp.isfinite(new.gamma), new.gamma, old.gamma)
+        first_step = jnp.minimum(1, 1 / jnp.abs(new.grad).sum()) if units is None else 1.0
         new = new._replace(
             rho_history=jnp.where(usable, new.rho_history, 0),
-            gamma=jnp.where(is_first, jnp.minimum(1, 1 / jnp.abs(new.grad).sum()), gamma),
+            gamma=jnp.where(is_first, first_step, gamma),
         )
         is_flat = ~is_first & finite & (jnp.abs(gain) <= noise) & (jnp.abs(slope) <= 4 * noise)
         flat_steps = jnp.where(is_flat, loop.flat_steps + 1, jnp.where(accept, 0, loop.flat_steps))
@@ -104,22 +117,21 @@ def minimise(
         return _Loop._make([*kept, flat_steps, loop.evaluations + 1, status])
 
     # With no gradient yet, the first pass moves nowhere and so evaluates the starting point.
-    blank = _solver(lambda x: (jnp.full((), jnp.nan, x.dtype), jnp.zeros_like(x)), 1.0)
+    blank = _solver(lambda x: (jnp.full((), jnp.nan, x.dtype), jnp.zeros_like(x)), 1.0, history)
     initial = _Loop(point, blank.init_state(point), fresh, 0, 0, RUNNING)
     end = jax.lax.while_loop(lambda loop: loop.status == RUNNING, attempt, initial)
     iterations = jnp.maximum(end.state.iter_num - 1, 0)
-    found = parts.having(unravel(end.point))
-    return Solution(found, end.state.value, end.status, iterations, end.evaluations)
+    return Solution(at(end.point), end.state.value, end.status, iterations, end.evaluations)
 
 
 def _solver(
-    value_and_grad: Callable[[jax.Array], tuple[jax.Array, jax.Array]], step: Scalar
+    value_and_grad: Callable[[jax.Array], tuple[jax.Array, jax.Array]], step: Scalar, history: int
 ) -> LBFGS:
     return LBFGS(
         value_and_grad,
         value_and_grad=True,
         stepsize=lambda _: step,
-        history_size=HISTORY,
+        history_size=history,
         linesearch="backtracking",  # unused with a given step, and the cheapest to construct
         implicit_diff=False,
         jit=False,

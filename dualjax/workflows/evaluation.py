@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from dualjax.base.errors import DualjaxWarning, InputError, check_choice, check_count
+from dualjax.data.identities import one_user_per_context
 from dualjax.data.log import Log
 from dualjax.io import LogSource, read_log
 from dualjax.learners.design import Design, plain_design
@@ -75,7 +76,7 @@ def evaluate(
     check_count("seed", seed, 0, 2**63 - 1)
     log = read_log(log)
     in_sample = isinstance(policy, Policy) and policy.trained_on == log.fingerprint
-    log = with_propensity(log, estimate_propensity, seed)
+    log = one_user_per_context(with_propensity(log, estimate_propensity, seed))
     result = assess(log, as_target(log, policy, epsilon), estimators, level, seed)
     if in_sample:
         advice = f"{IN_SAMPLE}; evaluate on another log, or use tune"

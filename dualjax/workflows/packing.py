@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import jax
 
 from dualjax.base.errors import InputError
+from dualjax.data.arrays import gap_columns
 from dualjax.data.examples import Examples
 from dualjax.io import LogSource, read_log
 from dualjax.learners.reward_model import with_predictions
@@ -56,5 +57,7 @@ def _examples(source: LogSource, reward_model: bool, like: Policy | None) -> Exa
     if like is not None:
         log = aligned_log(log, like.schema, like.items, like.encoder.decay)
         like.encoder.check(log.contexts)
+    elif len(gap_columns(log.contexts)):
+        raise InputError("the log's features have gaps; pack it like= a policy, which fills them")
     examples = Examples.of(log) if like is None else like.encoder.encode(log)
     return with_predictions(examples, log) if reward_model else examples

@@ -10,6 +10,7 @@ import numpy as np
 
 from dualjax.base.display import Table
 from dualjax.base.errors import InputError, check_choice, check_count, check_fraction
+from dualjax.data.identities import one_user_per_context
 from dualjax.data.log import Log
 from dualjax.io import LogSource, read_log
 from dualjax.learners.built_in import METHODS
@@ -148,7 +149,7 @@ def tune(
     check_count("seed", seed, 0, 2**63 - 1)
     check_fraction("test_share", test_share)
     grids, whole = _grids(DEFAULT_METHODS if methods is None else methods), read_log(log)
-    log = with_propensity(whole, estimate_propensity, seed)
+    log = one_user_per_context(with_propensity(whole, estimate_propensity, seed))
     if estimator == "log_smoothing" and log.reward.min() < 0:
         raise InputError("log_smoothing takes no negative rewards; use dr or snips")
     held = log.folds(log.n_users, seed) < round(test_share * log.n_users)

@@ -11,16 +11,17 @@ from dualjax.learners.built_in import PAPER_METHODS
 from experiments.plotting import style
 from experiments.runner.plan import hparam_columns
 from experiments.runner.study import REFERENCES
-from experiments.runner.summary import gap_closed, has_gaps, over_seeds
+from experiments.runner.summary import gap_closed, has_gaps, over_seeds, task_scores
 
 LOGGING = {"epsilon": "ε-greedy", "released_epsilon": "ε-greedy (as released)"}
 MAX_LINES = 9  # methods in one panel; more are ranked instead
 
 
 def draw_sweep(folder: Path, results: pd.DataFrame, tuning: pd.DataFrame) -> list[Path]:
-    crowded = has_gaps(results) and results.method.nunique() - len(REFERENCES) > MAX_LINES
+    n_lines = len(set(results.method) - set(REFERENCES))
+    crowded = "task" in results or (has_gaps(results) and n_lines > MAX_LINES)
     figures = {"figure": ranking(results) if crowded else learning_curves(results)}
-    if crowded and len(set(results.method) & set(PAPER_METHODS)) > 1:
+    if crowded and "task" not in results and len(set(results.method) & set(PAPER_METHODS)) > 1:
         shown = results.method.isin([*REFERENCES, *PAPER_METHODS, "auto"])
         figures["curves"] = learning_curves(results[shown])
     hparams = hparam_columns(list(tuning.columns))
@@ -60,7 +61,7 @@ def sensitivity(tuning: pd.DataFrame, name: str) -> Figure:
 
 def _at_best_of_the_others(rows: pd.DataFrame, name: str) -> pd.DataFrame:
     """For each value of `name`, the runs of the best combination of the other hyperparameters."""
-    line = ["world_seed", "n_items", "logging", "method", name]
+    line = ["world_seed", "n_items", "logging", "method", name, *{"task"} & set(rows)]
     others = [other for other in hparam_columns(list(rows.columns)) if other != name]
     mean = rows.groupby([*line, *others], dropna=False).ctr.transform("mean").fillna(-math.inf)
     point = rows.groupby([*line, *others], dropna=False).ngroup()
@@ -70,7 +71,10 @@ def _at_best_of_the_others(rows: pd.DataFrame, name: str) -> pd.DataFrame:
 
 def ranking(results: pd.DataFrame) -> Figure:
     """The share of the gap that each method closes, averaged over settings."""
-    rows = gap_closed(results)[~results.method.isin(REFERENCES)]
+    floor, scored = (
+        ("a random item", task_scores) if "task" in results else ("logging policy", gap_closed)
+    )
+    rows = scored(results)[~results.method.isin(REFERENCES)]
     order = rows.groupby("method").gap.mean().sort_values().index
     figure, axes = style.panels(1, rows.logging.nunique(), sharey=True, sharex=True)
     figure.set_figheight(1.2 + 0.26 * len(order))
@@ -80,16 +84,14 @@ def ranking(results: pd.DataFrame) -> Figure:
         colours = [style.VERMILION if method == "auto" else style.SKY for method in order]
         axis.barh(order, 100 * means["mean"], xerr=100 * means["half"].fillna(0), color=colours)
         axis.set_title(f"{LOGGING.get(logging, logging)} logging", fontsize=10)
-    figure.supxlabel(
-        "Gap from logging policy to skyline closed (%), with 95% interval", fontsize=10
-    )
+    figure.supxlabel(f"Gap from {floor} to skyline closed (%), with 95% interval", fontsize=10)
     return figure
 
 
 def _curves(table: pd.DataFrame, x: str, label: str) -> Figure:
     # A row of panels for each world and catalogue, and a column for each logging policy.
     worlds = table.world_seed.map("world {}, ".format) if table.world_seed.nunique() > 1 else ""
-    table = table.assign(shop=worlds + table.n_items.map("{:,} items".format))
+    table = table.assign(shop=worlds + table.get("task", table.n_items.map("{:,} items".format)))
     shops, loggers, methods = (list(table[c].unique()) for c in ("shop", "logging", "method"))
     figure, axes = style.panels(len(shops), len(loggers), sharex=True, sharey="row")
     means = over_seeds(table, ["shop", "logging", "method", x]).sort_values(x)

@@ -17,7 +17,7 @@ from dualjax.learners.members import idle_options
 from dualjax.learners.method import Method, check_range
 from dualjax.learners.probing import Shape
 from dualjax.losses.shrinkage import PENALTY_RANGES
-from dualjax.sim import recogym
+from dualjax.sim import Observed, recogym
 from dualjax.sim.environment import Environment, Simulator
 from dualjax.sim.users import MAX_USERS
 from experiments.runner import sources
@@ -43,8 +43,9 @@ def check(values: flags.FlagValues, shape: Shape | None = None) -> tuple[Study, 
     _check_numbers(values)
     study, names = _study(values), list(dict.fromkeys([*values.methods, *(values.tune_only or ())]))
     with sources.importable(study.own_code):
-        settings, environments = _settings(values, study)
-        shapes = [shape] if shape else [_shape(each, values) for each in environments]
+        environments = _environments(values, study)
+        sizes = {task: _sizes(values, each) for (_, task), each in environments.items()}
+        shapes = [shape] if shape else [_shape(each, values) for each in environments.values()]
         grids: dict[str, Grid] = {name: _grid(values, study, name, shapes) for name in names}
     for name in values.tune_only or ():
         if not grids[name]:
@@ -52,12 +53,22 @@ def check(values: flags.FlagValues, shape: Shape | None = None) -> tuple[Study, 
     for name in values.hparam or ():
         if not any(name in grid for grid in grids.values()):
             raise InputError(f"--hparam={name}: none of the methods ({', '.join(names)}) takes it")
-    has_skyline = all("skyline" in each.policies for each in environments)
-    references = ["logging", "skyline"] if has_skyline else ["logging"]
+    has_skyline = all("skyline" in each.policies for each in environments.values())
+    references = [
+        "logging",
+        *["skyline"] * has_skyline,
+        *["random"] * (study.environment == "real"),
+    ]
     grids = {name: Grid() for name in references} | grids
     code = {name: code_of(name, study, grid) for name, grid in grids.items()}
-    sizes = values.train_users, values.seeds, values.tune_users, values.tune_seeds
-    return study, Request(settings, *sizes, [*references, *values.methods], grids, code)
+    settings = [
+        Setting(seed, n_items, logging, task)
+        for seed, (n_items, task), logging in itertools.product(
+            values.world_seed, environments, values.logging
+        )
+    ]
+    counts = values.seeds, values.tune_users, values.tune_seeds
+    return study, Request(settings, sizes, *counts, [*references, *values.methods], grids, code)
 
 
 def code_of(method: str, study: Study, grid: Mapping[str, Sequence[Value]]) -> str:
@@ -110,11 +121,16 @@ def _study(values: flags.FlagValues) -> Study:
     named = [*values.methods, *(values.tune_only or ()), environment, options.get("model", "")]
     named += map(str, (values.hparam or {}).get("model", ()))
     own = {name: source for name, source in _collect(named).items() if source.is_own}
-    return Study(environment, world, options, values.test_users, values.tune_users, own)
+    return Study(
+        environment, world, options, values.test_users, values.tune_users, values.data_dir, own
+    )
 
 
-def _settings(values: flags.FlagValues, study: Study) -> tuple[list[Setting], list[Environment]]:
-    """Every setting, and an environment of each size."""
+def _environments(values: flags.FlagValues, study: Study) -> dict[tuple[int, str], Environment]:
+    """One for each size of catalogue, or each task: by that size and task."""
+    is_real = study.environment == "real"
+    if not is_real and (values["tasks"].present or values.data_dir):
+        raise InputError("--tasks and --data_dir need --environment=real")
     for name in ("n_items", "world_seed", *study.world):
         flag = values[name]
         if flag.value != flag.default and not study.environment_takes(name.removeprefix("world_")):
@@ -122,17 +138,24 @@ def _settings(values: flags.FlagValues, study: Study) -> tuple[list[Setting], li
             raise InputError(f"--{name}: {study.environment} has no argument named {argument}")
     own_size = None if values["n_items"].present else study.default_n_items
     asked = values.n_items if own_size is None else [own_size]
-    environments = [study.environment_of(n, values.world_seed[0]) for n in asked]
-    sizes = [getattr(e, "n_items", n) for e, n in zip(environments, asked, strict=True)]
-    for environment in environments:
+    environments = {}
+    for n_items, task in itertools.product(asked, values.tasks if is_real else [""]):
+        environment = study.environment_of(n_items, values.world_seed[0], task)
+        environments[getattr(environment, "n_items", n_items), task] = environment
         for name in values.logging:
             check_choice("--logging", name, (p for p in environment.policies if p != "skyline"))
-        most = _most_users(environment) if isinstance(environment, Simulator) else MAX_USERS
-        check_count("--tune_users", values.tune_users, 1, most)
-        for n_users in values.train_users:
-            check_count("--train_users", n_users, 1, most)
-    combinations = itertools.product(values.world_seed, sizes, values.logging)
-    return list(itertools.starmap(Setting, combinations)), environments
+    return environments
+
+
+def _sizes(values: flags.FlagValues, environment: Environment) -> list[int]:
+    """Of the training logs. Observed people may come with a size of their own."""
+    most = _most_users(environment) if isinstance(environment, Simulator) else MAX_USERS
+    check_count("--tune_users", values.tune_users, 1, most)
+    if isinstance(environment, Observed) and not values["train_users"].present:
+        return [environment.n_events or len(environment.train_rewards)]
+    for n_users in values.train_users:
+        check_count("--train_users", n_users, 1, most)
+    return values.train_users
 
 
 def _most_users(simulator: Simulator) -> int:

@@ -1,6 +1,8 @@
 """What a sweep has to run, and the tables that its results make."""
 
 import itertools
+import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -18,7 +20,7 @@ GRIDS = {
 }
 COLUMNS = (
     *("n_items", "logging", "train_users", "method", "seed", *MEASURES, *GRIDS),
-    *("loss", "iterations", "world_seed", "users_seed"),
+    *("loss", "iterations", "world_seed", "users_seed", "task"),
 )
 
 Value: TypeAlias = float | int | str
@@ -31,6 +33,7 @@ class Setting(NamedTuple):
     world_seed: int
     n_items: int
     logging: str
+    task: str = ""
 
 
 class Cell(NamedTuple):
@@ -42,14 +45,15 @@ class Cell(NamedTuple):
     train_users: int
     seed: int
     world_seed: int
+    task: str = ""  # the data set, in the environment `real`
 
     @property
     def name(self) -> str:
-        return "-".join(map(str, self))
+        return "-".join(map(str, self)).removesuffix("-")
 
     @property
     def setting(self) -> Setting:
-        return Setting(self.world_seed, self.n_items, self.logging)
+        return Setting(self.world_seed, self.n_items, self.logging, self.task)
 
     @property
     def users_seed(self) -> int:
@@ -77,7 +81,7 @@ class Request:
     """What one command asks for."""
 
     settings: Sequence[Setting]
-    train_users: Sequence[int]
+    train_users: Mapping[str, Sequence[int]]  # by task
     seeds: int
     tune_users: int
     tune_seeds: int
@@ -92,11 +96,19 @@ class Request:
 
     def cells(self, phase: str, setting: Setting) -> Iterator[Cell]:
         is_final = phase == "final"
-        sizes = self.train_users if is_final else [self.tune_users]
+        sizes = self.train_users[setting.task] if is_final else [self.tune_users]
         for size, seed in itertools.product(
             sizes, range(self.seeds if is_final else self.tune_seeds)
         ):
-            yield Cell(phase, setting.n_items, setting.logging, size, seed, setting.world_seed)
+            yield Cell(
+                phase,
+                setting.n_items,
+                setting.logging,
+                size,
+                seed,
+                setting.world_seed,
+                setting.task,
+            )
 
 
 def tuning(request: Request) -> Plan:
@@ -163,7 +175,17 @@ def table(plan: Plan, results: Results) -> pd.DataFrame:
     others = {_column(name) for runs in plan.values() for run in runs for name in run.hparams}
     frame = pd.DataFrame(rows, columns=[*COLUMNS, *sorted(others - set(COLUMNS))])
     kinds = dict.fromkeys(["clicks", "events", "iterations"], "Int64") | {"ctr": "float64"}
-    return frame.astype(kinds)
+    return frame.astype(kinds).drop(columns=[] if any(cell.task for cell in plan) else "task")
+
+
+def cpu_seconds(plan: Plan, results: Results) -> dict[str, float]:
+    """What each method's fits took, for one seed. It is in no table, as no two runs would agree."""
+    total: dict[str, float] = defaultdict(float)
+    n_seeds = len({cell.seed for cell in plan})
+    for cell, runs in plan.items():
+        for run in runs:
+            total[run.method] += results[cell][run].get("seconds", math.nan) / n_seeds
+    return total
 
 
 def hparam_columns(columns: Sequence[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import time
 from collections.abc import Hashable
 from functools import cache, lru_cache
 
@@ -30,10 +31,10 @@ CACHE_BYTES = 2 * 2**30
 def run_cell(study: Study, cell: Cell, runs: list[Run]) -> list[Row]:
     """Each result depends on the study, the cell and its own run, and on nothing else."""
     with sources.importable(study.own_code):
-        environment = study.environment_of(cell.n_items, cell.world_seed)
+        environment = study.environment_of(cell.n_items, cell.world_seed, cell.task)
         learnt = [run for run in runs if run.method not in REFERENCES]
         log = _clicked_log(environment, cell) if learnt else None
-        policies = {} if log is None else _fit(study, environment, cell, log, learnt)
+        policies, seconds = ({}, {}) if log is None else _fit(study, environment, cell, log, learnt)
         distinct: dict[Hashable, Policy] = {
             id(p): p for p in policies.values() if p.status != "failed"
         }
@@ -41,14 +42,14 @@ def run_cell(study: Study, cell: Cell, runs: list[Run]) -> list[Row]:
         results = []
         for run in runs:
             if run.method in REFERENCES:
-                name = cell.logging if run.method == "logging" else run.method
+                name = {"logging": cell.logging, "random": "uniform"}.get(run.method, run.method)
                 arm = _reference(environment, name, study.test_users, cell.users_seed)
                 results.append(_row(arm, "reference"))
             elif (policy := policies.get(run)) is None:
                 results.append(_row(None, "no_clicks"))
             else:
                 loss = policy.loss if math.isfinite(policy.loss or 0) else None
-                details = {"loss": loss, "iterations": policy.iterations}
+                details = {"loss": loss, "iterations": policy.iterations, "seconds": seconds[run]}
                 results.append(_row(test.get(id(policy)), policy.status) | details)  # type: ignore[arg-type]
     return results
 
@@ -77,7 +78,8 @@ def _clicked_log(environment: Environment, cell: Cell) -> Log | None:
 
 def _fit(
     study: Study, environment: Environment, cell: Cell, log: Log, runs: list[Run]
-) -> dict[Run, Policy]:
+) -> tuple[dict[Run, Policy], dict[Run, float]]:
+    """Each run's policy, and the CPU time that this process spent on it."""
     methods: dict[str, Method] = {}
     groups: dict[tuple[Method, bool], dict[Point, list[Run]]] = {}
     for run in runs:
@@ -90,6 +92,7 @@ def _fit(
         is_plain = not any(map(method.is_option, {**study.options, **hparams}))
         groups.setdefault((method, is_plain), {}).setdefault(tuple(hparams.items()), []).append(run)
     policies: dict[Run, Policy] = {}
+    seconds: dict[Run, float] = {}
     for (method, is_plain), by_point in groups.items():
         seed = {"seed": cell.users_seed} if method.is_option("seed") else {}
         points = [seed | study.settings(dict(point), method.loss is not None) for point in by_point]
@@ -97,10 +100,12 @@ def _fit(
         shares_lengths = is_plain and method.loss and not as_loss(method.loss).reward_model
         if shares_lengths and isinstance(environment, Simulator) and cell.n_items <= 256:
             lengths = _shared_lengths(environment.world, cell.logging, cell.train_users)
+        started = time.process_time()
         [fitted], _ = fit_points([log], method, points, lengths)
         for group, policy in zip(by_point.values(), fitted, strict=True):
             policies |= dict.fromkeys(group, policy)
-    return policies
+            seconds |= dict.fromkeys(group, round((time.process_time() - started) / len(points), 3))
+    return policies, seconds
 
 
 @cache

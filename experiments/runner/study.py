@@ -16,7 +16,7 @@ from experiments.runner import sources
 from experiments.runner.sources import Sources
 from experiments.studies.rivals import RIVALS
 
-REFERENCES = ("logging", "skyline")  # rows of a result table that need no learning
+REFERENCES = ("logging", "skyline", "random")  # rows of a result table that need no learning
 KNOWN_METHODS = METHODS | RIVALS
 
 
@@ -28,7 +28,19 @@ def _recogym(**world: Any) -> Simulator:
     return Simulator(sim.World(**world), in_recogym=True)
 
 
-ENVIRONMENTS: dict[str, Callable[..., Environment]] = {"jax": _jax, "recogym": _recogym}
+def _real(task: str, data_dir: str | None) -> sim.Observed:
+    if data_dir is None:
+        raise InputError(
+            "--environment=real needs --data_dir; docs/real-data.md says what it holds"
+        )
+    return sim.Observed.read(task, data_dir)
+
+
+ENVIRONMENTS: dict[str, Callable[..., Environment]] = {
+    "jax": _jax,
+    "recogym": _recogym,
+    "real": _real,
+}
 
 
 @dataclass(frozen=True)
@@ -40,11 +52,14 @@ class Study:
     options: dict[str, Any]  # for the methods that are losses
     test_users: int
     tune_users: int
+    data_dir: str | None
     own_code: Sources  # the user's modules, as they were when the sweep started
 
-    def environment_of(self, n_items: int, seed: int) -> Environment:
+    def environment_of(self, n_items: int, seed: int, task: str) -> Environment:
         """A user's factory is given those of the world's settings that it has arguments for."""
         offered = {"n_items": n_items, "seed": seed, **self.world}
+        if task:
+            offered = {"task": task, "data_dir": self.data_dir}
         taken = {name: value for name, value in offered.items() if self.environment_takes(name)}
         return _made(self.environment, self._factory, tuple(taken.items()))
 

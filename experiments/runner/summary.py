@@ -1,5 +1,7 @@
 """Means and intervals over seeds, from a sweep's table."""
 
+from collections.abc import Mapping
+
 import pandas as pd
 from scipy import stats
 
@@ -49,3 +51,22 @@ def report(table: pd.DataFrame) -> str:
             "\n".join(["Share of the gap from logging to skyline closed, on average", *lines])
         )
     return "\n\n".join(blocks)
+
+
+def task_scores(table: pd.DataFrame) -> pd.DataFrame:
+    """The table with `gap`: 0 at a random item's mean reward, and 1 at the skyline's."""
+    means = table.pivot_table("ctr", "task", "method")
+    low, high = (table.task.map(means[name]) for name in ("random", "skyline"))
+    return table.assign(gap=(table.ctr - low) / (high - low))
+
+
+def task_report(table: pd.DataFrame, seconds: Mapping[str, float]) -> str:
+    """Tasks down, methods across. `seconds` are each method's, for one seed of all tasks."""
+    rows = task_scores(table).query("method not in ('random', 'skyline')")
+    by = ["task", "logging", "train_users"]
+    scores = 100 * rows.pivot_table("gap", by, "method", sort=False)
+    means = scores.groupby(level="logging", sort=False).mean()
+    means.loc["all"], means.loc["CPU seconds"] = scores.mean(), pd.Series(seconds, dtype=float)
+    title = "Share of the way from a random item to the skyline, in %, as the mean over seeds"
+    shown = (each.to_string(float_format="{:.1f}".format, na_rep="-") for each in (scores, means))
+    return "\n\n".join([title, *shown])

@@ -12,6 +12,7 @@ from absl import flags
 
 from dualjax import models
 from dualjax.base.options import SCALES, SOLVERS
+from dualjax.io.data_sets import TASKS
 from dualjax.learners.built_in import PAPER_METHODS
 from dualjax.sim import World
 from dualjax.sim.policies import LOGGERS
@@ -100,6 +101,8 @@ def define() -> flags.FlagValues:
     about = f"where logs and A/B tests come from: {', '.join(ENVIRONMENTS)}, or module:name"
     add("environment", str, "jax", about)
     flags.DEFINE_alias("simulator", "environment", values)
+    add("tasks", [str], ",".join(TASKS), "the data sets of --environment=real")
+    add("data_dir", str, None, "the folder of their files")
     add("world_seed", [int], "42", "seeds of the items' factors: one for each world")
     for field in WORLD_FIELDS:
         kind = int if field.default is None else type(field.default)
@@ -118,9 +121,9 @@ def define() -> flags.FlagValues:
 
 def not_recorded(values: flags.FlagValues) -> list[str]:
     """The flags that `flags.cfg` leaves out, such as defaults that a user's code must not get."""
-    ours = list(GRIDS)
-    if ":" in values.environment:
-        ours += ["n_items", *(field.name for field in WORLD_FIELDS)]
+    ours = [*GRIDS, "tasks"]
+    if values.environment.lower() not in ("jax", "recogym"):
+        ours += ["train_users", "n_items", *(field.name for field in WORLD_FIELDS)]
     return [*INCIDENTAL, "simulator", *(name for name in ours if not values[name].present)]
 
 

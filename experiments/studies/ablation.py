@@ -6,7 +6,6 @@ from functools import lru_cache, partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import special
 
 import dualjax
 from dualjax import losses
@@ -15,11 +14,12 @@ from dualjax.base.options import Options
 from dualjax.data.encoder import Encoder
 from dualjax.data.examples import Examples
 from dualjax.data.log import Log
-from dualjax.learners import auto, design, links
+from dualjax.learners import design, evidence
 from dualjax.learners.embedding import Embedding, learn_embedding
 from dualjax.learners.latent import to_policy
+from dualjax.learners.likelihoods import capped_likelihood, likelihood_of
 from dualjax.learners.problem import Problem
-from dualjax.learners.regression import Posterior, regress, smoothed_rate
+from dualjax.learners.regression import Regression, regress
 from dualjax.learners.training import train
 from dualjax.losses import Scores
 from dualjax.models import Linear
@@ -38,7 +38,7 @@ def on_factors(log: Log, seed: int, *, ties: bool, effect: float | None) -> Poli
     inputs = design.embedded_design(
         features, encoded, embedding if ties else embedding._replace(items=None)
     )
-    return to_policy(log, inputs, regress(inputs.examples, inputs.prior, True, effect))
+    return to_policy(log, inputs, regress(inputs.examples, inputs.prior, effect=effect))
 
 
 def without_ceiling(log: Log, seed: int) -> Policy:
@@ -48,10 +48,10 @@ def without_ceiling(log: Log, seed: int) -> Policy:
 def with_policy_term(alpha: float, log: Log, seed: int) -> Policy:
     """The Dual Bandit objective, started from `auto`, with the prior and the link that it chose."""
     inputs, posterior = _selected(log, seed)[0], _levelled(log, seed)
-    shape = links.capped_shape(special.logit(smoothed_rate(inputs.examples)), posterior.ceiling)
+    link = likelihood_of(inputs.examples, min(posterior.ceiling, 1 - 1e-6))
     hparams = {
         "alpha": alpha,
-        "link": np.array([posterior.ceiling, *shape]),
+        **link.hparams,
         "mean": posterior.prior_mean.T,
         "variance": posterior.prior_variance[:, None],
     }
@@ -63,11 +63,10 @@ def with_policy_term(alpha: float, log: Log, seed: int) -> Policy:
 
 @losses.term
 def _negative_log_posterior(scores: Scores, hparams: HParams) -> jax.Array:
-    ceiling, steepness, offset = hparams["link"]
-    rate = ceiling * jax.nn.sigmoid(steepness * scores.logit + offset)
-    misfit = -jnp.log(jnp.where(scores.reward > 0, rate, 1 - rate))
     distance = jnp.vstack([scores.params.bias, scores.params.weights]) - hparams["mean"]
-    return scores.mean(misfit) + jnp.sum(distance**2 / hparams["variance"]) / (2 * scores.total)
+    return capped_likelihood.of(scores, hparams) + jnp.sum(distance**2 / hparams["variance"]) / (
+        2 * scores.total
+    )
 
 
 _DUAL = losses.mix(losses.cb, _negative_log_posterior)
@@ -75,19 +74,19 @@ _DUAL = losses.mix(losses.cb, _negative_log_posterior)
 
 # Several steps share each of these.
 @lru_cache(maxsize=1)
-def _selected(log: Log, seed: int) -> tuple[design.Design, Posterior]:
-    return auto.select(log, seed)[1:3]
+def _selected(log: Log, seed: int) -> tuple[design.Design, Regression]:
+    return evidence.select(log, seed)[1:3]
 
 
 @lru_cache(maxsize=1)
-def _levelled(log: Log, seed: int) -> Posterior:
-    return auto.with_ceiling(*_selected(log, seed))
+def _levelled(log: Log, seed: int) -> Regression:
+    return evidence.with_ceiling(*_selected(log, seed))
 
 
 @lru_cache(maxsize=1)
 def _factors(log: Log, seed: int) -> tuple[Encoder, Examples, Embedding]:
     features, encoded = design.scaled(log)
-    return features, encoded, learn_embedding(log, encoded.inputs, auto.RANK, seed)
+    return features, encoded, learn_embedding(log, encoded.inputs, evidence.RANK, seed)
 
 
 def _step(name: str, learn: Callable[[Log, int], Policy]) -> Callable[[Log, int], Policy]:

@@ -18,7 +18,7 @@ from dualjax.base.errors import check_count
 from dualjax.data.log import Log
 from experiments.runner import flagfiles, sweep_flags
 from experiments.runner.summary import over_seeds
-from experiments.studies import rivals
+from experiments.studies import default_peers, rivals
 
 DATA_SETS = ("digits", "breast_cancer", "wine", "iris")
 PEERS = ("sklearn_ipw", "vw_mtr", "vw_dr")
@@ -43,7 +43,7 @@ def main(argv: Sequence[str]) -> None:
 
 def compare(name: str, seed: int) -> dict[str, float]:
     log, x, y = bandit_log(name, seed)
-    policies = {"auto": dualjax.fit(log)} | {p: getattr(rivals, p)(log, seed) for p in PEERS}
+    policies = {"auto": dualjax.fit(log)} | {p: getattr(default_peers, p)(log, seed) for p in PEERS}
     return {name: float(np.mean(p.recommend(x)[:, 0] == y)) for name, p in policies.items()}
 
 

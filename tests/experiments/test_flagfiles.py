@@ -1,6 +1,7 @@
+import numpy as np
 import pytest
 
-from dualjax import InputError
+from dualjax import InputError, sim
 from experiments.runner import checking, flagfiles, sweep_flags
 
 
@@ -75,7 +76,9 @@ def test_bad_flags_are_named(flag, message):
 def test_packaged_flagfiles_survive_a_round_trip(name, tmp_path, monkeypatch):
     monkeypatch.setattr("experiments.studies.rivals.check_installed", lambda method: None)
     monkeypatch.chdir(tmp_path)
-    values = parse(f"--flagfile={name}")
+    people = sim.Observed(*[np.eye(3)] * 4)
+    monkeypatch.setattr(sim.Observed, "read", lambda task, folder: people)
+    values = parse(f"--flagfile={name}", *["--data_dir=data"] * (name == "real"))
     (tmp_path / "flags.cfg").write_text(flagfiles.serialise(values))
     assert parse("--flagfile=flags.cfg").flag_values_dict() == values.flag_values_dict()
 

@@ -158,7 +158,7 @@ def test_many_levels_are_sparse():
         ({"propensity": [0.5, 1.5]}, {}, "row 1: propensity 1.5"),
         ({"reward": [1, np.nan]}, {}, "row 1: reward is missing"),
         ({"action": [1, None]}, {}, "row 1: 'action' is empty"),
-        ({"x": [1, np.nan]}, {}, "row 1: 'x' is missing"),
+        ({"x": [1, np.inf]}, {}, "row 1: 'inf' in 'x' is infinite"),
         ({"x": [1, 1e39]}, {}, "row 1: .* too large"),
         ({"x": ["1", "2", "oops"]}, {}, "row 2: 'oops' in 'x' .*categorical="),
         ({"allowed": ["0 1", "1"]}, {}, "row 1: the shown item is not among"),
@@ -220,6 +220,8 @@ def test_the_open_bandit_dataset(shared):
 
 def test_every_shared_log_loads(shared):
     for path in filter(lambda path: path.is_file(), shared.rglob("*")):
+        if shared / "real" in path.parents:
+            continue  # data sets, and not logs
         if path.name == "item_context.csv":
             with pytest.raises(InputError, match="this is no log"):
                 read_log(path)

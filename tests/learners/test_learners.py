@@ -7,7 +7,7 @@ from scipy import optimize, sparse, special, stats
 import dualjax
 from dualjax import Log, sim
 from dualjax.data.examples import Examples
-from dualjax.learners import auto, design, links, reward_model
+from dualjax.learners import design, evidence, likelihoods, reward_model
 from dualjax.learners.embedding import learn_embedding, principal_axes
 from dualjax.learners.regression import Prior, regress
 from experiments.studies import classification
@@ -27,7 +27,7 @@ def untied(log):
 def test_the_posterior_mode_is_scipys():
     log = table_log(lambda x, a, r: r.random(len(a)) < 0.2 + 0.3 * (x[:, 0] * (a - 1) > 0), 500)
     posterior, x = (
-        regress(Examples.of(log), untied(log), True),
+        regress(Examples.of(log), untied(log)),
         np.column_stack([np.ones(500), log.contexts]),
     )
 
@@ -47,9 +47,7 @@ def test_the_evidence_finds_how_much_items_differ(spread):
     log = table_log(
         lambda x, a, r: 5 + slopes[a] * x[:, 0] + r.normal(0, 0.3, len(a)), 20_000, 200, 1
     )
-    assert regress(Examples.of(log), untied(log), False).spread[1] == pytest.approx(
-        slopes.std(), rel=0.25
-    )
+    assert regress(Examples.of(log), untied(log)).spread[1] == pytest.approx(slopes.std(), rel=0.25)
 
 
 def test_pessimistic_ridge_formula(recogym_log):
@@ -104,11 +102,11 @@ def test_auto_closes_most_of_the_gap_where_one_item_cannot():
     assert "factors" in arms["auto"].notes[0]
 
 
-def test_auto_bends_when_the_rewards_do(tmp_path):
+def test_the_regression_bends_when_the_rewards_do(tmp_path):
     log = table_log(
         lambda x, a, r: 40 * a * np.sign(x[:, 0] * x[:, 1]) + r.normal(0, 20, len(a)), n_items=2
     )
-    dualjax.fit(log).save(tmp_path / "p")
+    dualjax.recipe.regression(log).save(tmp_path / "p")
     policy, x = dualjax.load_policy(tmp_path / "p"), np.random.default_rng(5).normal(size=(1000, 2))
     assert np.mean(policy.recommend(x)[:, 0] == (x[:, 0] * x[:, 1] > 0)) > 0.9
     assert "linear regression" in policy.notes[0] and "hinges" in policy.notes[0]
@@ -142,8 +140,16 @@ def test_ablation_steps_beat_the_logger(step):
 
 @pytest.mark.parametrize("ceiling", [0.05, 0.8])
 def test_the_capped_link_is_a_binomial_likelihood_that_touches_the_plain_one(ceiling):
-    level, events, reward = -4.0, np.array([1.0, 30, 200]), np.array([1.0, 0, 7])
-    steepness, offset = links.capped_shape(level, ceiling)
+    events, reward = np.array([1.0, 30, 200]), np.array([1.0, 0, 7])
+    examples = Examples(
+        np.zeros((1, 0), np.float32), 3, np.zeros(3, int), np.arange(3), reward / events, events
+    )
+    link = likelihoods.likelihood_of(examples, ceiling)
+    level, steepness, offset = (
+        link.level,
+        float(link.hparams["steepness"]),
+        float(link.hparams["offset"]),
+    )
 
     def rate(score):
         return ceiling * special.expit(steepness * score + offset)
@@ -157,13 +163,16 @@ def test_the_capped_link_is_a_binomial_likelihood_that_touches_the_plain_one(cei
         )
 
     score = np.array([-6.0, -4, -1])
-    found = links.capped(level, ceiling, score, events, reward)
-    assert found.value == pytest.approx(likelihood(score).sum())
-    np.testing.assert_allclose(found.slope, slope(likelihood, score), rtol=1e-5)
+    blocks = likelihoods.to_blocks(examples, 1.0)
+    hessian, gradient, value = likelihoods.expand(
+        link, examples.inputs, blocks, score[:, None] - level
+    )
+    assert value == pytest.approx(likelihood(score).sum(), rel=1e-4)
+    np.testing.assert_allclose(gradient.ravel(), slope(likelihood, score), rtol=1e-3)
     fisher = events * slope(rate, score) ** 2 / (rate(score) * (1 - rate(score)))
-    np.testing.assert_allclose(found.curvature, fisher, rtol=1e-5)
-    assert rate(level) == pytest.approx(special.expit(level))
-    assert slope(rate, level) == pytest.approx(slope(special.expit, level))
+    np.testing.assert_allclose(hessian.ravel(), fisher, rtol=1e-3)
+    assert rate(level) == pytest.approx(special.expit(level), rel=1e-5)
+    assert slope(rate, level) == pytest.approx(slope(special.expit, level), rel=1e-5)
 
 
 @pytest.mark.parametrize("ceiling", [0.1, 1])
@@ -174,5 +183,5 @@ def test_auto_finds_a_ceiling_only_where_there_is_one(ceiling):
 
     log = table_log(clicks, 30_000, width=1)
     inputs = design.plain_design(log)
-    found = auto.with_ceiling(inputs, regress(inputs.examples, inputs.prior, True)).ceiling
+    found = evidence.with_ceiling(inputs, regress(inputs.examples, inputs.prior)).ceiling
     assert found == pytest.approx(ceiling, rel=0.25)

@@ -223,7 +223,7 @@ def test_own_losses_compose_like_ours():
 
 def test_terms_share_one_forward_pass():
     def products(loss):
-        return str(jax.make_jaxpr(loss)(linear(random_log()), batches()[2], {})).count(
+        return str(jax.make_jaxpr(loss)(linear(random_log()), pack(random_log()), {})).count(
             "dot_general"
         )
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 
 from dualjax.data.log import Log
 from dualjax.io import cells, features, items, roles
@@ -37,7 +38,7 @@ def read_table(sheet: Sheet, options: ReadOptions) -> Log:
         catalogue = items.catalogue(mentions, options.item_labels)
 
     values = roles.event_values(sheet, parts)
-    user = cells.required_labels(sheet, parts["user"]).codes if "user" in parts else None
+    user, user_ids = _users(sheet, parts["user"]) if "user" in parts else (None, None)
     found, left_out = read_features(sheet, parts, options)
     schema = features.schema_of(found)
     contexts = features.to_matrix(found, schema, sheet.n_rows)
@@ -61,7 +62,14 @@ def read_table(sheet: Sheet, options: ReadOptions) -> Log:
             items=catalogue,
             **values,
         )
-    return replace(log, schema=schema, notes=notes)
+    column = parts.get("user", "user")
+    return replace(log, schema=schema, notes=notes, user_ids=user_ids, user_column=column)
+
+
+def _users(sheet: Sheet, column: str) -> tuple[np.ndarray, pd.Index]:
+    """[rows] codes, and their ids. Each row without an id is a user of its own."""
+    codes, ids = cells.whole(cells.labels(sheet[column]))
+    return np.where(codes < 0, len(ids) - 1 + np.cumsum(codes < 0), codes), ids
 
 
 def _position(sheet: Sheet, column: str) -> np.ndarray | None:

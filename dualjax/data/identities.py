@@ -1,0 +1,52 @@
+"""The ids of returning users as a categorical feature, the last of a log's columns."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from dualjax.data.arrays import pick
+from dualjax.data.log import Log
+
+
+def ids_of(log: Log, users: np.ndarray) -> list[str]:
+    """The ids, as written, of these user codes. An event without an id has "" for one."""
+    if log.user_ids is None:
+        return users.astype(str).tolist()
+    return pd.Series(log.user_ids).reindex(users, fill_value="").tolist()
+
+
+def with_user_feature(log: Log, name: str, known: Sequence[str]) -> Log:
+    """Adds a 0/1 column for each known user. Anyone else has none of them set."""
+    log = one_user_per_context(log)
+    level = np.full(log.contexts.shape[0], -1)
+    if log.user is not None:
+        users, user = np.unique(log.user, return_inverse=True)
+        level[log.context] = pd.Index(known).get_indexer(ids_of(log, users))[user]
+    rows = np.flatnonzero(level >= 0)
+    entries = np.ones(len(rows), np.float32), (rows.astype(np.int32), level[rows].astype(np.int32))
+    who = sparse.csr_array(entries, shape=(len(level), len(known)))
+    levels = log.schema.categorical | {name: tuple(known)}
+    return replace(
+        log,
+        contexts=sparse.hstack([sparse.csr_array(log.contexts), who], format="csr"),
+        schema=replace(log.schema, categorical=levels, user=name),
+    )
+
+
+def one_user_per_context(log: Log) -> Log:
+    """The same events, with a copy of each context row for each of the users who share it."""
+    if log.user is None or log.views is not None:
+        return log
+    owner = np.zeros(log.contexts.shape[0], log.user.dtype)
+    owner[log.context] = log.user
+    if np.array_equal(owner[log.context], log.user):
+        return log
+    pair = log.user.astype(np.int64) * len(owner) + log.context
+    _, first, context = np.unique(pair, return_index=True, return_inverse=True)
+    tables = {
+        n: pick(getattr(log, n), log.context[first]) for n in ("contexts", "allowed", "logging")
+    }
+    return replace(log, context=context.astype(np.int32), **tables)
