@@ -19,6 +19,7 @@ MIN_CURVED = 32  # distinct contexts, below which a curve has nothing to add
 # vast. Outside these sizes, one regression is chosen by its evidence.
 MIN_BLEND_EVENTS, MAX_BLEND_EVENTS = 500, 1_000_000
 MIN_BLEND_USERS = 10
+MIN_WIDE = 64  # features, from which the regression is the slower even on a small log
 MAX_BLEND_CONTEXTS = 150_000
 MAX_BLEND_SCORES = 12_000_000  # contexts x items
 MAX_BLEND_WEIGHTS = 5_000_000  # features x items
@@ -54,9 +55,10 @@ def _may_have_low_rank(posed: Posed) -> bool:
 
 def _posed_if_affordable(log: Log, seed: int) -> Posed | None:
     """None too for view counts, where the regression's prior learns from the views themselves."""
-    if log.schema.kind == "views" or not MIN_BLEND_EVENTS <= len(log) <= MAX_BLEND_EVENTS:
+    is_small = len(log) < MIN_BLEND_EVENTS and log.n_features < MIN_WIDE
+    if log.schema.kind == "views" or is_small or log.n_users < MIN_BLEND_USERS:
         return None
-    if not 0 < log.n_features * log.n_items <= MAX_BLEND_WEIGHTS or log.n_users < MIN_BLEND_USERS:
+    if len(log) > MAX_BLEND_EVENTS or not 0 < log.n_features * log.n_items <= MAX_BLEND_WEIGHTS:
         return None
     posed = pose(log, seed=seed)
     most = min(MAX_BLEND_CONTEXTS, MAX_BLEND_SCORES // log.n_items)

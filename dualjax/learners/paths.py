@@ -8,7 +8,6 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import sparse
 
 from dualjax.base import parallel
 from dualjax.base.aliases import HParams, PyTree, Scalar
@@ -16,14 +15,13 @@ from dualjax.base.backend import on_cpu
 from dualjax.base.errors import InputError, check_choice
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.examples import Examples
+from dualjax.learners.folds import Fold, click_sizes, pack_folds
 from dualjax.learners.minimising import minimise
 from dualjax.learners.posing import Posed
 from dualjax.learners.priors import PRIORS, SHARED_WIDTH, Slopes
 from dualjax.losses import Loss, Scores, log_cb, term, weighted
 from dualjax.models.protocol import Model, scores
-from dualjax.packing.batch import Batch, to_rows
-from dualjax.packing.matrix import Matrix, Pairs
-from dualjax.packing.padding import longest, pad_alike
+from dualjax.packing.batch import Batch
 
 WIDTHS = tuple(
     0.125 * 2.0**k for k in range(11)
@@ -31,7 +29,6 @@ WIDTHS = tuple(
 STEP_ITERATIONS = 10  # enough, as each step starts from the last and is preconditioned
 PLATEAU = 1e-3  # a smaller rise of the held-out loss does not end a path
 KEPT_STEPS = 3  # the best, and its neighbours
-ROOMY_UP_TO = 2**19  # rows
 INTERCEPT_WIDTH, LEVEL_WIDTH = 1.0, 10.0
 
 
@@ -109,10 +106,10 @@ def walk(
     examples = posed.examples
     if features is not None:
         examples = replace(examples, inputs=_outputs(features, examples.inputs))
-    clicks = _clicks(posed) if policy_weight else None
+    clicks = click_sizes(posed) if policy_weight else None
     policy_weight = 0.0 if clicks is None else policy_weight
     loss = _objective(posed.fit.loss, None if clicks is None else policy_term)
-    batch, folds = _grid(posed, examples, clicks, policy_weight)
+    batch, folds = pack_folds(posed, examples, clicks, policy_weight)
     squares = (examples.inputs * examples.inputs).sum(axis=0) + 1e-12
 
     def step(last: list[_Fit], width: float, weight: float) -> tuple[Member, list[_Fit]]:
@@ -156,15 +153,6 @@ def held_out_loss(posed: Posed, score: np.ndarray) -> float:
     return float(posed.examples.count @ each)
 
 
-class _Fold(NamedTuple):
-    """What one fit of the grid sees, with a rough curvature of its loss for preconditioning."""
-
-    count: np.ndarray  # type: ignore[assignment]  # [padded rows]
-    click_count: np.ndarray | None  # [padded clicks]
-    slopes: np.ndarray  # [inputs, items]
-    intercepts: np.ndarray  # [items]
-
-
 class _Fit(NamedTuple):
     model: Slopes
     intercept_variance: float = INTERCEPT_WIDTH**2
@@ -191,7 +179,7 @@ def _solve(loss: Loss, batch: Batch, task: PyTree) -> Slopes:
 
 
 def _task(
-    fold: _Fold, last: _Fit, prior: str, width: float, weight: float, usage: np.ndarray
+    fold: Fold, last: _Fit, prior: str, width: float, weight: float, usage: np.ndarray
 ) -> PyTree:
     own, variance, curvature = PRIORS[prior](last.model.own, width, fold.slopes, usage)
     variances = Slopes(
@@ -207,72 +195,10 @@ def _task(
     return jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), task)
 
 
-def _after(fold: _Fold, last: _Fit, model: Slopes) -> _Fit:
+def _after(fold: Fold, last: _Fit, model: Slopes) -> _Fit:
     """The intercepts' variance takes one step of expectation-maximisation."""
     doubt = 1 / (fold.intercepts + 1 / last.intercept_variance)
     return _Fit(model, float(np.mean(model.intercept**2 + doubt)))
-
-
-def _clicks(posed: Posed) -> np.ndarray | None:
-    """[rows] how much of a click each is. Rewards not from 0 to 1 count above their mean."""
-    gain = posed.examples.reward - (0 if posed.fit.is_logistic else posed.fit.level)
-    if posed.examples.propensity is None or not (gain * posed.examples.count > 0).any():
-        return None
-    return np.maximum(gain, 0)
-
-
-def _grid(
-    posed: Posed, examples: Examples, gain: np.ndarray | None, policy_weight: float
-) -> tuple[Batch, list[_Fold]]:
-    """One batch, whose counts each fold replaces with its own. Its totals are 1, to give sums."""
-    one, pull = np.float32(1), np.zeros(len(examples))
-    batch = to_rows(replace(examples, allowed=None, logging=None, propensity=None), one)._replace(
-        total=one
-    )
-    if sparse.issparse(examples.inputs):
-        pairs = Pairs.of(examples.inputs[examples.context], examples.action, examples.n_items)
-        batch = batch._replace(pairs=pairs)
-        if gain is None:  # the pairs are then all it reads, and other shapes call for more programs
-            batch = batch._replace(contexts=Matrix(np.zeros((1, 0), np.float32), examples.n_inputs))
-    if gain is not None and examples.propensity is not None:
-        clicked = np.flatnonzero(gain)
-        pull = examples.count * gain / examples.propensity
-        pull *= (
-            shrink := examples.count[clicked].sum() / pull.sum()
-        )  # a click weighs 1 on average
-        clicks = replace(examples, reward=gain * shrink, logging=None).rows(clicked)
-        batch = batch._replace(clicked=to_rows(clicks, one)._replace(total=one, contexts=None))  # type: ignore[arg-type]
-    batch = _roomy(batch._replace(offset=posed.offset), len(posed.log))
-    rate = examples.mean_reward
-    bend = (rate * (1 - rate) + examples.reward) / 2 if posed.fit.is_logistic else 1.0
-    bend, squares = (
-        examples.count * bend + policy_weight * pull / 2,
-        examples.inputs * examples.inputs,
-    )
-    folds = []
-    for held in range(posed.n_folds + 1):
-        seen, click_count = posed.fold != held, None
-        if batch.clicked is not None:
-            click_count = _padded((examples.count * seen)[clicked], len(batch.clicked.count))
-        entries = (bend * seen).astype(np.float32), (examples.action, examples.context)
-        table = sparse.csr_array(entries, (examples.n_items, examples.n_contexts))
-        slopes = table @ squares
-        slopes = (slopes.toarray() if sparse.issparse(slopes) else slopes).T
-        count = _padded(examples.count * seen, len(batch.count))
-        folds.append(_Fold(count, click_count, slopes, table.sum(axis=1)))
-    return jax.device_put(batch), folds
-
-
-def _roomy(batch: Batch, n_events: int) -> Batch:
-    """Pads generously where that is cheap, so that most logs of one kind share a program."""
-    wanted = []
-    for length, leaf in zip(longest([batch]), jax.tree.leaves(batch), strict=True):
-        if np.ndim(leaf) == 1:  # as if nothing had merged, and every event were a click
-            length = max(length * n_events // len(batch.action), n_events)
-            wanted.append(min(2 ** max(11, (length - 1).bit_length()), ROOMY_UP_TO))
-        else:
-            wanted.append(1024)
-    return pad_alike([batch], wanted)[0]
 
 
 def _held_out(posed: Posed, examples: Examples, models: list[Slopes]) -> np.ndarray:
@@ -288,7 +214,3 @@ def _held_out(posed: Posed, examples: Examples, models: list[Slopes]) -> np.ndar
 def _outputs(features: Model, inputs: HostMatrix) -> np.ndarray:
     blocks = (inputs[first : first + 8192] for first in range(0, inputs.shape[0], 8192))
     return np.concatenate([scores(features, block) for block in blocks], dtype=np.float32)
-
-
-def _padded(values: np.ndarray, length: int) -> np.ndarray:
-    return np.pad(values.astype(np.float32), (0, length - len(values)))

@@ -91,6 +91,12 @@ class Scope(Mapping[str, Any]):
                 getattr(record, kind).add(name)
 
 
+# So that a plain loss may be jitted or checkpointed. It then gets a copy, as an ordinary dict.
+jax.tree_util.register_pytree_node(
+    Scope, lambda scope: ([dict(scope)], None), lambda _, copies: next(iter(copies))
+)
+
+
 def depends_on(function: Callable[[Scalar], Scalar], value: Scalar) -> bool:
     """Whether the result of `function` is computed from its argument."""
     try:

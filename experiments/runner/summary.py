@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 import pandas as pd
-from scipy import stats
+from scipy import special
 
 SETTING = ["world_seed", "n_items", "logging", "train_users"]
 
@@ -11,7 +11,9 @@ SETTING = ["world_seed", "n_items", "logging", "train_users"]
 def over_seeds(table: pd.DataFrame, by: list[str], value: str = "ctr") -> pd.DataFrame:
     """`mean`, and `half` the width of Student's 95% interval (NaN for one seed)."""
     result = table.groupby(by, sort=False)[value].agg(["mean", "sem", "count"])
-    return result.assign(half=result["sem"] * stats.t.ppf(0.975, result["count"] - 1)).reset_index()
+    return result.assign(
+        half=result["sem"] * special.stdtrit(result["count"] - 1, 0.975)
+    ).reset_index()
 
 
 def has_gaps(table: pd.DataFrame) -> bool:

@@ -1,5 +1,6 @@
 """Where cells run: in a process per core, in threads that feed accelerators, or on Dask."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -112,6 +113,7 @@ def _start_worker(cache_dir: str | None) -> None:
             os._exit(1)
 
     threading.Thread(target=follow_parent, daemon=True).start()
+    gc.freeze()  # tracing makes much garbage, and each collection would go through all the imports
     use_compilation_cache(cache_dir)
 
 

@@ -72,6 +72,7 @@ def plain(params, batch, hparams):
             for own in (copying, copying_into_jit, passing_a_copy_on, using_its_copy, plain)
         ),
         (copying.named("x", l2=0.3), {}),
+        (losses.compose.as_loss(jax.jit(plain)), {"l2": 0.3}),
     ],
 )
 def test_a_penalty_is_applied_exactly_once(loss, settings):

@@ -1,0 +1,91 @@
+"""A posed log as one batch, which every fold shares with counts of its own."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from scipy import sparse
+
+from dualjax.data.examples import Examples
+from dualjax.learners.posing import Posed
+from dualjax.packing.batch import Batch, to_rows
+from dualjax.packing.matrix import Matrix, Pairs
+from dualjax.packing.padding import longest, pad_alike
+
+ROOMY_UP_TO = 2**19  # rows
+
+
+class Fold(NamedTuple):
+    """What one fit of the grid sees, with a rough curvature of its loss for preconditioning."""
+
+    count: np.ndarray  # type: ignore[assignment]  # [padded rows]
+    click_count: np.ndarray | None  # [padded clicks]
+    slopes: np.ndarray  # [inputs, items]
+    intercepts: np.ndarray  # [items]
+
+
+def click_sizes(posed: Posed) -> np.ndarray | None:
+    """[rows] how much of a click each is. Rewards not from 0 to 1 count above their mean."""
+    gain = posed.examples.reward - (0 if posed.fit.is_logistic else posed.fit.level)
+    if posed.examples.propensity is None or not (gain * posed.examples.count > 0).any():
+        return None
+    return np.maximum(gain, 0)
+
+
+def pack_folds(
+    posed: Posed, examples: Examples, gain: np.ndarray | None, policy_weight: float
+) -> tuple[Batch, list[Fold]]:
+    """One batch, whose counts each fold replaces with its own. Its totals are 1, to give sums."""
+    one, pull = np.float32(1), np.zeros(len(examples))
+    batch = to_rows(replace(examples, allowed=None, logging=None, propensity=None), one)._replace(
+        total=one
+    )
+    if sparse.issparse(examples.inputs):
+        pairs = Pairs.of(examples.inputs[examples.context], examples.action, examples.n_items)
+        batch = batch._replace(pairs=pairs)
+        if gain is None:  # the pairs are then all it reads, and other shapes call for more programs
+            batch = batch._replace(contexts=Matrix(np.zeros((1, 0), np.float32), examples.n_inputs))
+    if gain is not None and examples.propensity is not None:
+        clicked = np.flatnonzero(gain)
+        pull = examples.count * gain / examples.propensity
+        pull *= (
+            shrink := examples.count[clicked].sum() / pull.sum()
+        )  # a click weighs 1 on average
+        clicks = replace(examples, reward=gain * shrink, logging=None).rows(clicked)
+        batch = batch._replace(clicked=to_rows(clicks, one)._replace(total=one, contexts=None))  # type: ignore[arg-type]
+    batch = _roomy(batch._replace(offset=posed.offset), len(posed.log))
+    rate = examples.mean_reward
+    bend = (rate * (1 - rate) + examples.reward) / 2 if posed.fit.is_logistic else 1.0
+    bend, squares = (
+        examples.count * bend + policy_weight * pull / 2,
+        examples.inputs * examples.inputs,
+    )
+    folds = []
+    for held in range(posed.n_folds + 1):
+        seen, click_count = posed.fold != held, None
+        if batch.clicked is not None:
+            click_count = _padded((examples.count * seen)[clicked], len(batch.clicked.count))
+        entries = (bend * seen).astype(np.float32), (examples.action, examples.context)
+        table = sparse.csr_array(entries, (examples.n_items, examples.n_contexts))
+        slopes = table @ squares
+        slopes = (slopes.toarray() if sparse.issparse(slopes) else slopes).T
+        count = _padded(examples.count * seen, len(batch.count))
+        folds.append(Fold(count, click_count, slopes, table.sum(axis=1)))
+    return jax.device_put(batch), folds
+
+
+def _roomy(batch: Batch, n_events: int) -> Batch:
+    """Pads generously where that is cheap, so that most logs of one kind share a program."""
+    wanted = []
+    for length, leaf in zip(longest([batch]), jax.tree.leaves(batch), strict=True):
+        if np.ndim(leaf) == 1:  # as if nothing had merged, and every event were a click
+            length = max(length * n_events // len(batch.action), n_events)
+            wanted.append(min(2 ** max(11, (length - 1).bit_length()), ROOMY_UP_TO))
+        else:
+            wanted.append(1024)
+    return pad_alike([batch], wanted)[0]
+
+
+def _padded(values: np.ndarray, length: int) -> np.ndarray:
+    return np.pad(values.astype(np.float32), (0, length - len(values)))
