@@ -9,6 +9,7 @@ The files are not ours to ship. They are read, gzipped or not, from a folder lai
 
 import gzip
 import math
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,6 +23,10 @@ from scipy import sparse
 from dualjax.base.aliases import FilePath
 from dualjax.base.errors import InputError, check_choice
 from dualjax.data.arrays import HostMatrix
+from dualjax.io.cells import numbers
+from dualjax.io.containers.files import open_source, reading
+from dualjax.io.features import finite
+from dualjax.io.sheet import Text, key
 
 N_JOKES, UNRATED = 40, 99
 N_AREAS, MIN_VISITS = 100, 3
@@ -69,10 +74,26 @@ def _ratings(folder: Path) -> np.ndarray:
     """[people, jokes] of those who rated all of the most rated jokes."""
     sheets = [path for n in (1, 2, 3) if (path := _find(folder / f"jester-data-{n}.csv")).exists()]
     if (dense := _find(folder / "dense40.csv")).exists() or not sheets:
-        return _table(dense, _lines(dense)[1:], 1 + N_JOKES)[:, 1:]
-    ratings = np.vstack([_table(path, _lines(path), 101)[:, 1:] for path in sheets])
+        return _jokes(dense, N_JOKES, has_header=True)
+    ratings = np.vstack([_jokes(path, 100, has_header=False) for path in sheets])
     ratings = ratings[:, _busiest((ratings != UNRATED).sum(axis=0), N_JOKES)]
     return ratings[(ratings != UNRATED).all(axis=1)]
+
+
+def _jokes(path: Path, n_jokes: int, has_header: bool) -> np.ndarray:
+    """[people, jokes] from a table whose first column is no rating. Headed ones are j1, j2, ..."""
+    with reading(_existing(path)):
+        sheet = open_source(path, ["user", "j5"], lambda _: has_header)
+        if isinstance(sheet, Text):
+            raise sheet.error("not a table of ratings")
+        sheet.require_rows()
+        columns = list(sheet.columns[1 : 1 + n_jokes])
+        if has_header:
+            named = (name for name in sheet.columns if re.fullmatch(r"j\d+", key(name)))
+            columns = sorted(named, key=lambda name: int(key(name)[1:]))
+        if len(columns) != n_jokes:
+            raise sheet.error(f"there are ratings of {len(columns)} jokes, and not of {n_jokes}")
+        return np.column_stack([finite(sheet, name, numbers(sheet, name)) for name in columns])
 
 
 def _msweb(folder: Path) -> tuple[People, People]:
@@ -186,17 +207,23 @@ def _find(path: Path) -> Path:
     return packed if packed.exists() and not path.exists() else path
 
 
+def _existing(path: Path) -> Path:
+    if not path.exists():
+        raise InputError(
+            f"{path}: No such file, gzipped or not; docs/real-data.md says where to get it"
+        )
+    return path
+
+
 def _lines(path: Path) -> Lines:
     """Those that are not blank."""
     try:
-        with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
+        with (gzip.open if path.suffix == ".gz" else open)(_existing(path), "rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except (EOFError, zlib.error, gzip.BadGzipFile):
         raise InputError(f"{path}: the gzip file is cut off or damaged") from None
     except OSError as error:
-        raise InputError(
-            f"{path}: {error.strerror}; docs/real-data.md says where to get it"
-        ) from None
+        raise InputError(f"{path}: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise InputError(f"{path}: larger than the limit of {MAX_FILE_BYTES:,} bytes")
     lines = (line.strip() for line in data.decode("utf-8-sig", "replace").splitlines())

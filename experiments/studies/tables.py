@@ -29,7 +29,8 @@ def main(argv: Sequence[str]) -> None:
         for seed in range(values.seeds)
         for name, rates in click_tables(seed).items()
     ]
-    print("CTR in %", (100 * pd.DataFrame(rows).groupby("true table").mean()).round(2), sep="\n")
+    means = 100 * pd.DataFrame(rows).groupby("true table").mean()
+    print("CTR in %", means.to_string(float_format="{:.1f}".format), sep="\n")
     if values.data_dir:
         print(*hillstrom(Path(values.data_dir) / "hillstrom" / "hillstrom.csv.gz"), sep="\n")
 
