@@ -5,10 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from dualjax.base.errors import InputError, check_count
+from dualjax.data.encoder import recent_counts
+from dualjax.data.examples import Examples
 from dualjax.data.log import Log
 from dualjax.learners.likelihoods import expand, likelihood_of, to_blocks
 from dualjax.models.posterior import Posterior
-from dualjax.models.protocol import hidden
+from dualjax.models.protocol import Inputs, hidden
 from dualjax.serving.policy import SCORES_PER_BLOCK, Policy
 from dualjax.serving.requests import aligned_log
 
@@ -36,15 +38,23 @@ def with_posterior(policy: Policy, log: Log, rank: int = 16) -> Policy:
     if not hasattr(model := policy.params, "embed"):
         raise InputError(f"a posterior needs a model, and {policy.method} has none")
     log = aligned_log(log, policy.schema, policy.items, policy.encoder.decay)
-    examples = policy.encoder.encode(log)
-    fit, inputs, head = likelihood_of(examples), examples.inputs, np.asarray(model.head)
-    sample = hidden(model, inputs[examples.context[:: 1 + len(examples) // 4000]])
+    examples, head = (
+        Examples.of(log, recent_counts(log, policy.encoder.decay)),
+        np.asarray(model.head),
+    )
+    fit = likelihood_of(examples)
+
+    def embedded(contexts: np.ndarray | slice) -> Inputs:
+        return hidden(model, policy.encoder(examples.inputs[contexts]))
+
+    sample = embedded(examples.context[:: 1 + len(examples) // 4000])
     mean = np.asarray(sample.mean(axis=0))
     rank = min(rank, int((MAX_HESSIAN_VALUES / log.n_items) ** 0.5) - 1)
     basis = _directions(sample, mean, head, rank)
+    factors = np.empty((examples.n_contexts, basis.shape[1]), np.float32)
     size = max(1, SCORES_PER_BLOCK // max(len(head), 512))
-    starts = range(0, examples.n_contexts, size)
-    factors = np.concatenate([hidden(model, inputs[j : j + size]) @ basis for j in starts])
+    for first in range(0, len(factors), size):
+        factors[first : first + size] = embedded(slice(first, first + size)) @ basis
     factors -= (centre := mean @ basis)
     seen = np.asarray(sample @ basis - centre)
     slopes = np.asarray(seen.T @ sample) @ head / len(seen)

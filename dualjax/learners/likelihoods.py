@@ -1,5 +1,6 @@
 """Which loss suits a log's rewards, and that loss to second order in each item's coefficients."""
 
+import itertools
 from functools import partial
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from dualjax.data.examples import Examples
 from dualjax.losses import Loss, Scores, likelihood, squared_error, term
 from dualjax.packing.batch import Batch
 
+EVENTS_PER_SORT = 500_000
 CHUNK_ROWS = 32_768
 BLOCK_ROWS = (32, 256, 2048)  # few sizes, so that few programs are compiled
 
@@ -75,28 +77,42 @@ class Blocks(NamedTuple):
 
 
 def to_blocks(examples: Examples, unit: float) -> Blocks:
+    wanted = max(len(examples) / examples.n_items / 8, examples.n_inputs / 2)
+    size = min(BLOCK_ROWS, key=lambda rows: abs(np.log(rows / (1 + wanted))))
+    # A few items at a time: sorting all events at once would take several times the log's memory.
+    piece = np.cumsum(np.bincount(examples.action)) // EVENTS_PER_SORT
+    starts = np.flatnonzero(np.diff(piece, prepend=-1))
+    masks = (
+        (examples.action >= low) & (examples.action < high)
+        for low, high in itertools.pairwise([*starts, len(piece)])
+    )
+    parts = [_blocks(examples.rows(mask), unit, size) for mask in masks if mask.any()]
+    *columns, scatter = zip(*parts, strict=True)
+    spare = -sum(map(len, columns[0])) % _blocks_per_chunk(size, examples.n_inputs)
+    item = np.pad(np.concatenate(columns[0]), (0, spare), mode="edge")
+    rest = (np.concatenate([*c, np.zeros((spare, size), c[0].dtype)]) for c in columns[1:])
+    return Blocks._make([item, *rest, sum(scatter)])
+
+
+def _blocks(examples: Examples, unit: float, size: int) -> Blocks:
     pair = examples.action.astype(np.int64) * examples.n_contexts + examples.context
     keys, row = np.unique(pair, return_inverse=True)
     count, total, squares = (
         np.bincount(row, examples.count * (examples.reward / unit) ** j) for j in range(3)
     )
-    del pair, row
     mean = total / np.maximum(count, 1e-300)
     item, context = np.divmod(keys, examples.n_contexts)
-    n_rows = np.bincount(item, minlength=examples.n_items)
-    wanted = max(len(keys) / examples.n_items / 8, examples.n_inputs / 2)
-    size = min(BLOCK_ROWS, key=lambda rows: abs(np.log(rows / (1 + wanted))))
-    n_blocks, per_chunk = -(-n_rows // size), _blocks_per_chunk(size, examples.n_inputs)
+    n_rows = np.bincount(item)
+    n_blocks = -(-n_rows // size)
     slack = n_blocks * size - n_rows
     place = np.arange(len(keys)) + np.repeat(np.cumsum(slack) - slack, n_rows)
-    spare = -n_blocks.sum() % per_chunk
 
     def spread(values: np.ndarray, dtype: type) -> np.ndarray:
-        blocks: np.ndarray = np.zeros((n_blocks.sum() + spare) * size, dtype)
+        blocks: np.ndarray = np.zeros(n_blocks.sum() * size, dtype)
         blocks[place] = values
         return blocks.reshape(-1, size)
 
-    owner = np.pad(np.repeat(np.arange(examples.n_items), n_blocks), (0, spare), mode="edge")
+    owner = np.repeat(np.arange(len(n_rows)), n_blocks)
     columns = spread(context, np.int32), spread(mean, np.float32), spread(count, np.float32)
     return Blocks(owner, *columns, float(squares.sum() - total @ mean))
 

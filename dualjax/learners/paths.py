@@ -86,7 +86,7 @@ def walk(
         features: Any model, whose outputs of `posed.inputs` replace those inputs. They should have
             a total variance of about 1. It is not trained.
         prior: Of each item's own slopes: `normal`; `adapted`, which has heavy tails and so suits
-            sparse inputs; or `low_rank`, in 8 factors.
+            sparse inputs; `low_rank`, in 8 factors; or `very_low_rank`, whose factors fade sooner.
         policy_weight: Per click. It counts as 0 for a log without propensities.
         policy_term: A loss over the clicks, such as `losses.log_cb` or `losses.cb`. It is given
             the square roots of the propensities.

@@ -4,6 +4,7 @@ A prior's variances, and the diagonal of a Hessian, are pytrees of the same form
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,7 +14,7 @@ from dualjax.models.protocol import Inputs
 
 SHARED_WIDTH = 0.5  # of the slopes that all items share, relative to their own
 ADAPTED_SHARE = 0.8  # of a slope's variance, which follows that slope's size in the step before
-N_FACTORS, FACTOR_DECAY = 8, 0.7  # each factor's variance is so much of the last's: spare ones fade
+N_FACTORS = 8
 
 
 class Slopes(NamedTuple):
@@ -64,17 +65,27 @@ def adapted(
     return last, width**2 * (1 - ADAPTED_SHARE + ADAPTED_SHARE * size / (usage @ size)), curvature
 
 
-def low_rank(last: Own, width: float, curvature: np.ndarray, _: np.ndarray) -> tuple[Own, Own, Own]:
-    """The items' factors restart at their prior's size, since none would grow again from 0."""
+def low_rank(
+    decay: float, last: Own, width: float, curvature: np.ndarray, _: np.ndarray
+) -> tuple[Own, Own, Own]:
+    """Each factor's variance is `decay` times the last one's, so that spare factors fade.
+
+    The items' factors restart at their prior's size, since none would grow again from 0.
+    """
     if not isinstance(last, Factors):
         right = np.random.default_rng(0).normal(size=(N_FACTORS, curvature.shape[1]))
         last = Factors(np.zeros((len(curvature), N_FACTORS)), right)
     length = np.sqrt(np.mean(last.right**2, axis=1)) + 1e-12
     start = Factors(last.left * length, last.right / length[:, None])
-    share = FACTOR_DECAY ** np.arange(N_FACTORS)
+    share = decay ** np.arange(N_FACTORS)
     variance = Factors(width**2 / 4 * share / share.sum(), np.ones(()))
     reach = start.left**2 + variance.left / 4
     return start, variance, Factors(curvature @ start.right.T**2, reach.T @ curvature)
 
 
-PRIORS: dict[str, Prior] = {"normal": normal, "adapted": adapted, "low_rank": low_rank}
+PRIORS: dict[str, Prior] = {
+    "normal": normal,
+    "adapted": adapted,
+    "low_rank": partial(low_rank, 0.7),
+    "very_low_rank": partial(low_rank, 0.4),
+}

@@ -49,6 +49,7 @@ def with_users(policy: Policy, log: Log, seed: int = 0) -> Policy:
         return policy
     posed = _pose(policy, log.select(np.isin(log.user, users)), users, seed)
     members = walk(posed, "ids", prior="low_rank", widths=ID_WIDTHS)
+    members += walk(posed, "ids", prior="very_low_rank", widths=ID_WIDTHS)
     weights, level, loss = stack(posed, members)
     flat = [replace(members[0], held_out=np.zeros(len(posed.examples)))]
     if not (gain := stack(posed, flat)[2] - loss) > MIN_ID_GAIN:

@@ -11,6 +11,7 @@ from absl import flags
 from dualjax.base.errors import DualjaxWarning, InputError, check_choice, check_count
 from dualjax.base.options import Options
 from dualjax.data.log import MAX_EVENTS
+from dualjax.io.data_sets import TASKS
 from dualjax.learners import initial
 from dualjax.learners.built_in import METHODS
 from dualjax.learners.members import idle_options
@@ -129,7 +130,7 @@ def _study(values: flags.FlagValues) -> Study:
 def _environments(values: flags.FlagValues, study: Study) -> dict[tuple[int, str], Environment]:
     """One for each size of catalogue, or each task: by that size and task."""
     is_real = study.environment == "real"
-    if not is_real and (values["tasks"].present or values.data_dir):
+    if not is_real and (values.tasks or values.data_dir):
         raise InputError("--tasks and --data_dir need --environment=real")
     for name in ("n_items", "world_seed", *study.world):
         flag = values[name]
@@ -139,7 +140,7 @@ def _environments(values: flags.FlagValues, study: Study) -> dict[tuple[int, str
     own_size = None if values["n_items"].present else study.default_n_items
     asked = values.n_items if own_size is None else [own_size]
     environments = {}
-    for n_items, task in itertools.product(asked, values.tasks if is_real else [""]):
+    for n_items, task in itertools.product(asked, (values.tasks or TASKS) if is_real else [""]):
         environment = study.environment_of(n_items, values.world_seed[0], task)
         environments[getattr(environment, "n_items", n_items), task] = environment
         for name in values.logging:

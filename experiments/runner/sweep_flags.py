@@ -101,7 +101,7 @@ def define() -> flags.FlagValues:
     about = f"where logs and A/B tests come from: {', '.join(ENVIRONMENTS)}, or module:name"
     add("environment", str, "jax", about)
     flags.DEFINE_alias("simulator", "environment", values)
-    add("tasks", [str], ",".join(TASKS), "the data sets of --environment=real")
+    add("tasks", [str], None, f"the data sets of --environment=real (default: {', '.join(TASKS)})")
     add("data_dir", str, None, "the folder of their files")
     add("world_seed", [int], "42", "seeds of the items' factors: one for each world")
     for field in WORLD_FIELDS:
@@ -121,7 +121,7 @@ def define() -> flags.FlagValues:
 
 def not_recorded(values: flags.FlagValues) -> list[str]:
     """The flags that `flags.cfg` leaves out, such as defaults that a user's code must not get."""
-    ours = [*GRIDS, "tasks"]
+    ours = list(GRIDS)
     if values.environment.lower() not in ("jax", "recogym"):
         ours += ["train_users", "n_items", *(field.name for field in WORLD_FIELDS)]
     return [*INCIDENTAL, "simulator", *(name for name in ours if not values[name].present)]

@@ -79,7 +79,9 @@ def test_packaged_flagfiles_survive_a_round_trip(name, tmp_path, monkeypatch):
     people = sim.Observed(*[np.eye(3)] * 4)
     monkeypatch.setattr(sim.Observed, "read", lambda task, folder: people)
     values = parse(f"--flagfile={name}", *["--data_dir=data"] * (name == "real"))
-    (tmp_path / "flags.cfg").write_text(flagfiles.serialise(values))
+    (tmp_path / "flags.cfg").write_text(
+        flagfiles.serialise(values, sweep_flags.not_recorded(values))
+    )
     assert parse("--flagfile=flags.cfg").flag_values_dict() == values.flag_values_dict()
 
 

@@ -185,3 +185,13 @@ def test_auto_finds_a_ceiling_only_where_there_is_one(ceiling):
     inputs = design.plain_design(log)
     found = evidence.with_ceiling(inputs, regress(inputs.examples, inputs.prior)).ceiling
     assert found == pytest.approx(ceiling, rel=0.25)
+
+
+def test_sorting_a_few_items_at_a_time_changes_nothing(monkeypatch):
+    log = table_log(lambda x, a, r: x[:, 0] * a + r.normal(size=len(a)), 900, 9)
+    log = log.select((log.action != 0) & (log.action != 4))  # items without events
+    whole = regress(Examples.of(log), untied(log))
+    monkeypatch.setattr(likelihoods, "EVENTS_PER_SORT", 150)
+    pieces = regress(Examples.of(log), untied(log))
+    np.testing.assert_allclose(pieces.model.weights, whole.model.weights, atol=1e-4)
+    assert pieces.evidence == pytest.approx(whole.evidence, rel=1e-5)
