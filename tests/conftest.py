@@ -41,9 +41,18 @@ def recogym_log(data):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Sweeps in the tests share compiled programs with each other, and not with the user."""
+    """Tests and their processes share compiled programs with each other, and not with the user."""
+    folder = tmp_path_factory.mktemp("cache")
+    settings = {
+        "jax_compilation_cache_dir": str(folder / "dualjax"),
+        "jax_compilation_cache_max_size": 2**31,
+        "jax_persistent_cache_min_compile_time_secs": 0.2,
+    }
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("XDG_CACHE_HOME", str(folder))
+        for name, value in settings.items():
+            jax.config.update(name, value)
+            patch.setenv(name.upper(), str(value))
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
         yield
 

@@ -44,14 +44,14 @@ class Examples:
             "context",
             "action",
             "reward",
-            "count",
             "propensity",
             "user",
             "allowed",
             "logging",
         )
         columns = {name: getattr(log, name) for name in shared}
-        return cls(log.contexts if inputs is None else inputs, log.n_items, **columns)
+        count = np.broadcast_to(1.0, len(log)) if log.weight is None else log.weight  # no memory
+        return cls(log.contexts if inputs is None else inputs, log.n_items, count=count, **columns)
 
     def __len__(self) -> int:
         return len(self.action)

@@ -87,6 +87,8 @@ def _jokes(path: Path, n_jokes: int, has_header: bool) -> np.ndarray:
         if isinstance(sheet, Text):
             raise sheet.error("not a table of ratings")
         sheet.require_rows()
+        if not has_header:
+            sheet = sheet.renamed([f"column {j + 1}" for j in range(len(sheet.columns))])
         columns = list(sheet.columns[1 : 1 + n_jokes])
         if has_header:
             named = (name for name in sheet.columns if re.fullmatch(r"j\d+", key(name)))

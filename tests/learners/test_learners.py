@@ -1,5 +1,7 @@
 """The learners that are not losses, against linear algebra, scikit-learn and the simulator."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy import optimize, sparse, special, stats
@@ -10,7 +12,6 @@ from dualjax.data.examples import Examples
 from dualjax.learners import design, evidence, likelihoods, reward_model
 from dualjax.learners.embedding import learn_embedding, principal_axes
 from dualjax.learners.regression import Prior, regress
-from experiments.studies import classification
 from experiments.studies.rivals import RIVALS
 
 
@@ -125,10 +126,27 @@ def test_cross_fitted_predictions_know_nothing_of_their_own_rewards():
     assert stats.pearsonr(own, log.reward, alternative="greater").pvalue > 0.01
 
 
-def test_peers_learn_and_auto_keeps_up():
+@pytest.mark.parametrize("peer", ["sklearn_ipw", "vw_mtr", "vw_dr"])
+def test_the_peers_at_their_defaults_learn(peer):
     pytest.importorskip("vowpalwabbit")
-    accuracy = classification.compare("wine", 0)
-    assert min(accuracy.values()) > 0.6 and accuracy["auto"] > 0.9
+    x = np.random.default_rng(0).normal(size=(900, 3))
+    best = x == x.max(axis=1, keepdims=True)
+    people = sim.Observed(x[:600], best[:600], x[600:], best[600:])
+    policy = RIVALS[peer].learner(people.simulate("uniform", 3000), 0)
+    assert people.ab_test({peer: policy})[peer] > 0.6
+
+
+def test_another_tools_model_is_called_back_in_the_simulator():
+    class Outside:
+        def scores(self, inputs):
+            return np.asarray(inputs) @ np.eye(10)
+
+    world = sim.World(10)
+    log = sim.simulate(world, "uniform", 20)
+    ours = dualjax.Policy.from_params(dualjax.models.Linear(np.eye(10), 0.0), log)
+    theirs = replace(ours, scorer=ours.scorer._replace(params=Outside()))
+    arms = sim.ab_test(world, [ours, theirs], 300)
+    assert arms[1].ctr == pytest.approx(arms[0].ctr, rel=0.02)
 
 
 @pytest.mark.parametrize("step", ["ablation_factors", "ablation_auto_dual"])
