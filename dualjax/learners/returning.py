@@ -20,6 +20,7 @@ from dualjax.serving.scorer import Scorer
 
 MIN_EVENTS, MIN_RETURNING = 8, 5  # of a user who gets factors; and of such users
 MAX_USER_WEIGHTS = 10_000_000  # users x items; past that, only the most active users get factors
+PILOT_EVENTS = 200_000
 ID_FOLDS = 5
 ID_WIDTHS = tuple(0.25 * 2.0 ** (k / 2) for k in range(12))  # finely, as the best one is sharp
 MIN_ID_GAIN = 5.0  # in held-out log-likelihood
@@ -47,13 +48,17 @@ def with_users(policy: Policy, log: Log, seed: int = 0) -> Policy:
     active = np.argsort(-n_events, kind="stable")[: MAX_USER_WEIGHTS // log.n_items]
     if len(users := np.sort(active[n_events[active] >= MIN_EVENTS])) < MIN_RETURNING:
         return policy
-    posed = _pose(policy, log.select(np.isin(log.user, users)), users, seed)
-    members = walk(posed, "ids", prior="low_rank", widths=ID_WIDTHS)
-    members += walk(posed, "ids", prior="very_low_rank", widths=ID_WIDTHS)
-    weights, level, loss = stack(posed, members)
-    flat = [replace(members[0], held_out=np.zeros(len(posed.examples)))]
-    if not (gain := stack(posed, flat)[2] - loss) > MIN_ID_GAIN:
-        return replace(policy, notes=(*policy.notes, f"the ids in {name!r} predict nothing more"))
+    # In a large log, a sample of the users first shows whether the rest are worth the time.
+    stride = max(1, n_events[users].sum() // PILOT_EVENTS)
+    for some in [users[::stride]] * bool(stride > 1) + [users]:
+        posed = _pose(policy, log.select(np.isin(log.user, some)), some, seed)
+        members = walk(posed, "ids", prior="low_rank", widths=ID_WIDTHS)
+        members += walk(posed, "ids", prior="very_low_rank", widths=ID_WIDTHS)
+        weights, level, loss = stack(posed, members)
+        flat = [replace(members[0], held_out=np.zeros(len(posed.examples)))]
+        if not (gain := stack(posed, flat)[2] - loss) > MIN_ID_GAIN:
+            note = f"the ids in {name!r} predict nothing more"
+            return replace(policy, notes=(*policy.notes, note))
     tables = (w * (m.model.head + m.model.bias) for w, m in zip(weights, members, strict=True))
     table = np.asarray(sum(tables, level))
     axes = np.linalg.svd(table[:: 1 + len(table) // 5000], full_matrices=False)[2][: 2 * N_FACTORS]

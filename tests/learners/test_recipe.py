@@ -130,7 +130,8 @@ def test_every_kind_of_method_takes_gaps_in_training_and_in_serving(method, form
     assert np.isfinite(policy.scores(x)).all()
 
 
-def test_returning_users_beat_an_svd_of_the_true_rank():
+def test_returning_users_beat_an_svd_of_the_true_rank(monkeypatch):
+    monkeypatch.setattr("dualjax.learners.returning.PILOT_EVENTS", 9000)  # so that one runs
     ctr = tables.returning_users(tables.click_tables(0, 300, 20)["logistic of factors"], 0, 60)
     assert ctr["auto"] > max(ctr["SVD of clicks"], ctr["SVD of rates"], 1.3 * ctr["best item"])
 
