@@ -59,13 +59,12 @@ def test_held_out_scores_know_nothing_of_their_own_rewards():
 
 def test_auto_is_its_public_parts_and_survives_its_file(tmp_path):
     posed = recipe.pose(LINEAR)
-    members = [
-        *recipe.walk(posed, "linear", prior="adapted"),
-        *recipe.walk(posed, "low-rank", prior="low_rank"),
-        *recipe.walk(
-            posed, "curved", features=recipe.kernel_features(posed.inputs), policy_weight=0.3
-        ),
-    ]
+    members = recipe.walk(posed, "linear", prior="adapted")
+    narrowest = min(members, key=lambda member: member.loss).width / 2
+    widths = [width for width in 0.125 * 2.0 ** np.arange(11) if width >= narrowest]
+    members += recipe.walk(posed, "low-rank", prior="low_rank", widths=widths)
+    curves = recipe.kernel_features(posed.inputs)
+    members += recipe.walk(posed, "curved", features=curves, policy_weight=0.3, widths=widths)
     policy = fit(LINEAR)
     np.testing.assert_allclose(recipe.blend(posed, members).scores(X), policy.scores(X), atol=1e-4)
     assert np.mean(policy.recommend(X)[:, 0] == X.argmax(1)) > 0.85
