@@ -39,7 +39,7 @@ def blend(posed: Posed, members: Sequence[Member], caution: float = 1.0) -> Poli
     unit, heads, bias = (
         np.float32(posed.fit.unit),
         dict[int, np.ndarray](),
-        level - caution * _doubt(posed),
+        level - caution * _intercept_deviations(posed),
     )
     for weight, member in zip(weights.astype(np.float32), members, strict=True):
         key = id(member.features)
@@ -82,7 +82,7 @@ def stack(posed: Posed, members: Sequence[Member]) -> tuple[np.ndarray, float, f
     )
 
 
-def _doubt(posed: Posed) -> np.ndarray:
+def _intercept_deviations(posed: Posed) -> np.ndarray:
     """[items] the posterior deviation of each intercept."""
     examples, rate = posed.examples, posed.examples.mean_reward
     shown = np.bincount(examples.action, examples.count, examples.n_items)

@@ -101,7 +101,7 @@ def _checkpoint(
     )
     # A start that we draw follows from the seed. One that the user brings does not.
     parts, table = Parts.of(start), start.item_features if isinstance(start, LowRank) else None
-    still = [j for j, weight in enumerate(parts.weights) if weight is table]
+    untrained = [j for j, weight in enumerate(parts.weights) if weight is table]
     given = [] if isinstance(options.model, str | None) else parts.weights + parts.fixed
     arrays = [hashlib.sha256(np.asarray(array).tobytes()).hexdigest() for array in given]
     resolved = for_kind_of_log(options, log.schema.kind == "views")
@@ -115,4 +115,4 @@ def _checkpoint(
         version: hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
         for version, identity in identities.items()
     }
-    return minibatch.Checkpoint(options.checkpoint, digests, still)
+    return minibatch.Checkpoint(options.checkpoint, digests, untrained)

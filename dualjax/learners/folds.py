@@ -13,7 +13,7 @@ from dualjax.packing.batch import Batch, to_rows
 from dualjax.packing.matrix import Matrix, Pairs
 from dualjax.packing.padding import longest, pad_alike
 
-ROOMY_UP_TO = 2**19  # rows
+MAX_GENEROUS_ROWS = 2**19  # rows
 
 
 class Fold(NamedTuple):
@@ -37,7 +37,7 @@ def pack_folds(
     posed: Posed, examples: Examples, gain: np.ndarray | None, policy_weight: float
 ) -> tuple[Batch, list[Fold]]:
     """One batch, whose counts each fold replaces with its own. Its totals are 1, to give sums."""
-    one, pull = np.float32(1), np.zeros(len(examples))
+    one, policy_mass = np.float32(1), np.zeros(len(examples))
     batch = to_rows(replace(examples, allowed=None, logging=None, propensity=None), one)._replace(
         total=one
     )
@@ -48,17 +48,17 @@ def pack_folds(
             batch = batch._replace(contexts=Matrix(np.zeros((1, 0), np.float32), examples.n_inputs))
     if gain is not None and examples.propensity is not None:
         clicked = np.flatnonzero(gain)
-        pull = examples.count * gain / examples.propensity
-        pull *= (
-            shrink := examples.count[clicked].sum() / pull.sum()
+        policy_mass = examples.count * gain / examples.propensity
+        policy_mass *= (
+            shrink := examples.count[clicked].sum() / policy_mass.sum()
         )  # a click weighs 1 on average
         clicks = replace(examples, reward=gain * shrink, logging=None).rows(clicked)
         batch = batch._replace(clicked=to_rows(clicks, one)._replace(total=one, contexts=None))  # type: ignore[arg-type]
-    batch = _roomy(batch._replace(offset=posed.offset), len(posed.log))
+    batch = _pad_generously(batch._replace(offset=posed.offset), len(posed.log))
     rate = examples.mean_reward
-    bend = (rate * (1 - rate) + examples.reward) / 2 if posed.fit.is_logistic else 1.0
-    bend, squares = (
-        examples.count * bend + policy_weight * pull / 2,
+    curvature = (rate * (1 - rate) + examples.reward) / 2 if posed.fit.is_logistic else 1.0
+    curvature, squares = (
+        examples.count * curvature + policy_weight * policy_mass / 2,
         examples.inputs * examples.inputs,
     )
     folds = []
@@ -66,7 +66,7 @@ def pack_folds(
         seen, click_count = posed.fold != held, None
         if batch.clicked is not None:
             click_count = _padded((examples.count * seen)[clicked], len(batch.clicked.count))
-        entries = (bend * seen).astype(np.float32), (examples.action, examples.context)
+        entries = (curvature * seen).astype(np.float32), (examples.action, examples.context)
         table = sparse.csr_array(entries, (examples.n_items, examples.n_contexts))
         slopes = table @ squares
         slopes = (slopes.toarray() if sparse.issparse(slopes) else slopes).T
@@ -75,13 +75,13 @@ def pack_folds(
     return jax.device_put(batch), folds
 
 
-def _roomy(batch: Batch, n_events: int) -> Batch:
+def _pad_generously(batch: Batch, n_events: int) -> Batch:
     """Pads generously where that is cheap, so that most logs of one kind share a program."""
     wanted = []
     for length, leaf in zip(longest([batch]), jax.tree.leaves(batch), strict=True):
         if np.ndim(leaf) == 1:  # as if nothing had merged, and every event were a click
             length = max(length * n_events // len(batch.action), n_events)
-            wanted.append(min(2 ** max(11, (length - 1).bit_length()), ROOMY_UP_TO))
+            wanted.append(min(2 ** max(11, (length - 1).bit_length()), MAX_GENEROUS_ROWS))
         else:
             wanted.append(1024)
     return pad_alike([batch], wanted)[0]

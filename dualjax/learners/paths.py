@@ -121,7 +121,9 @@ def walk(
         models = parallel.map_members(_solve, batch, tasks, static=(loss,), chunk=chunk)
         held_out = _held_out(posed, examples, models[:-1])
         value = held_out_loss(posed, held_out) / examples.count.sum()
-        fits = [_after(*each) for each in zip(folds, last, models, strict=True)]
+        fits = [
+            _with_new_intercept_variance(*each) for each in zip(folds, last, models, strict=True)
+        ]
         return Member(name, width, weight, value, features, models[-1], held_out), fits
 
     zeros = np.zeros((examples.n_inputs, examples.n_items + 1), np.float32)
@@ -195,7 +197,7 @@ def _task(
     return jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), task)
 
 
-def _after(fold: Fold, last: _Fit, model: Slopes) -> _Fit:
+def _with_new_intercept_variance(fold: Fold, last: _Fit, model: Slopes) -> _Fit:
     """The intercepts' variance takes one step of expectation-maximisation."""
     doubt = 1 / (fold.intercepts + 1 / last.intercept_variance)
     return _Fit(model, float(np.mean(model.intercept**2 + doubt)))

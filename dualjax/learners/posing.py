@@ -89,9 +89,9 @@ def merge_rows(
     mean = np.bincount(row, examples.count * reward) / np.maximum(count, 1e-30)
     propensity = None
     if examples.propensity is not None:
-        say = examples.count * (np.abs(reward) + 1e-9)
-        inverse = np.bincount(row, say / examples.propensity**TEMPER)
-        propensity = (np.bincount(row, say) + 1e-30) / (inverse + 1e-30)
+        importance = examples.count * (np.abs(reward) + 1e-9)
+        inverse = np.bincount(row, importance / examples.propensity**TEMPER)
+        propensity = (np.bincount(row, importance) + 1e-30) / (inverse + 1e-30)
     if discount and repeats.max() > 1:
         within = np.sum((reward - mean[row]) ** 2) / np.sum(repeats - 1)
         agreement = np.clip(1 - within / max(reward.var(), 1e-12), 0, 1)

@@ -31,7 +31,7 @@ Judge: TypeAlias = Callable[[Weights], float]
 class Checkpoint(NamedTuple):
     path: FilePath
     problem: Mapping[int, str]  # by the file's version: what no other data or settings share
-    still: Sequence[int] = ()  # the weights that training never moves
+    untrained: Sequence[int] = ()  # the weights that training never moves
 
 
 class _State(NamedTuple):
@@ -115,7 +115,7 @@ def _load(checkpoint: Checkpoint, fresh: _State, judge: Judge) -> _State:
         for new, old in zip(stored, leaves, strict=True)
     ):
         state: _State = jax.tree.unflatten(structure, stored)
-        unmoved = all(np.array_equal(state.best[j], fresh.best[j]) for j in checkpoint.still)
+        unmoved = all(np.array_equal(state.best[j], fresh.best[j]) for j in checkpoint.untrained)
         if unmoved and _scores_as_before(state, judge):
             return state
     raise InputError(
