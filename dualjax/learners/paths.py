@@ -103,6 +103,7 @@ def walk(
     check_choice("prior", prior, PRIORS)
     if not (len(widths) and min(widths) > 0 and policy_weight >= 0):
         raise InputError("walk needs widths above 0, and a policy_weight of 0 or more")
+    widths = [float(width) for width in widths]  # so that their type cannot change the rounding
     examples = posed.examples
     if features is not None:
         examples = replace(examples, inputs=_outputs(features, examples.inputs))
