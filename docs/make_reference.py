@@ -8,13 +8,17 @@ from pathlib import Path
 from types import ModuleType
 
 import dualjax
+from dualjax.checks.findings import Audit
 from dualjax.losses import Loss
-from dualjax.ope.verdict import Diagnostics
+from dualjax.ope.result import Finding, Part
+from dualjax.ope.support import Diagnostics
+from dualjax.workflows.comparison import Comparison
 from dualjax.workflows.grid import Grid
 from dualjax.workflows.tuning import Tuning
 
 PAGE = Path(__file__).with_name("reference.md")
-RETURNED = (Grid, Tuning, Diagnostics)  # public, though nobody needs to import them
+# Public, though nobody needs to import them.
+RETURNED = (Grid, Tuning, Diagnostics, Audit, Finding, Comparison, Part)
 INTRODUCTION = """# Reference
 
 Every public name, from its docstring; `help(name)` shows the same. These names

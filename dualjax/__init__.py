@@ -23,6 +23,8 @@ from dualjax.io import read_log, write_log
 from dualjax.learners.minimising import minimise
 from dualjax.serving.policy import Policy, load_policy
 from dualjax.solve.solution import Solution, Status
+from dualjax.workflows.auditing import audit
+from dualjax.workflows.comparison import compare
 from dualjax.workflows.evaluation import evaluate
 from dualjax.workflows.fitting import fit, fit_grid
 from dualjax.workflows.packing import pack
@@ -35,6 +37,8 @@ __all__ = [
     "Policy",
     "Solution",
     "Status",
+    "audit",
+    "compare",
     "evaluate",
     "fit",
     "fit_grid",

@@ -16,7 +16,7 @@ ROOT = Path(dualjax.__file__).parents[1]
 LEVELS = [
     "base",
     "data models ope solve",
-    "io packing",
+    "checks io packing",
     "losses serving",
     "learners sim",
     "recipe workflows",

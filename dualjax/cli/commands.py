@@ -19,9 +19,9 @@ from dualjax.base.atomic import atomic_write
 from dualjax.base.errors import InputError, check_choice, check_count
 from dualjax.cli.facts import brief, log_facts, policy_facts
 from dualjax.cli.output import print_ranking, printable, say, show
-from dualjax.cli.settings import FIT, READER, WORLD, candidates, given
+from dualjax.cli.settings import FIT, READER, VERDICT, WORLD, candidates, given
 from dualjax.data.log import Log
-from dualjax.io.layouts.probabilities import read_probabilities
+from dualjax.io.layouts.probabilities import read_groups, read_probabilities
 from dualjax.learners.built_in import METHODS
 from dualjax.ope.result import as_json
 from dualjax.serving.policy import Policy, ranked
@@ -50,7 +50,7 @@ def tune(flags: Namespace) -> None:
     options = given(flags, ["estimator", "n_folds", "test_share", "estimate_propensity", "seed"])
     with _naming(flags.log):
         tuning = dualjax.tune(log, methods, **options)
-    page = flags.report and _report(flags.log, log, str(tuning.policy), tuning.evaluation, tuning)
+    page = flags.report and _report(flags.log, log, [str(tuning.policy)], tuning)
     if flags.out:
         tuning.policy.save(flags.out)
     _save(flags.report, page)
@@ -58,12 +58,29 @@ def tune(flags: Namespace) -> None:
     show(tuning, flags.json)
 
 
-def evaluate(flags: Namespace) -> None:
-    policy, log = _read_target(flags.policy, flags.model), _read(flags)
-    options = given(flags, ["epsilon", "estimators", "level", "estimate_propensity", "seed"])
+def audit(flags: Namespace) -> None:
+    policy, log = flags.policy and _load(flags.policy, flags.model), _read(flags)
     with _naming(flags.log):
-        result = dualjax.evaluate(log, policy, **options)
-    about = Path(flags.policy).name + (f": {policy}" if isinstance(policy, Policy) else "")
+        found = dualjax.audit(log, policy or None)
+    _describe_run(flags.log, log)
+    show(found, flags.json)
+
+
+def evaluate(flags: Namespace) -> None:
+    if len(set(flags.policy)) < len(flags.policy):
+        raise InputError("--policy names the same policy twice")
+    policies = {name: _read_target(name, flags.model) for name in flags.policy}
+    log, options = _read(flags), given(flags, VERDICT)
+    if flags.groups and Path(flags.groups).is_file():
+        options["groups"] = read_groups(flags.groups)
+    with _naming(flags.log):
+        if len(policies) > 1:
+            result: Any = dualjax.compare(log, policies, **options)
+        else:
+            result = dualjax.evaluate(log, *policies.values(), **options)
+    about = [
+        Path(n).name + (f": {p}" if isinstance(p, Policy) else "") for n, p in policies.items()
+    ]
     _save(flags.report, flags.report and _report(flags.log, log, about, result))
     _describe_run(flags.log, log)
     show(result, flags.json)

@@ -32,6 +32,7 @@ def parser() -> argparse.ArgumentParser:
     choices = top.add_subparsers(required=True, metavar="COMMAND")
     for run, declare, about in (
         (commands.inspect, _inspect, "describe a log or a policy"),
+        (commands.audit, _audit, "look for what could mislead a fit or a verdict on a log"),
         (commands.fit, _fit, "learn a policy from a log"),
         (commands.tune, _tune, "choose a method from a log alone, and judge the choice"),
         (commands.evaluate, _evaluate, "estimate whether a policy beats the one that made a log"),
@@ -48,6 +49,14 @@ def parser() -> argparse.ArgumentParser:
 
 def _inspect(command: argparse.ArgumentParser) -> None:
     command.add_argument("log", metavar="FILE", help="a log or a policy")
+    _add(command, "json", bool, "print JSON")
+    _own_model(command)
+    _group(command, "reading the log", READER)
+
+
+def _audit(command: argparse.ArgumentParser) -> None:
+    command.add_argument("log", metavar="LOG")
+    _add(command, "policy", str, "also look for the rows that this policy was trained on")
     _add(command, "json", bool, "print JSON")
     _own_model(command)
     _group(command, "reading the log", READER)
@@ -83,10 +92,15 @@ def _tune(command: argparse.ArgumentParser) -> None:
 def _evaluate(command: argparse.ArgumentParser) -> None:
     command.add_argument("log", metavar="LOG")
     about = "a policy file, uniform, or an [events, items] table of probabilities as .npy or .csv"
-    _add(command, "policy", str, about, required=True)
+    _add(command, "policy", str, f"{about}; repeat it to compare", required=True, action="append")
     _add(command, "epsilon", float, "how often the policy shows a random item", default=0.0)
     _add(command, "estimators", _listed(str), "besides ips, snips, dm and dr (default: all)")
     _add(command, "level", float, "of the intervals (default 0.95)", default=0.95)
+    _add(command, "by", str, "also judge each value of this column", metavar="COLUMN")
+    _add(command, "periods", int, "also judge so many periods of the log")
+    _add(command, "sequential", bool, "a verdict that may be looked at every day")
+    about = "for mips and offcem: a column of the log, or a table of each item_id and its group"
+    _add(command, "groups", str, about, metavar="COLUMN|FILE")
     _own_model(command)
     _verdict_flags(command)
 

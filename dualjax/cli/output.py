@@ -14,6 +14,7 @@ import numpy as np
 from dualjax.base.errors import InputError
 from dualjax.cli.settings import OPTIONS
 from dualjax.serving.ranking import Ranking
+from dualjax.workflows.tuning import Tuning
 
 _OPTION = re.compile(rf"(?<![\w'\"/.-])({'|'.join(OPTIONS)})=(?:True\b|'(\w+)'|(\d+)|(?![\w'\"]))")
 _PLAIN_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
@@ -22,12 +23,7 @@ ROWS_AT_A_TIME = 50_000
 
 def say(message: str, to_stdout: bool = False) -> None:
     """One line, with Python's options spelt as flags."""
-
-    def flag(match: re.Match[str]) -> str:
-        value = match[2] or match[3]
-        return f"--{match[1].replace('_', '-')}" + (f"={value}" if value else "")
-
-    print(printable(_OPTION.sub(flag, message)), file=sys.stdout if to_stdout else sys.stderr)
+    print(printable(_with_flags(message)), file=sys.stdout if to_stdout else sys.stderr)
 
 
 def printable(text: str) -> str:
@@ -36,12 +32,26 @@ def printable(text: str) -> str:
 
 
 def show(result: Any, as_json: bool) -> None:
-    print(json.dumps(result.to_dict(), indent=2, allow_nan=False) if as_json else result)
+    if as_json:
+        print(json.dumps(result.to_dict(), indent=2, allow_nan=False))
+    else:
+        # A tuning's table lists settings, which are not advice on flags.
+        text = str(result) if isinstance(result, Tuning) else _with_flags(str(result))
+        print(*map(printable, text.split("\n")), sep="\n")
+
+
+def _with_flags(text: str) -> str:
+    def flag(match: re.Match[str]) -> str:
+        value = match[2] or match[3]
+        return f"--{match[1].replace('_', '-')}" + (f"={value}" if value else "")
+
+    return _OPTION.sub(flag, text)
 
 
 def check_outputs(flags: argparse.Namespace) -> None:
     """Refuses, before any work, a file that cannot be written or that the command also needs."""
-    inputs = (getattr(flags, name, None) for name in ("log", "policy", "item_features"))
+    given = (getattr(flags, name, None) for name in ("log", "policy", "item_features", "groups"))
+    inputs = (name for each in given for name in (each if isinstance(each, list) else [each]))
     taken = [Path(name) for name in inputs if name and os.path.exists(name)]
     for option in ("out", "report", "checkpoint"):
         if (name := getattr(flags, option, None)) is None:

@@ -1,21 +1,18 @@
-"""An evaluation as one HTML file, with no scripts and nothing to fetch."""
+"""A verdict as one HTML file, with no scripts and nothing to fetch."""
 
-import base64
-import io
 from collections.abc import Iterable, Sequence
 from html import escape
-from typing import Any
 
-import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
+from dualjax.cli import charts
 from dualjax.data.log import Log
-from dualjax.ope import Estimate, Evaluation
+from dualjax.ope import Evaluation
+from dualjax.ope.result import Part, parts_frame
+from dualjax.workflows.comparison import Comparison
 from dualjax.workflows.tuning import Tuning
 
-INK, ACCENT, MUTED = "#1f2933", "#1f63b5", "#7b8794"
+GAIN = "reward per event, less the logging policy's"
 PLOTTED = 25  # candidates
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1f2933; background: #fff; max-width: 54rem;
@@ -33,34 +30,21 @@ th:first-child, td:first-child, .words td:last-child, .words th:last-child { tex
 
 
 def render(
-    name: str, log: Log, policy: str, result: Evaluation, tuning: Tuning | None = None
+    name: str, log: Log, policies: Sequence[str], result: Evaluation | Comparison | Tuning
 ) -> str:
-    source = "users of {} that the tuning never saw" if tuning else "{}"
-    summary, *choices = map(str.strip, policy.splitlines())
-    parts = [
-        "<h1>Does the policy beat the one that made the log?</h1>",
-        _text(f"Judged on {source.format(name)}. {summary}"),
-        f'<div class="box {result.verdict.split()[0]}"><b>{result.verdict.capitalize()}</b>'
-        f"{escape(_sentence(result.reason))}</div>",
-        *(f'<div class="box warning">{escape(_sentence(w))}</div>' for w in result.warnings),
-        "<h2>Difference from the logging policy</h2>",
-        _text(
-            f"The logging policy earned {result.logging.value:.4g} per event, and this one would "
-            f"earn {result.estimates['dr'].value:.4g} by the doubly robust estimate (dr), on which "
-            f"the verdict rests. Lines are {100 * result.level:g}% intervals. The grey estimators "
-            "may be biased in return for a narrower interval, which leaves that bias out."
-        ),
-        _differences(result),
-        _table(result.to_frame()),
-        "<h2>How far the log can speak for the policy</h2>",
-        _table(_diagnostics(result), "words"),
-        *(_candidates(tuning) if tuning else []),
-        *(["<h2>The policy</h2>", _list(choices)] if choices else []),
-        "<h2>The log</h2>",
-        _text(str(log)),
-        _list(log.notes),
-        _exposure(log),
-    ]
+    """`policies` describes each: a line that names it, and then its notes."""
+    if isinstance(result, Comparison):
+        parts = _pairs(name, result)
+        for (title, each), policy in zip(result.evaluations.items(), policies, strict=True):
+            parts += _evaluation(f"Does {title} beat the logging policy?", name, policy, each)
+    else:
+        title = "Does the policy beat the one that made the log?"
+        if isinstance(result, Tuning):
+            source = f"users of {name} that the tuning never saw"
+            parts = _evaluation(title, source, policies[0], result.evaluation) + _candidates(result)
+        else:
+            parts = _evaluation(title, name, policies[0], result)
+    parts += ["<h2>The log</h2>", _text(str(log)), _list(log.notes), charts.exposure(log)]
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>dualjax: {escape(name)}</title><style>{STYLE}</style>"
@@ -69,60 +53,65 @@ def render(
     return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n{body}\n</body></html>\n'
 
 
-def _differences(result: Evaluation) -> str:
+def _pairs(source: str, result: Comparison) -> list[str]:
+    return [
+        "<h1>Which policy is better?</h1>",
+        _text(f"Judged on the same events of {source}."),
+        *(_verdict(f"{p.name}: {p.verdict}", p.verdict, p.reason) for p in result.pairs),
+        charts.differences(result.pairs, "difference in reward per event"),
+        _table(parts_frame(result.pairs)),
+    ]
+
+
+def _evaluation(title: str, source: str, policy: str, result: Evaluation) -> list[str]:
+    summary, *choices = map(str.strip, policy.splitlines())
     names = list(result.differences)
-    strong = [name in ("ips", "snips", "dr") for name in names]
-    axes = _intervals(names, list(result.differences.values()), strong)
-    axes.axvline(0, color=INK, linewidth=1)
-    axes.set_xlabel("reward per event, less the logging policy's")
-    return _image(axes.figure, "Each estimator's difference from the logging policy")
+    colours = [charts.ACCENT if n in ("ips", "snips", "dr") else charts.MUTED for n in names]
+    return [
+        f"<h1>{escape(title)}</h1>",
+        _text(f"Judged on {source}. {summary}"),
+        _verdict(result.verdict.capitalize(), result.verdict, result.reason),
+        _text(" ".join(result.outlook())),
+        *(f'<div class="box warning">{escape(_sentence(w))}</div>' for w in result.warnings),
+        *_parts("By segment", result.segments, result.level),
+        *_parts("By period", result.periods, result.level),
+        *(["<h2>As the log grew</h2>", charts.funnel(result.sequence)] if result.sequence else []),
+        "<h2>Difference from the logging policy</h2>",
+        _text(
+            f"The logging policy earned {result.logging.value:.4g} per event, and this one would "
+            f"earn {result.estimates['dr'].value:.4g} by the doubly robust estimate (dr). "
+            f"Lines are {100 * result.level:g}% intervals. The grey estimators may be biased in "
+            "return for a narrower interval, which leaves that bias out."
+        ),
+        charts.intervals(names, list(result.differences.values()), colours, GAIN),
+        _table(result.to_frame()),
+        "<h2>How far the log can speak for the policy</h2>",
+        _table(_diagnostics(result), "words"),
+        *(["<h2>The policy</h2>", _list(choices)] if choices else []),
+    ]
+
+
+def _parts(title: str, parts: Sequence[Part], level: float) -> list[str]:
+    if not parts:
+        return []
+    about = f"The {len(parts)} intervals are widened, so that they all hold with {100 * level:g}%."
+    plot = charts.differences(parts, GAIN)
+    return [f"<h2>{title}</h2>", _text(about), plot, _table(parts_frame(parts))]
 
 
 def _candidates(tuning: Tuning) -> list[str]:
     frame = tuning.to_frame().drop(columns="chosen")
     names = (frame.method + " " + frame.settings).str.strip().tolist()[:PLOTTED]
     estimates = [candidate.estimate for candidate in tuning.candidates[:PLOTTED]]
-    axes = _intervals(names, estimates, [row == 0 for row in range(len(names))])
-    axes.set_xlabel(f"reward per event, by cross-validated {tuning.estimator}")
+    colours = [charts.ACCENT, *[charts.MUTED] * (len(names) - 1)]
+    label = f"reward per event, by cross-validated {tuning.estimator}"
     return [
         "<h2>Candidates</h2>",
         _text("The first was chosen. Being the best of many flatters its estimate here."),
-        _image(axes.figure, "Each candidate's cross-validated estimate"),
+        charts.intervals(names, estimates, colours, label, around_zero=False),
         _table(frame),
         _list(tuning.notes),
     ]
-
-
-def _intervals(names: Sequence[str], estimates: Sequence[Estimate], strong: Sequence[bool]) -> Axes:
-    axes = Figure(figsize=(8.5, 0.8 + 0.25 * len(names)), layout="constrained").subplots()
-    for row, ((value, low, high), is_strong) in enumerate(zip(estimates, strong, strict=True)):
-        colour = ACCENT if is_strong else MUTED
-        axes.plot([low, high], [row, row], color=colour, linewidth=2)
-        axes.plot(value, row, "o", color=colour)
-    axes.set_yticks(range(len(names)), [name[:50] for name in names], parse_math=False)
-    axes.set_ylim(len(names) - 0.4, -0.6)
-    axes.grid(axis="x", color="#e4e7eb")
-    axes.spines[["top", "right"]].set_visible(False)
-    return axes
-
-
-def _exposure(log: Log) -> str:
-    figure = Figure(figsize=(8.5, 2.5), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    shown = np.sort(np.bincount(log.action, log.count, log.n_items))[::-1]
-    ranks = np.unique(np.linspace(0, log.n_items, 500).astype(int))
-    left.stairs(shown[ranks[:-1]] / shown.sum(), ranks, fill=True, color=MUTED)
-    left.set(xlabel="items, most shown first", ylabel="share of events")
-    if log.propensity is None:
-        right.set_visible(False)
-    else:
-        bins = np.geomspace(min(log.propensity.min() / 1.2, 0.05), 1, 40)
-        counts = np.histogram(log.propensity, bins, weights=log.count)[0]
-        right.stairs(counts / counts.sum(), bins, fill=True, color=MUTED)
-        right.set(xscale="log", xlabel="logged propensity")
-    for axes in (left, right):
-        axes.spines[["top", "right"]].set_visible(False)
-    return _image(figure, "How often each item was shown, and with what propensity")
 
 
 def _diagnostics(result: Evaluation) -> pd.DataFrame:
@@ -147,11 +136,9 @@ def _diagnostics(result: Evaluation) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["", "value", "meaning"])
 
 
-def _image(figure: Any, description: str) -> str:
-    buffer = io.BytesIO()
-    figure.savefig(buffer, format="svg", metadata={"Date": None})
-    data = base64.b64encode(buffer.getvalue()).decode()
-    return f'<img alt="{escape(description)}" src="data:image/svg+xml;base64,{data}">'
+def _verdict(title: str, verdict: str, reason: str) -> str:
+    content = f"<b>{escape(title)}</b>{escape(_sentence(reason))}"
+    return f'<div class="box {verdict.split()[0]}">{content}</div>'
 
 
 def _table(frame: pd.DataFrame, kind: str = "") -> str:

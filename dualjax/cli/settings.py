@@ -10,6 +10,7 @@ from dualjax.base.errors import InputError, check_choice
 from dualjax.base.options import SCALES, SOLVERS
 from dualjax.learners.built_in import METHODS
 from dualjax.sim import World
+from dualjax.workflows.hearing import Questions
 from dualjax.workflows.tuning import DEFAULT_METHODS, default_grid
 
 Flag: TypeAlias = tuple[Callable[[str], object], str]  # its type and its help
@@ -27,6 +28,9 @@ READER: dict[str, Flag] = {
     "categorical": (list, "features whose values are names, even if they look like numbers"),
     "n_items": (int, "item ids are positions in a catalogue of this size"),
     "item_labels": (bool, "item ids are only labels, however large or far apart"),
+    "time": (str, "the column that orders the events"),
+    "weight_kind": (str, "count or sampling (default: the audit decides)"),
+    "trust": (list, "columns or checks on which you overrule the audit"),
 }
 FIT: dict[str, Flag] = {
     "alpha": (float, "the likelihood's share of a Dual Bandit"),
@@ -70,8 +74,9 @@ WORLD: dict[str, Flag] = {
     )
     for field in fields(World)
 }
+VERDICT = tuple(field.name for field in fields(Questions))
 # What the library's messages may name as `option=`.
-OPTIONS = (*READER, *FIT, "estimate_propensity", "item_features", "checkpoint", "epsilon")
+OPTIONS = (*READER, *FIT, *VERDICT, "item_features", "checkpoint")
 
 
 def given(flags: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:

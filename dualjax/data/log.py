@@ -1,11 +1,12 @@
 """The validated event log: the one place that checks data values."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike
 
 from dualjax.base.errors import InputError, check_count
@@ -21,6 +22,7 @@ from dualjax.data.arrays import (
     pick,
     refuse,
 )
+from dualjax.data.declared import Declared
 from dualjax.data.schema import Schema
 from dualjax.data.views import Views
 
@@ -55,7 +57,8 @@ class Log:
         >>> log.n_items, log.contexts[log.context].shape == (len(log), log.n_features)
         (10, True)
 
-    Internal: `count`, `fingerprint`, `schema`, `user_column`, `user_ids`, `views`.
+    Internal: `count`, `declared`, `fingerprint`, `ids`, `schema`, `time`, `user_column`,
+    `user_ids`, `views`.
     """
 
     contexts: HostMatrix  # [contexts, features] float32, raw
@@ -74,6 +77,9 @@ class Log:
     notes: tuple[str, ...]  # what the reader used, skipped or assumed
     user_ids: Sequence[str] | None = None  # by code, as written; None if the codes are the ids
     user_column: str = "user"
+    time: np.ndarray | None = None  # [events] numbers or datetime64
+    ids: Mapping[str, pd.Categorical] = field(default_factory=dict)  # id columns that repeat
+    declared: Declared = field(default_factory=Declared)
 
     @classmethod
     def from_arrays(
@@ -215,11 +221,12 @@ class Log:
             before = np.concatenate([[0], np.cumsum(kept)])
             start, stop = before[views.start[rows]], before[views.stop[rows]]
             views = Views(views.user[kept], views.item[kept], start, stop)
-        per_event = ("action", "reward", "propensity", "user", "weight", "position")
+        per_event = ("action", "reward", "propensity", "user", "weight", "position", "time")
         return replace(
             self,
             context=context.astype(np.int32),
             views=views,
+            ids={name: pick(values, events) for name, values in self.ids.items()},
             **{name: pick(getattr(self, name), events) for name in per_event},
             **{n: pick(getattr(self, n), rows) for n in ("contexts", "allowed", "logging")},
         )

@@ -43,16 +43,16 @@ def _groups(columns: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _hashes(columns: list[np.ndarray]) -> np.ndarray:
-    key = _mix(columns[0])
+    key = scramble(columns[0])
     for column in columns[1:]:
-        key = _mix(key ^ column)
+        key = scramble(key ^ column)
     return key
 
 
 def _row_hashes(matrix: HostMatrix) -> np.ndarray:
     def entries(column: np.ndarray | np.integer, value: np.ndarray) -> np.ndarray:
         bits = column.astype(np.uint64) << 32 | value.astype(np.float32).view(np.uint32)
-        return _mix(bits) * (value != 0)  # so that dense and sparse rows agree
+        return scramble(bits) * (value != 0)  # so that dense and sparse rows agree
 
     if sparse.issparse(matrix):
         running = np.append(np.uint64(0), np.cumsum(entries(matrix.indices, matrix.data)))
@@ -63,7 +63,7 @@ def _row_hashes(matrix: HostMatrix) -> np.ndarray:
     return total
 
 
-def _mix(bits: np.ndarray) -> np.ndarray:
+def scramble(bits: np.ndarray) -> np.ndarray:
     """SplitMix64's finaliser."""
     bits = (bits ^ bits >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ bits >> 27) * np.uint64(0x94D049BB133111EB)

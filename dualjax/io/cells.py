@@ -1,6 +1,7 @@
 """Cells as numbers, labels, times and lists, however they were typed."""
 
 import warnings
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -131,39 +132,43 @@ def numbers(sheet: Sheet, column: str) -> np.ndarray:
 
 
 def times(sheet: Sheet, column: str) -> np.ndarray:
-    """[rows] numbers that sort as the column's times do."""
+    """[rows] numbers, or datetime64."""
     cells = sheet[column]
+    if is_text(cells):
+        with suppress(pa.ArrowException):
+            cells = cells.cast(pa.timestamp("us"))
     if pa.types.is_temporal(cells.type) or pa.types.is_integer(cells.type):
         sheet.refuse(cells.is_null().to_numpy(), f"{show(column)} is empty")
-        return pc.rank(cells, tiebreaker="dense").to_numpy()
+        return (
+            pc.rank(cells, tiebreaker="dense") if pa.types.is_time(cells.type) else cells
+        ).to_numpy()
     values, other = try_numbers(sheet, column)
     if other.sum() > np.count_nonzero(~np.isnan(values)):
-        found = labels(cells)
-        values = found.spread(_date_ranks(sheet, column, found.names), np.nan)
+        codes, names = labels(cells)
+        values = np.append(_dates(sheet, column, names), np.datetime64("NaT"))[codes]
     cause = "is not a time like the rest; mend it, or ignore= the column to keep the rows' order"
     sheet.refuse(~np.isfinite(values), cause, column)
     return values
 
 
-def _date_ranks(sheet: Sheet, column: str, names: pd.Index) -> np.ndarray:
-    """The order of written dates, NaN for what is none. 01/02/2024 is read both ways."""
+def _dates(sheet: Sheet, column: str, names: pd.Index) -> np.ndarray:
+    """Written dates, NaT for what is none. 01/02/2024 is read both ways."""
 
-    def ranks(form: str) -> np.ndarray:
-        stamps = pd.to_datetime(names, format=form, utc=True, errors="coerce")
-        return stamps.to_series().rank(method="dense").to_numpy()
+    def read(form: str) -> pd.Series:
+        return pd.to_datetime(names.to_series(), format=form, utc=True, errors="coerce")
 
-    if not np.isnan((iso := ranks("ISO8601"))[0]):
-        return iso
-    with warnings.catch_warnings(action="ignore"):  # that a date can only be read the other way
-        forms = {guess_datetime_format(names[0], dayfirst=first) for first in (True, False)}
-    readings = [iso, *map(ranks, sorted(filter(None, forms)))]
-    whole_ones = [reading for reading in readings if not np.isnan(reading).any()]
-    if len(whole_ones) > 1 and not np.array_equal(whole_ones[0], whole_ones[1]):
+    readings = [read("ISO8601")]
+    if pd.isna(readings[0].iloc[0]):
+        with warnings.catch_warnings(action="ignore"):  # that a date can only be read one way
+            forms = {guess_datetime_format(names[0], dayfirst=first) for first in (True, False)}
+        readings += map(read, sorted(filter(None, forms)))
+    orders = [reading.rank() for reading in readings if reading.notna().all()]
+    if len(orders) > 1 and not orders[0].equals(orders[1]):
         raise sheet.error(
             f"dates like {show(names[0])} in {show(column)} could have the day or the month first; "
             "write them as 2024-01-31"
         )
-    return min(readings, key=lambda reading: np.isnan(reading).sum())
+    return max(readings, key=pd.Series.count).dt.tz_localize(None).to_numpy()
 
 
 def is_list(cells: pa.ChunkedArray) -> bool:

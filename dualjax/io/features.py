@@ -19,6 +19,7 @@ from dualjax.io.sheet import Sheet, is_unnamed, key, listing, show
 
 MAX_LEVELS = 100_000
 MAX_CELLS = 2_000_000_000  # rows x feature columns, a categorical column counting once
+LIKE_AN_ID = "too many different values, like an id"
 _DENSE_WIDTH = 64
 _ID = re.compile(r"(?i:(^|[\s_.-])(id|uuid|guid)|^(index|row|level_0))$|[a-z](Id|ID)$")
 _ID_KEYS = {"sessionid", "eventid", "requestid", "impressionid", "rowid", "orderid"}
@@ -51,8 +52,8 @@ def _leaves(sheet: Sheet, name: str, values: pa.ChunkedArray) -> Iterator[Sheet]
 
 def choose(
     sheet: Sheet, columns: list[str], asked: Collection[str], categorical: Collection[str]
-) -> tuple[dict[str, Feature], list[str]]:
-    """The features among `columns`, and notes on the rest. Those `asked` for are always taken."""
+) -> tuple[dict[str, Feature], dict[str, list[str]]]:
+    """The features among `columns`, and the rest by reason. Those `asked` for are always taken."""
     if sheet.n_rows * len(columns) > MAX_CELLS:
         raise sheet.error(f"rows x feature columns exceed the limit of {MAX_CELLS:,}")
     features: dict[str, Feature] = {}
@@ -67,7 +68,7 @@ def choose(
                 left.setdefault(found, []).append(leaf.columns[0])
             else:
                 features[leaf.columns[0]] = found
-    return features, [f"left out ({why}): {listing(names)}" for why, names in left.items()]
+    return features, left
 
 
 def _suspect_name(name: str) -> str | None:
@@ -103,7 +104,7 @@ def _feature(leaf: Sheet, asked: bool, categorical: bool) -> Feature | str:
     found = category(leaf, name)
     n_levels = len(found.names)
     if not asked and n_levels > min(MAX_LEVELS, max(0.9 * leaf.n_rows, 15)):
-        return "too many different values, like an id"
+        return LIKE_AN_ID
     if n_levels > MAX_LEVELS:
         raise leaf.error(f"{show(name)} has {n_levels:,} categories; the limit is {MAX_LEVELS:,}")
     return found

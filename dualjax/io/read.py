@@ -1,11 +1,14 @@
 """One entrance to every format of log."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import pandas as pd
 
 from dualjax.base.aliases import FilePath
+from dualjax.base.errors import check_choice
+from dualjax.data.declared import WEIGHT_KINDS
 from dualjax.data.log import Log
 from dualjax.io.containers.files import open_source, reading
 from dualjax.io.layouts.obp import read_feedback
@@ -33,12 +36,15 @@ def read_log(
     categorical: Sequence[str] | None = None,
     n_items: int | None = None,
     item_labels: bool = False,
+    time: str | None = None,
+    weight_kind: str | None = None,
+    trust: Sequence[str] | None = None,
 ) -> Log:
     """Reads a log, whose format is told from its content. `Log.notes` says what was used.
 
     Args:
-        source: A path, a DataFrame, Open Bandit Pipeline's feedback dict, or a `Log`, which is
-            returned as it is.
+        source: A path, a DataFrame, Open Bandit Pipeline's feedback dict, or a `Log`, to which
+            only `weight_kind` and `trust` apply.
         action, reward, propensity, user, weight, allowed: The names of these columns, where
             they are not the usual ones.
         view: The column of viewed items, in a stream of views and recommendations.
@@ -47,6 +53,10 @@ def read_log(
         categorical: Columns whose values are names, even if they look like numbers or ids.
         n_items: Says that item ids are positions in a catalogue of this size.
         item_labels: Says that item ids are only labels, however large or far apart.
+        time: The column that orders the events, where it is not a usual timestamp.
+        weight_kind: `count` if a row's weight counts separate events, or `sampling` if the row is
+            one event that stands in for others. By default the audit decides.
+        trust: Columns, or names of the audit's checks, whose findings you overrule.
 
     Raises:
         InputError: With one line that names the file, the row and the cause.
@@ -56,10 +66,8 @@ def read_log(
         >>> dualjax.read_log(frame).items.tolist()
         ['007', '7']
     """
-    if isinstance(source, Log):
-        return source
-    columns = [action, reward, propensity, user, weight, allowed, view]
-    action, reward, propensity, user, weight, allowed, view = (
+    columns = [action, reward, propensity, user, weight, allowed, view, time]
+    action, reward, propensity, user, weight, allowed, view, time = (
         None if name is None else str(name) for name in columns
     )
     options = ReadOptions(
@@ -69,12 +77,22 @@ def read_log(
         categorical=_names(categorical),
         n_items=n_items,
         item_labels=bool(item_labels),
+        time=time,
     )
+    told: dict[str, Any] = {} if trust is None else {"trusted": _names(trust)}
+    if weight_kind is not None:
+        check_choice("weight_kind", weight_kind, WEIGHT_KINDS)
+        told["weight_kind"] = weight_kind
+    wanted = [*filter(None, columns), *(options.features or ()), *options.categorical]
+    log = source if isinstance(source, Log) else _read(source, options, map(str, wanted))
+    return replace(log, declared=replace(log.declared, **told)) if told else log
+
+
+def _read(source: LogSource, options: ReadOptions, wanted: Iterable[str]) -> Log:
     with reading(source):
         if isinstance(source, Mapping):
             return read_feedback(source, options)
-        wanted = [*filter(None, columns), *(options.features or ()), *options.categorical]
-        opened = open_source(source, map(str, wanted))
+        opened = open_source(source, wanted)
         if isinstance(opened, Text):
             return read_vw(opened, options)
         parts = stream_roles(opened, options)

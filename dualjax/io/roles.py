@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from dualjax.base.errors import InputError, check_count
+from dualjax.data.declared import Declared
 from dualjax.data.log import MAX_ITEMS
 from dualjax.io import cells
 from dualjax.io.sheet import Sheet, key, listing, show
@@ -25,7 +26,7 @@ NAMES = {  # in order of preference
     "allowed": ("allowed", "allowed_items", "allowed_actions", "candidates"),
     "position": ("position",),
 }
-_STREAM_NAMES = {
+STREAM_NAMES = {
     "view": ("view", "viewed", "viewed_item", "v"),
     "kind": ("z", "event", "event_type", "kind", "type"),
     "time": ("t", "time", "timestamp", "ts", "datetime", "event_time", "date"),
@@ -53,6 +54,7 @@ class ReadOptions:
     categorical: Sequence[str] = ()
     n_items: int | None = None
     item_labels: bool = False
+    time: str | None = None
 
     def __post_init__(self) -> None:
         if self.n_items is not None:
@@ -69,8 +71,12 @@ class ReadOptions:
 
 def usual_names() -> set[str]:
     """The keys of the names by which a header is told from a title above it."""
-    groups = (*NAMES.values(), *_STREAM_NAMES.values(), _RECOGYM_NAMES.values())
+    groups = (*NAMES.values(), *STREAM_NAMES.values(), _RECOGYM_NAMES.values())
     return {key(name) for names in groups for name in names}
+
+
+def first_of(sheet: Sheet, names: Sequence[str]) -> str | None:
+    return next(filter(None, map(sheet.find, names)), None)
 
 
 def named(sheet: Sheet, option: str, names: Sequence[str]) -> list[str]:
@@ -86,10 +92,10 @@ def named(sheet: Sheet, option: str, names: Sequence[str]) -> list[str]:
 
 def assign(sheet: Sheet, options: ReadOptions, stream: bool) -> Roles:
     """The column of each part that the sheet has."""
-    usual = dict(NAMES)
+    usual = NAMES | {"time": ()}  # a table's clock is found among its timestamps
     if stream:
         usual = {part: (*NAMES[part], short) for part, short in _RECOGYM_NAMES.items()}
-        usual = NAMES | usual | _STREAM_NAMES
+        usual = NAMES | usual | STREAM_NAMES
     given = {part: name for part in usual if isinstance(name := getattr(options, part, None), str)}
     roles = {part: named(sheet, part, [name])[0] for part, name in given.items()}
     if len(set(roles.values())) < len(roles):
@@ -121,6 +127,16 @@ def event_values(sheet: Sheet, roles: Roles) -> dict[str, Any]:
     """The numbers that the rows have, under the names by which `Log.from_arrays` takes them."""
     parts = [part for part in ("reward", "propensity", "weight") if part in roles]
     return {part: cells.numbers(sheet, roles[part]) for part in parts}
+
+
+def declared(roles: Roles, options: ReadOptions, features: Sequence[str] = ()) -> Declared:
+    """`features` are those that nobody asked for."""
+    weight = [roles["weight"]] if "weight" in roles and options.weight is None else []
+    return Declared(
+        guessed=(*features, *weight),
+        weight_column=roles.get("weight", "weight"),
+        time_column=roles.get("time", "time"),
+    )
 
 
 def describe(roles: Roles) -> list[str]:

@@ -11,7 +11,7 @@ from dualjax.learners.posing import Posed
 from dualjax.models import Linear
 from dualjax.models.blend import Blend
 from dualjax.models.protocol import Model
-from dualjax.serving.policy import Policy
+from dualjax.serving.policy import Policy, provenance
 from dualjax.serving.scorer import Scorer
 
 EVENNESS = 50.0  # the precision of the weights' prior, around equal shares
@@ -53,7 +53,7 @@ def blend(posed: Posed, members: Sequence[Member], caution: float = 1.0) -> Poli
     model: Model = Blend(*zip(*parts, strict=True), bias)  # type: ignore[call-arg]
     if list(heads) == [id(None)]:
         model = Linear(heads[id(None)], bias)
-    details = {"loss": loss / posed.examples.count.sum(), "trained_on": posed.log.fingerprint}
+    details = {"loss": loss / posed.examples.count.sum()} | provenance(posed.log, posed.log.schema)
     scorer, notes = Scorer(posed.encoder, model), _notes(posed, members, weights)
     return Policy(scorer, posed.log.items, posed.log.schema, "blend", notes=notes, **details)  # type: ignore[arg-type]
 

@@ -6,7 +6,7 @@ from dualjax.learners.embedding import learn_embedding
 from dualjax.learners.method import learner
 from dualjax.learners.regression import Regression, regress
 from dualjax.losses.shrinkage import PENALTY_RANGES
-from dualjax.serving.policy import Policy
+from dualjax.serving.policy import Policy, provenance
 
 
 @learner(prior=PENALTY_RANGES["prior"])
@@ -28,5 +28,5 @@ def to_policy(
         status="converged" if posterior.converged else "max_iterations",
         loss=float(-posterior.evidence / log.count.sum()),
         notes=notes,
-        trained_on=log.fingerprint,
+        **provenance(log, log.schema),
     )

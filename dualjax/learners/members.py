@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from dualjax.base.aliases import HParams
 from dualjax.base.errors import InputError, check_choice
@@ -14,7 +15,7 @@ from dualjax.learners.method import Learner, Method
 from dualjax.learners.preparing import prepare
 from dualjax.learners.training import choose_solver, train
 from dualjax.losses.compose import LossFunction, as_loss
-from dualjax.serving.policy import Policy
+from dualjax.serving.policy import Policy, provenance
 from dualjax.serving.scorer import Scorer
 from dualjax.solve.solution import Status
 
@@ -45,18 +46,16 @@ def fit_each(
         _check_settings(method, members, options)
         settings = {name: getattr(options, name) for name in method.options}
         fitted = [[_learn(method.learner, log, {**settings, **h}) for h in members] for log in logs]
-    return [
-        [
-            replace(
-                policy,
-                method=method.name,
-                hparams=policy.hparams | _plain(hparams) | options.changed(),
-                trained_on=log.fingerprint,
-            )
-            for policy, hparams in zip(policies, members, strict=True)
-        ]
-        for log, policies in zip(logs, fitted, strict=True)
-    ], idle
+    rows = []
+    for log, policies in zip(logs, fitted, strict=True):
+        stamp: dict[str, Any] = provenance(log, policies[0].schema) | {"method": method.name}
+        rows.append(
+            [
+                replace(policy, hparams=policy.hparams | _plain(h) | options.changed(), **stamp)
+                for policy, h in zip(policies, members, strict=True)
+            ]
+        )
+    return rows, idle
 
 
 def idle_options(options: Options, solver: str | None) -> dict[str, str]:

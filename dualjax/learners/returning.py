@@ -44,6 +44,8 @@ def with_users(policy: Policy, log: Log, seed: int = 0) -> Policy:
     name = log.user_column
     if log.user is None or log.schema.kind == "views" or name in log.schema.categorical:
         return policy
+    if log.user_ids is not None and not len(log.user_ids):  # visitors whom the audit found
+        return policy
     n_events = np.bincount(log.user)
     active = np.argsort(-n_events, kind="stable")[: MAX_USER_WEIGHTS // log.n_items]
     if len(users := np.sort(active[n_events[active] >= MIN_EVENTS])) < MIN_RETURNING:

@@ -27,14 +27,18 @@ class CrossFit(NamedTuple):
 
 
 def cross_fit(
-    design: Design, n_folds: int = 2, seed: int = 0, emphasis: np.ndarray | None = None
+    design: Design,
+    seed: int = 0,
+    fold: np.ndarray | None = None,
+    emphasis: np.ndarray | None = None,
 ) -> CrossFit:
-    """`emphasis` reweights the events, as MRDR does."""
+    """In two folds, of users unless they are given. `emphasis` reweights events, as MRDR does."""
     examples, models = design.examples, []
-    fold, logistic = examples.folds(n_folds, seed), likelihood_of(examples).is_logistic
+    fold = examples.folds(2, seed) if fold is None else fold
+    logistic = likelihood_of(examples).is_logistic
     if emphasis is not None:
         examples = replace(examples, count=examples.count * emphasis)
-    for held in range(n_folds):
+    for held in range(2):
         if len(rows := np.flatnonzero((fold != held) & (examples.count > 0))):
             part = examples.rows(rows)
             models.append(

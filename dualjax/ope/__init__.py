@@ -15,6 +15,8 @@ from dualjax.ope.estimators import (
     ips,
     log_smoothing,
     log_smoothing_bound,
+    mips,
+    offcem,
     shrinkage_dr,
     sndr,
     snips,
@@ -25,6 +27,7 @@ from dualjax.ope.estimators import (
 from dualjax.ope.feedback import Feedback, Values
 from dualjax.ope.intervals import Estimate, estimate, slope
 from dualjax.ope.result import Evaluation
+from dualjax.ope.sequences import confidence_sequence
 
 __all__ = [
     "Estimate",
@@ -33,6 +36,7 @@ __all__ = [
     "Values",
     "beta_ips",
     "cab",
+    "confidence_sequence",
     "dm",
     "dr",
     "estimate",
@@ -40,6 +44,8 @@ __all__ = [
     "ips",
     "log_smoothing",
     "log_smoothing_bound",
+    "mips",
+    "offcem",
     "shrinkage_dr",
     "slope",
     "sndr",

@@ -259,6 +259,45 @@ def cab(feedback: Feedback, clip: Scalar, remainder: Array) -> Values:
     return ips(feedback, clip)._replace(base=remainder)
 
 
+def mips(feedback: Feedback, group_weight: Array) -> Values:
+    """Marginalised IPS, where an item's group explains its reward (Saito and Joachims 2022).
+
+        mean group_weight r
+
+    Args:
+        feedback: The events.
+        group_weight: [events] the target's probability of the logged item's whole group, divided
+            by the logger's.
+
+    Example:
+        >>> float(ope.mips(feedback, np.array([1.5, 0.5, 1.5, 0.5])).value)
+        0.5
+    """
+    return _weighted(feedback, group_weight)
+
+
+def offcem(feedback: Feedback, group_weight: Array) -> Values:
+    """Weights for the groups, and a model for differences within them (Saito et al. 2023).
+
+        mean Q + group_weight (r - q)
+
+    Args:
+        feedback: The events, with `predicted` and `expected`.
+        group_weight: As for `mips`.
+
+    Example:
+        >>> round(float(ope.offcem(feedback, np.array([1.5, 0.5, 1.5, 0.5])).value), 3)
+        0.506
+    """
+    return _corrected(feedback, group_weight)
+
+
+def dr_difference(ours: Feedback, theirs: Feedback) -> Values:
+    """Between two policies on the same events. Those on which they agree add no noise."""
+    values = _corrected(ours, ours.weight - theirs.weight)
+    return values._replace(base=values.base - dm(theirs).base)
+
+
 def minus_logged_reward(feedback: Feedback, values: Values) -> Values:
     """The paired difference between an estimate and the log's mean reward."""
     return values._replace(base=values.base - feedback.reward, tail=values.tail - feedback.tail(1))
@@ -266,7 +305,8 @@ def minus_logged_reward(feedback: Feedback, values: Values) -> Values:
 
 def _weighted(feedback: Feedback, weight: Scalar, baseline: Scalar = 0.0) -> Values:
     numerator = (feedback.reward - baseline) * weight
-    return Values(numerator, 1.0, 0.0, feedback.tail(weight), feedback.count, feedback.total)
+    about = feedback.count, feedback.total, feedback.is_heavy
+    return Values(numerator, 1.0, 0.0, feedback.tail(weight), *about)
 
 
 def _corrected(feedback: Feedback, weight: Scalar) -> Values:

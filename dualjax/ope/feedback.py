@@ -13,6 +13,7 @@ import numpy as np
 from dualjax.base.aliases import Array, Scalar
 from dualjax.base.errors import InputError
 
+HEAVY_SHARE = 0.36  # of the rewards, in their largest tenth; 0.33 for exponential ones
 UNSEEN = 3  # clicks that may be expected where none was seen: the rule of three
 
 
@@ -39,7 +40,8 @@ class Feedback:
         >>> jax.grad(value)(jnp.array([0.2, 0.8])).tolist()
         [1.0, 0.0]
 
-    Internal: `mean`, `n_events`, `tail`, `total`, `tree_flatten`, `tree_unflatten`, `unchecked`.
+    Internal: `is_heavy`, `mean`, `n_events`, `tail`, `total`, `tree_flatten`, `tree_unflatten`,
+    `unchecked`.
     """
 
     reward: Array
@@ -99,6 +101,10 @@ class Feedback:
         return np.broadcast_to(weight, self.reward.shape)[rows] * spread
 
     @cached_property
+    def is_heavy(self) -> bool:
+        return isinstance(self.reward, np.ndarray) and largest_share(self.reward) > 0
+
+    @cached_property
     def _plain_weight(self) -> Array:
         return self.target / self.propensity
 
@@ -132,7 +138,7 @@ class Values(NamedTuple):
         >>> float(ope.Values(np.array([3.0, 0.0]), denominator=np.array([3.0, 1.0])).value)
         0.75
 
-    Internal: `counts`, `tail`, `total`.
+    Internal: `counts`, `is_heavy`, `tail`, `total`.
     """
 
     numerator: Array
@@ -141,13 +147,25 @@ class Values(NamedTuple):
     # The numerator's standard deviations on the few heaviest events. Resampling cannot see that
     # noise in a log where none of them happened to be clicked.
     tail: Scalar = 0.0
-    counts: Array | None = None  # these two as in `Feedback`
+    counts: Array | None = None  # these three as in `Feedback`
     total: Scalar | None = None
+    is_heavy: bool = False
 
     @property
     def value(self) -> Scalar:
         numerator, denominator, base = (_mean(part, self.counts, self.total) for part in self[:3])
         return base + numerator / denominator
+
+
+def largest_share(reward: np.ndarray) -> float:
+    """The share of the largest tenth of the rewards in their sum, or 0 if their tail is light."""
+    usual = np.median(reward[:: 1 + len(reward) // 10_000])
+    sizes = np.abs(reward[reward != usual] - usual)
+    sizes = np.sort(sizes[:: 1 + len(sizes) // 200_000])
+    if len(sizes) < 2 or sizes[0] == sizes[-1]:
+        return 0.0
+    share = float(sizes[-math.ceil(len(sizes) / 10) :].sum() / sizes.sum())
+    return share if share > HEAVY_SHARE else 0.0
 
 
 def namespace(*operands: object) -> ModuleType:

@@ -20,6 +20,11 @@ from dualjax.ope.feedback import Values, is_traced
 
 GROUPS = 2000
 RESAMPLES = 2000
+# Resampling is too sure of itself where a few terms make up a sum. So an end moves out by a
+# multiple of (largest influence)^2 / (standard error), which vanishes as the terms even out.
+# The multiples bring coverage to about 95% over lognormal rewards and lognormal user activity.
+HEAVY_STRETCH, USER_STRETCH = 5.0, 1.2
+FEW_USERS = 150  # effective ones
 PIECES = 1_000_000  # into which heavy rows may be cut, in all
 
 
@@ -40,11 +45,15 @@ class Estimate(NamedTuple):
     high: float
 
 
+UNKNOWN = Estimate(math.nan, math.nan, math.nan)
+
+
 class Bootstrap(NamedTuple):
     counts: np.ndarray  # [events]
     groups: sparse.csc_array  # [groups, events] what one more draw of a group adds to the counts
     size: np.ndarray  # [groups] its row sums
     extra: np.ndarray  # [resamples, groups] draws of each group, less 1
+    has_few_users: bool
 
     def estimate(self, values: Values, level: float = 0.95) -> Estimate:
         """The bias-corrected and accelerated percentile interval, stretched to cover the `tail`."""
@@ -53,7 +62,7 @@ class Bootstrap(NamedTuple):
         sums = np.column_stack([self.groups @ c if c.ndim else c * self.size for c in columns])
         value = float(_value(total))
         if not math.isfinite(value):
-            return Estimate(math.nan, math.nan, math.nan)
+            return UNKNOWN
         if np.count_nonzero(self.size) < 2:
             return Estimate(value, math.nan, math.nan)
         resampled, without = _value(total + self.extra @ sums), _value(total - sums)
@@ -61,7 +70,15 @@ class Bootstrap(NamedTuple):
         z = special.ndtri((1 + level) / 2)
         noise = math.copysign(np.linalg.norm(values.tail), np.sum(values.tail)) / total[1]
         ends = [value, value + z * noise, *_percentiles(value, resampled, without, z)]
-        return Estimate(value, float(min(ends)), float(max(ends)))
+        down, up = self._stretch(value - without, bool(values.is_heavy))
+        return Estimate(value, float(min(ends) - down), float(max(ends) + up))
+
+    def _stretch(self, influence: np.ndarray, is_heavy: bool) -> np.ndarray:
+        """How much further the interval reaches, downwards and upwards."""
+        largest = np.array([influence.min(initial=0), influence.max(initial=0)]) ** 2
+        reach = largest / (np.linalg.norm(influence) + 1e-300)
+        by_users = USER_STRETCH * self.has_few_users * reach.max()
+        return np.maximum(HEAVY_STRETCH * is_heavy * reach, by_users)
 
 
 def bootstrap(count: np.ndarray, user: np.ndarray | None, seed: int = 0) -> Bootstrap:
@@ -80,9 +97,9 @@ def bootstrap(count: np.ndarray, user: np.ndarray | None, seed: int = 0) -> Boot
     group = unit if n_units <= GROUPS else random.integers(GROUPS, size=n_units)[unit]
     bounds = np.concatenate([[0], np.cumsum(pieces)])
     groups = sparse.csc_array((share, group, bounds), shape=(n_groups, len(count)))
-    return Bootstrap(
-        count, groups, np.bincount(group, share, n_groups), _extra_draws(n_groups, seed)
-    )
+    size = np.bincount(group, share, n_groups)
+    has_few_users = user is not None and size.sum() ** 2 < FEW_USERS * (size @ size)
+    return Bootstrap(count, groups, size, _extra_draws(n_groups, seed), has_few_users)
 
 
 def estimate(
@@ -133,12 +150,15 @@ def slope(candidates: Sequence[Estimate]) -> int:
         >>> ope.slope([ope.Estimate(5, 1, 9), ope.Estimate(4, 3, 5), ope.Estimate(-9, -9.1, -8.9)])
         1
     """
-    value = np.array([candidate.value for candidate in candidates])
-    half = np.array([(candidate.high - candidate.low) / 2 for candidate in candidates])
-    order = np.argsort(-half, kind="stable")
+    value, low, high = np.array(candidates, float).T
+    order = np.argsort(low - high, kind="stable")
     for place, i in enumerate(order[1:], 1):
         wider = order[:place]
-        if not (np.abs(value[i] - value[wider]) <= half[i] + (6**0.5 - 1) * half[wider]).all():
+        # A skewed interval is measured on the side that faces the other estimate.
+        is_above = value[i] > value[wider]
+        ours = np.where(is_above, value[i] - low[i], high[i] - value[i])
+        theirs = np.where(is_above, (high - value)[wider], (value - low)[wider])
+        if not (np.abs(value[i] - value[wider]) <= ours + (6**0.5 - 1) * theirs).all():
             return int(wider[-1])
     return int(order[-1])
 

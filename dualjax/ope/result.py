@@ -3,14 +3,79 @@
 import html
 import math
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from dualjax.base.display import Table
-from dualjax.ope.intervals import Estimate
-from dualjax.ope.verdict import Diagnostics
+from dualjax.ope.intervals import UNKNOWN, Estimate
+from dualjax.ope.support import Diagnostics
+
+
+class Finding(NamedTuple):
+    """Something in a log that could mislead. It prints as one sentence.
+
+    Attributes:
+        check: `propensities`, `outcome`, `item feature`, `visitors`, `weight`, `overlap`, `drift`
+            or `heavy tails`.
+        column: The column concerned, or None.
+        evidence: What the data show.
+        remedy: What was done about it, and the argument that settles it.
+        blocks: Whether it leaves the verdict at `cannot tell`.
+
+    Example:
+        >>> halved = pd.DataFrame({"item": [0, 1] * 100, "click": 1, "propensity": 0.25})
+        >>> dualjax.audit(halved).findings[0].check
+        'propensities'
+    """
+
+    check: str
+    column: str | None
+    evidence: str
+    remedy: str
+    blocks: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.evidence}; {self.remedy}"
+
+
+class Part(NamedTuple):
+    """One of several comparisons: a segment, a period, or a pair of policies.
+
+    The intervals and verdicts of one table hold all together at its level.
+
+    Attributes:
+        name: What is compared, or where.
+        events: How many it rests on.
+        difference: An `Estimate` of the gain in mean reward, doubly robust.
+        lift: An `Estimate` of that gain as a share of the other policy's mean reward.
+        verdict: `better`, `worse` or `cannot tell`.
+        reason: Why.
+
+    Example:
+        >>> [part.verdict for part in dualjax.evaluate(log, "uniform", periods=2).periods]
+        ['cannot tell', 'cannot tell']
+    """
+
+    name: str
+    events: float
+    difference: Estimate
+    lift: Estimate
+    verdict: str
+    reason: str
+
+
+def parts_frame(parts: Sequence[Part]) -> pd.DataFrame:
+    rows = [
+        (p.name, f"{p.events:,.0f}", *p.difference, _percent(p.lift.value), p.verdict)
+        for p in parts
+    ]
+    return pd.DataFrame(
+        rows, columns=["", "events", "difference", "low", "high", "lift", "verdict"]
+    )
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,11 +92,23 @@ class Evaluation(Table):
         diagnostics: how far the log can speak for the policy.
         warnings: the doubts that were raised.
         level: of the intervals.
+        lift: the doubly robust difference as a share of the log's mean reward.
+        events_needed: how many more events would give a verdict four times in five, if the
+            estimate is the truth; or None if there is one, or if more events would not help.
+        findings: what the audit found, each a `Finding`.
+        segments: with `by=`, a `Part` for each value of that column.
+        periods: with `periods=`, a `Part` for each, earliest first.
+        latest: a `Part` for the latest tenth of the log, if the logger or the gain drifts.
+        sequence: with `sequential=True`, a `Part` for the log up to each of 20 moments.
+        hidden_choice: with estimated propensities, the factor in the odds of showing an item by
+            which unlogged information would have to sway the logger to explain the difference.
 
     Example:
         >>> result = dualjax.evaluate(log, "uniform")  # the logging policy itself
         >>> result.verdict, abs(result.differences["ips"].value) < 1e-6
         ('cannot tell', True)
+
+    Internal: `outlook`.
     """
 
     verdict: str
@@ -43,6 +120,14 @@ class Evaluation(Table):
     diagnostics: Diagnostics
     warnings: tuple[str, ...]
     level: float
+    lift: Estimate = UNKNOWN
+    events_needed: int | None = None
+    findings: tuple[Finding, ...] = ()
+    segments: tuple[Part, ...] = ()
+    periods: tuple[Part, ...] = ()
+    latest: Part | None = None
+    sequence: tuple[Part, ...] = ()
+    hidden_choice: float | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON: a number that the log cannot give is None."""
@@ -64,23 +149,57 @@ class Evaluation(Table):
             f"Verdict: {self.verdict}. {self.reason[0].upper()}{self.reason[1:]}.",
             f"Logging policy: {value:.4g} ({100 * self.level:g}% interval {low:.4g} to "
             f"{high:.4g}), over {found.events:,.0f} events.",
+            *self.outlook(),
             f"Effective sample size {found.ess:,.1f}; largest weight {found.max_weight:.4g}; mean "
             f"weight {found.mean_weight:.4g}; unsupported mass {found.unsupported_mass:.1%}.",
             *(f"Warning: {warning}." for warning in self.warnings),
         ]
 
-    def _shown(self) -> dict[str, Any]:
-        return {"index": False, "na_rep": "", "float_format": "{:.4g}".format}
+    def outlook(self) -> list[str]:
+        """The lift and the events that are needed, as sentences."""
+        value, low, high = map(_percent, self.lift)
+        lines = [f"Lift: {value} ({low} to {high})."] if value and low else []
+        if self.events_needed is not None:
+            lines += [
+                f"If the estimate holds, a verdict needs about {self.events_needed:,} more events."
+            ]
+        return lines
+
+    def _tables(self) -> dict[str, pd.DataFrame]:
+        together = f"with intervals that hold together at {100 * self.level:g}%:"
+        split = {f"By segment, {together}": self.segments, f"By period, {together}": self.periods}
+        return {"": self.to_frame()} | {
+            t: parts_frame(parts) for t, parts in split.items() if parts
+        }
 
     def __repr__(self) -> str:
-        lines = [textwrap.fill(line, 100, subsequent_indent="  ") for line in self._summary()]
-        table = self.to_frame().to_string(**self._shown())
-        return "\n".join([*lines, "", *map(str.rstrip, table.splitlines())])
+        return as_text(self._summary(), self._tables())
 
     def _repr_html_(self) -> str:
-        first, *rest = map(html.escape, self._summary())
-        table = self.to_frame().to_html(border=0, **self._shown())
-        return f"<p><b>{first}</b></p><p>{'<br>'.join(rest)}</p>{table}"
+        return as_html(self._summary(), self._tables())
+
+
+_SHOWN_AS: dict[str, Any] = {"index": False, "na_rep": "", "float_format": "{:.4g}".format}
+
+
+def as_text(summary: Sequence[str], tables: dict[str, pd.DataFrame]) -> str:
+    lines = [textwrap.fill(line, 100, subsequent_indent="  ") for line in summary]
+    for title, table in tables.items():
+        rows = table.to_string(**_SHOWN_AS).splitlines()
+        lines += ["", *filter(None, [title]), *map(str.rstrip, rows)]
+    return "\n".join(lines).lstrip("\n")
+
+
+def as_html(summary: Sequence[str], tables: dict[str, pd.DataFrame]) -> str:
+    first, *rest = map(html.escape, summary)
+    parts = (
+        f"<p>{html.escape(t)}</p>{f.to_html(border=0, **_SHOWN_AS)}" for t, f in tables.items()
+    )
+    return f"<p><b>{first}</b></p><p>{'<br>'.join(rest)}</p>{''.join(parts)}"
+
+
+def _percent(share: float) -> str:
+    return f"{share:+.1%}" if math.isfinite(share) else ""
 
 
 def as_json(value: Any) -> Any:

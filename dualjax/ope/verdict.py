@@ -1,151 +1,122 @@
-"""How far a log can speak for a policy, and what it says."""
+"""Whether a log shows that one policy beats another."""
 
-from collections.abc import Mapping
+import math
 from typing import NamedTuple
 
 import numpy as np
+from scipy import special
 
-from dualjax.ope.feedback import Feedback, Values
-from dualjax.ope.intervals import Bootstrap, Estimate
+from dualjax.ope import gains
+from dualjax.ope.estimators import snips
+from dualjax.ope.intervals import Estimate
+from dualjax.ope.support import MIN_CLICKS, NOTABLE_MASS, Side, unsupported_share
 
 MIN_ESS = 30
 MIN_USERS = 20
-MIN_CLICKS = 10
-NOTABLE_MASS = 1e-4
+POWER = 0.8  # with which the events that are said to be needed give a verdict
 UNSURE = "cannot tell"
 
 
-class Diagnostics(NamedTuple):
-    """How far a log can speak for a policy. w is an event's importance weight, and r its reward.
-
-    Attributes:
-        events: In the log.
-        users: The independent units: the events, if the log names no users.
-        ess: The effective sample size, (sum w)^2 / sum w^2.
-        effective_clicks: The same of each user's sum of w (r - lowest r).
-        max_weight: The largest w.
-        mean_weight: Near 1 if the logger could show all that the policy shows.
-        unsupported_mass: The policy's probability of items that the logger does not show.
-        unsupported_is_exact: Whether whole logging distributions gave that figure.
-
-    Example:
-        >>> round(dualjax.evaluate(log, "uniform").diagnostics.max_weight, 3)
-        1.0
-    """
-
-    events: float
-    users: float
-    ess: float
-    effective_clicks: float
-    max_weight: float
-    mean_weight: float
-    unsupported_mass: float
-    unsupported_is_exact: bool
+class Verdict(NamedTuple):
+    verdict: str
+    reason: str
+    difference: Estimate
+    events_needed: int | None = None
 
 
-def diagnose(
-    feedback: Feedback, user: np.ndarray | None, unseen: np.ndarray, exact: bool, draws: Bootstrap
-) -> Diagnostics:
-    """`unseen` is each event's unsupported mass: all of it if `exact`, else the evident part."""
-    w, count = np.asarray(feedback.weight), draws.counts
-    mean_weight, mass = draws.estimate(Values(w), 0.99), float(feedback.mean(unseen))
-    # The weights average 1 less the unsupported mass. Only a shortfall beyond chance counts.
-    if not exact and mean_weight.high < 1 - mass - NOTABLE_MASS:
-        mass = 1 - mean_weight.value
-    gain = w * np.asarray(feedback.reward - feedback.reward[count > 0].min())
-    n_events = len(w) if feedback.count is None else float(feedback.n_events)
-    if user is None:
-        users, clicks = n_events, _effective(gain, count)
-    else:
-        users = int(np.count_nonzero(np.bincount(user, count)))
-        clicks = _effective(np.bincount(user, gain * count), 1.0)
-    return Diagnostics(
-        events=n_events,
-        users=users,
-        ess=_effective(w, count),
-        effective_clicks=clicks,
-        max_weight=float(w[count > 0].max()),
-        mean_weight=mean_weight.value,
-        unsupported_mass=mass,
-        unsupported_is_exact=exact,
-    )
-
-
-def doubts(feedback: Feedback, found: Diagnostics) -> list[str]:
-    said = []
-    if found.unsupported_mass > NOTABLE_MASS:
-        said.append(
-            f"missing support: {_share(found)} of the policy's choices are items that the logging "
-            "policy does not show in those contexts; IPS counts them as 0, and the others guess"
-        )
-    rate = feedback.mean(feedback.reward > feedback.reward.min())
-    if found.ess < found.events / 2 and (found.ess < 100 or 0 < found.ess * rate < MIN_CLICKS):
-        said.append(
-            f"the effective sample size is {found.ess:,.0f} of {found.events:,.0f} events (largest "
-            f"weight {found.max_weight:.3g}): too few, at this rate of clicks, for sure estimates"
-        )
-    return said
-
-
-def judge(
-    feedback: Feedback,
-    found: Diagnostics,
-    differences: Mapping[str, Estimate],
-    draws: Bootstrap,
-    level: float,
-) -> tuple[str, str]:
-    """The verdict on the policy against the logging policy, and its reason."""
-    r, dr = feedback.reward, differences["dr"]
-    lowest, highest = r[draws.counts > 0].min(), r[draws.counts > 0].max()
+def judge(ours: Side, theirs: Side, level: float, sequential: bool = False) -> Verdict:
+    """The verdict on our policy against theirs, which may be the logger."""
+    measure = gains.anytime_difference if sequential else gains.difference
+    change, reward = measure(ours, theirs, level), ours.feedback.reward
+    lowest, highest = reward.min(), reward.max()
     if lowest == highest:
-        return UNSURE, f"every reward in the log is {lowest:g}"
-    if found.users < MIN_USERS:
-        return UNSURE, f"the log has too few independent users or events ({found.users:.0f})"
-    lacking = f"{_share(found)} of the policy's choices have no support in the log"
-    if found.ess < MIN_ESS:
-        few = f"the effective sample size is only {found.ess:.3g}"
-        return UNSURE, f"{lacking}, and {few}" if found.unsupported_mass > NOTABLE_MASS else few
+        return Verdict(UNSURE, f"every reward in the log is {lowest:g}", change)
 
+    mass = ours.found.unsupported_mass + theirs.found.unsupported_mass
+    neediest = max(ours.found, theirs.found, key=lambda found: found.unsupported_mass)
+    lacking = f"{unsupported_share(neediest)} of the policy's choices have no support in the log"
+    verdict, sign = ("better", 1) if change.value > 0 else ("worse", -1)
+    nearest = sign * (change.low if sign > 0 else change.high)
     # However wrong the reward model is about unsupported items, it moves DR by at most this.
-    slack = found.unsupported_mass * (highest - lowest)
-    worst = draws.estimate(Values(lowest + feedback.weight * (r - lowest) - r), level)
-    change = f"the doubly robust difference from the logging policy is {_span(dr, level)}"
-    if dr.low > slack and differences["snips"].value > 0:
-        verdict, reason = "better", change
-    elif found.unsupported_mass and worst.low > 0:
-        verdict = "better"
-        reason = f"{lacking}, but even if those earn {lowest:g} it gains {_span(worst, level)}"
-    elif dr.high < -slack and differences["snips"].value < 0:
-        verdict, reason = "worse", change
-    elif not (dr.low > 0 or dr.high < 0):
-        missing = f", and {lacking}" if found.unsupported_mass > NOTABLE_MASS else ""
-        return UNSURE, f"{change}, which includes 0{missing}"
-    elif slack >= max(dr.low, -dr.high):
-        return UNSURE, f"{lacking}, so the difference rests on the reward model"
-    else:
-        return UNSURE, f"{change}, but SNIPS, which uses no reward model, disagrees"
+    slack = mass * float(highest - lowest)
+    unsold = max(0.0, sign * gains.unsold_stake(ours, theirs))
+    clicks = _clicks_of_evidence(*((ours, theirs) if sign > 0 else (theirs, ours)))
+    ess = min(ours.found.ess, theirs.found.ess)
 
-    # Resampling knows only the outcomes that occurred. A policy that met no click looks surely
-    # worse, so it must have met enough events for the logging policy to have had some.
-    if verdict == "better":
-        evidence = min(found.effective_clicks, found.ess * feedback.mean(r < highest))
-    else:
-        evidence = found.ess * feedback.mean(r > lowest)
-    if evidence < MIN_CLICKS:
-        return UNSURE, f"it looks {verdict}, but on only {evidence:.2g} clicks' worth of evidence"
-    return verdict, reason
+    def unsure(reason: str) -> Verdict:
+        shortfalls = MIN_USERS / ours.found.users, MIN_ESS / max(ess, 1e-9)
+        margin = abs(change.value) - slack
+        growth = max(_growth(margin, abs(change.value) - nearest, level), *shortfalls)
+        return Verdict(UNSURE, reason, change, _more_events(ours.found.events, growth))
+
+    if ours.found.users < MIN_USERS:
+        return unsure(f"the log has too few independent users or events ({ours.found.users:.0f})")
+    if ess < MIN_ESS:
+        few = f"the effective sample size is only {ess:.3g}"
+        return unsure(f"{lacking}, and {few}" if mass > NOTABLE_MASS else few)
+
+    rival = " from the logging policy" * (theirs.unseen is None)
+    kind = "confidence sequence of the difference" if sequential else "doubly robust difference"
+    reason = f"the {kind}{rival} is {span(change, level)}"
+    agrees = sign * (snips(ours.feedback).value - snips(theirs.feedback).value) > 0
+    is_binary = bool(np.all((reward == lowest) | (reward == highest)))
+    is_clear = nearest > slack and agrees
+
+    # Resampling knows only the outcomes that occurred, so with few of them it cannot decide.
+    if clicks < MIN_CLICKS and not (sequential and is_binary):
+        if is_binary and agrees and mass <= NOTABLE_MASS and not unsold:
+            risk = gains.rare_outcome_risk(*((ours, theirs) if sign > 0 else (theirs, ours)))
+            if risk <= (1 - level) / 2:
+                counted = f"a test of the few clicks' counts gives p = {risk:.2g}"
+                return Verdict(verdict, f"{counted}; {reason}", change)
+        if is_clear:
+            return unsure(f"it looks {verdict}, but on only {clicks:.2g} clicks' worth of evidence")
+    elif is_clear and nearest <= slack + unsold:
+        return unsure(
+            f"it looks {verdict}, but that rests on items that have earned nothing yet, "
+            "whose rewards may be rare and large"
+        )
+    elif is_clear:
+        return Verdict(verdict, reason, change)
+    elif mass and theirs.unseen is None and not sequential:
+        worst = gains.worst_case(ours, level)
+        if sign > 0 and worst.low > unsold:
+            gain = f"even if those earn {lowest:g} it gains {span(worst, level)}"
+            return Verdict(verdict, f"{lacking}, but {gain}", change)
+
+    if not nearest > 0:
+        return unsure(f"{reason}, which includes 0" + f", and {lacking}" * (mass > NOTABLE_MASS))
+    if slack >= nearest:
+        return unsure(f"{lacking}, so the difference rests on the reward model")
+    return unsure(f"{reason}, but SNIPS, which uses no reward model, disagrees")
 
 
-def _effective(values: np.ndarray, count: np.ndarray | float) -> float:
-    squares = float(np.sum(count * values**2))
-    return float(np.sum(count * values)) ** 2 / squares if squares else 0.0
+def span(change: Estimate, level: float) -> str:
+    ends = f"{change.low:+.3g} to {change.high:+.3g}"
+    return f"{change.value:+.3g} ({100 * level:.4g}% interval {ends})"
 
 
-def _share(found: Diagnostics) -> str:
-    return f"{'' if found.unsupported_is_exact else 'about '}{100 * found.unsupported_mass:.3g}%"
-
-
-def _span(change: Estimate, level: float) -> str:
-    return (
-        f"{change.value:+.3g} ({100 * level:g}% interval {change.low:+.3g} to {change.high:+.3g})"
+def _clicks_of_evidence(winner: Side, loser: Side) -> float:
+    """A policy that met no click looks surely worse, so it must have met enough events for the
+    logging policy to have had some; and the same for one that met no miss."""
+    feedback, reward = winner.feedback, winner.feedback.reward
+    return min(
+        winner.found.effective_clicks,
+        winner.found.ess * float(feedback.mean(reward < reward.max())),
+        loser.found.ess * float(feedback.mean(reward > reward.min())),
     )
+
+
+def _growth(margin: float, half_width: float, level: float) -> float:
+    """How many times the log must grow for an interval of this half width to clear the margin."""
+    if not margin > 1e-6 * half_width or not half_width > 0:
+        return math.inf
+    return (
+        float((1 + special.ndtri(POWER) / special.ndtri((1 + level) / 2)) * half_width / margin)
+        ** 2
+    )
+
+
+def _more_events(events: float, growth: float) -> int | None:
+    """To two digits. None where the interval is not what is lacking."""
+    return int(float(f"{events * (growth - 1):.2g}")) if 1 < growth < math.inf else None

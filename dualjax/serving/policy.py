@@ -11,7 +11,9 @@ from dualjax import models
 from dualjax.base.aliases import FilePath, PyTree
 from dualjax.base.errors import InputError, check_count, check_fraction
 from dualjax.data.encoder import Encoder
+from dualjax.data.log import Log
 from dualjax.data.schema import Schema
+from dualjax.data.sketch import Sketch, sketch
 from dualjax.io import LogSource, read_log
 from dualjax.models.posterior import Posterior
 from dualjax.models.protocol import Model, checked
@@ -47,7 +49,7 @@ class Policy:
         >>> dualjax.fit(log, "best_item").recommend(log).shape == (len(log), 1)
         True
 
-    Internal: `encoder`, `posterior`, `schema`, `scorer`, `trained_on`.
+    Internal: `encoder`, `posterior`, `schema`, `scorer`, `seen`, `trained_on`.
     """
 
     scorer: Scorer
@@ -61,6 +63,7 @@ class Policy:
     notes: tuple[str, ...] = ()
     trained_on: str = ""  # the log's fingerprint
     posterior: Posterior | None = None
+    seen: Sketch | None = None  # the log's events
 
     @classmethod
     def from_params(
@@ -84,7 +87,7 @@ class Policy:
             kept = Origin(Encoder(), log.schema, log.items)
         model = checked(params, kept.encoder.width(kept.schema.width), len(kept.items))
         scorer = Scorer(kept.encoder, model)
-        return cls(scorer, kept.items, kept.schema, "from_params", trained_on=log.fingerprint)
+        return cls(scorer, kept.items, kept.schema, "from_params", **provenance(log, kept.schema))
 
     @property
     def params(self) -> PyTree:
@@ -204,7 +207,9 @@ class Policy:
         Example:
             >>> policy.save("shop.policy")
         """
-        details = {name: getattr(self, name) for name in (*policy_file.DETAILS, "posterior")}
+        details = {
+            name: getattr(self, name) for name in (*policy_file.DETAILS, "posterior", "seen")
+        }
         policy_file.write(path, self.scorer, self.items, self.schema, details)
 
     def __repr__(self) -> str:
@@ -214,6 +219,11 @@ class Policy:
         )
         summary = f"Policy({self.method}{settings}; {self.n_items:,} items; {self.status})"
         return "\n  ".join([summary, *self.notes])
+
+
+def provenance(log: Log, schema: Schema) -> dict[str, Any]:
+    """The fields by which a policy of this schema will recognise the log again."""
+    return {"trained_on": log.fingerprint, "seen": sketch(log, schema)}
 
 
 def ranked(

@@ -1,6 +1,6 @@
 """The policy file, as docs/file-formats.md describes it."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from dualjax.base.errors import InputError, check_choice, check_fraction
 from dualjax.base.options import SCALES
 from dualjax.data.encoder import Encoder
 from dualjax.data.schema import Schema
+from dualjax.data.sketch import Sketch
 from dualjax.models.posterior import Posterior
 from dualjax.serving import own_model
 from dualjax.serving.scorer import Scorer
@@ -46,6 +47,8 @@ def write(
     arrays |= {f"features/{name}": getattr(encoder, name) for name in ENCODER_ARRAYS}
     if details["posterior"] is not None:
         arrays |= {f"posterior/{name}": a for name, a in details["posterior"]._asdict().items()}
+    if details["seen"] is not None:
+        arrays["seen"], header["n_seen"] = details["seen"]
     present = {name: array for name, array in arrays.items() if array is not None}
     write_archive(path, "policy", POLICY_VERSION, header, present)
 
@@ -66,6 +69,7 @@ def read(path: FilePath, model: object) -> tuple[Scorer, np.ndarray, Schema, dic
         items, stored = np.array(header["items"]), header["schema"]
         levels = {name: tuple(values) for name, values in stored["categorical"].items()}
         schema = Schema(stored["kind"], tuple(stored["numeric"]), levels, stored.get("user"))
+        schema = replace(schema, dropped=tuple(map(int, stored.get("dropped", ()))))
         details = {name: header[name] for name in DETAILS} | {"notes": tuple(header["notes"])}
         details["hparams"] = dict(header["hparams"])
         if isinstance(kind := header["model"], str):
@@ -74,6 +78,8 @@ def read(path: FilePath, model: object) -> tuple[Scorer, np.ndarray, Schema, dic
             params = own_model.rebuild(kind, group("params/"), encoder.width(schema.width), model)
         scorer, unsure = Scorer(encoder, params), group("posterior/")
         details["posterior"] = Posterior(**unsure) if unsure else None
+        if "n_seen" in header:
+            details["seen"] = Sketch(arrays["seen"].astype(np.uint64).ravel(), header["n_seen"])
         probe = scorer(np.ones((1, schema.width), np.float32))
         if probe.shape != (1, *items.shape) or items.dtype.kind not in "iuU":
             raise ValueError("the weights do not fit the items")

@@ -40,6 +40,9 @@ def as_contexts(
             matrix = views.counts(schema.width, decay)
     else:
         matrix = _rows(source, "contexts")
+        n_given = matrix.shape[1]
+        if schema.dropped and n_given == schema.width - schema.n_users + len(schema.dropped):
+            matrix = matrix[:, np.delete(np.arange(n_given), schema.dropped)]
         if schema.user and matrix.shape[1] == schema.width - schema.n_users:  # nobody is known
             matrix = sparse.csr_array(matrix, copy=True)
             matrix.resize(matrix.shape[0], schema.width)

@@ -16,13 +16,14 @@ from dualjax.learners.members import fit_each
 from dualjax.learners.method import Method
 from dualjax.learners.probing import MethodLike, Shape, as_method
 from dualjax.serving.policy import Policy
+from dualjax.workflows.auditing import screened
 from dualjax.workflows.grid import Grid
 
 MAX_GRID = 100_000
 
 
 def fit(log: LogSource, method: MethodLike = "auto", **settings: Any) -> Policy:
-    """Learns a policy from a log.
+    """Learns a policy from a log, without the columns that its audit finds to be leaks.
 
     Args:
         log: A `Log`, or anything that `read_log` reads.
@@ -69,7 +70,7 @@ def fit_grid(logs: LogSource | Sequence[LogSource], method: MethodLike, **settin
         (2, 3)
     """
     several = isinstance(logs, list | tuple)
-    read = [read_log(log) for log in (logs if isinstance(logs, list | tuple) else [logs])]
+    read = screened([read_log(g) for g in (logs if isinstance(logs, list | tuple) else [logs])])
     varied = {name: list(value) for name, value in settings.items() if _is_axis(name, value)}
     axes = ({"log": list(range(len(read)))} if several else {}) | varied
     for name, values in axes.items():

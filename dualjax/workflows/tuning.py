@@ -10,20 +10,24 @@ import numpy as np
 
 from dualjax.base.display import Table
 from dualjax.base.errors import InputError, check_choice, check_count, check_fraction
+from dualjax.data.arrays import pick
 from dualjax.data.identities import one_user_per_context
 from dualjax.data.log import Log
+from dualjax.data.splitting import Dealt, deal_counts, without_features
 from dualjax.io import LogSource, read_log
 from dualjax.learners.built_in import METHODS
 from dualjax.learners.design import plain_design
 from dualjax.learners.probing import MethodLike
 from dualjax.learners.reward_model import cross_fit
 from dualjax.ope import Estimate, Evaluation, Feedback, Values, shrinkage_dr
-from dualjax.ope.intervals import bootstrap
+from dualjax.ope.intervals import UNKNOWN, bootstrap
 from dualjax.ope.result import as_json
 from dualjax.serving.policy import Policy
-from dualjax.workflows.evaluation import PLAIN, assess, warn_of_doubts, with_propensity
+from dualjax.workflows.estimating import PLAIN
+from dualjax.workflows.evaluation import warn_of
 from dualjax.workflows.expectations import predict
 from dualjax.workflows.fitting import fit, fit_grid
+from dualjax.workflows.hearing import Hearing, Questions, examined_for_verdict, leaks_read
 from dualjax.workflows.targets import as_target, choices
 
 Settings: TypeAlias = dict[str, Any]
@@ -148,20 +152,42 @@ def tune(
     check_count("n_folds", n_folds, 2, 100)
     check_count("seed", seed, 0, 2**63 - 1)
     check_fraction("test_share", test_share)
-    grids, whole = _grids(DEFAULT_METHODS if methods is None else methods), read_log(log)
-    log = one_user_per_context(with_propensity(whole, estimate_propensity, seed))
-    if estimator == "log_smoothing" and log.reward.min() < 0:
+    grids = _grids(DEFAULT_METHODS if methods is None else methods)
+    found = examined_for_verdict(one_user_per_context(read_log(log)), estimate_propensity, seed)
+    whole = without_features(found.settled(), found.unasked_leaks)
+    if estimator == "log_smoothing" and whole.reward.min() < 0:
         raise InputError("log_smoothing takes no negative rewards; use dr or snips")
-    held = log.folds(log.n_users, seed) < round(test_share * log.n_users)
-    if not (log.count[held].any() and log.count[~held].any()):
-        raise InputError(f"test_share {test_share} leaves one side of {log.n_users:,} users empty")
-    known, unseen = log.select(~held), log.select(held)
-    candidates, notes = _cross_validate(known, grids, estimator, n_folds, seed, methods is None)
+    is_counted = found.weighting.kind == "count"
+    split, part, rows = _deal(whole, [test_share, 1 - test_share], is_counted, seed)
+    if not (split.count[part == 0].any() and split.count[part == 1].any()):
+        raise InputError(
+            f"test_share {test_share} leaves one side of {whole.n_users:,} users empty"
+        )
+    known = split.select(part == 1)
+    folds = _deal(known, [1 / n_folds] * n_folds, is_counted, seed + 1)
+    candidates, notes = _cross_validate(folds, grids, estimator, n_folds, seed, methods is None)
     method, settings = candidates[0].method, {"seed": seed} | candidates[0].settings
-    target = as_target(unseen, fit(known, method, **settings))
-    evaluation = warn_of_doubts(assess(unseen, target, None, 0.95, seed), estimate_propensity)
-    policy = replace(fit(log, method, **settings), trained_on=whole.fingerprint)
+    chosen = fit(known, method, **settings)
+    unseen = replace(found.log.select(rows[part == 0]), weight=pick(split.weight, part == 0))
+    hearing = Hearing(
+        replace(found, log=unseen),
+        np.ones(len(unseen), bool),
+        [as_target(unseen, chosen)],
+        [leaks_read(found, chosen)],
+        Questions(estimate_propensity=estimate_propensity, seed=seed),
+    )
+    warn_of((evaluation := hearing.evaluation(0)).warnings)
+    policy = fit(whole, method, **settings)
     return Tuning(policy, evaluation, tuple(candidates), estimator, tuple(notes))
+
+
+def _deal(log: Log, shares: list[float], is_counted: bool, seed: int) -> Dealt:
+    """Folds of users, or of the events that the rows count."""
+    if is_counted and log.weight is not None and log.user is None:
+        return deal_counts(log, shares, seed)
+    bounds = np.round(np.cumsum(shares)[:-1] * log.n_users)
+    fold = np.searchsorted(bounds, log.folds(log.n_users, seed), "right")
+    return Dealt(log, fold, np.arange(len(log)))
 
 
 def default_grid(method: MethodLike) -> Settings:
@@ -186,7 +212,7 @@ def _grids(methods: Methods) -> list[tuple[MethodLike, Settings]]:
 
 
 def _cross_validate(
-    log: Log,
+    folds: Dealt,
     grids: list[tuple[MethodLike, Settings]],
     estimator: str,
     n_folds: int,
@@ -194,19 +220,19 @@ def _cross_validate(
     may_skip: bool,
 ) -> tuple[list[Candidate], list[str]]:
     """The candidates, best first. Each event is served by a policy that never saw its user."""
-    fold = log.folds(n_folds, seed + 1)
+    log, fold, _ = folds
     if log.n_users < n_folds or len(np.unique(fold[log.reward * log.count != 0])) < 2:
         raise InputError(f"too few users have clicks to cross-validate in {n_folds} folds; use fit")
     training = [log.select(fold != number) for number in range(n_folds)]
     validation = [log.select(fold == number) for number in range(n_folds)]
-    model = cross_fit(plain_design(log, seed), seed=seed)
+    model = cross_fit(plain_design(log, seed), seed, fold % 2)
     predicted = predict(model, model.fold, log.context, log.action)
     draws = bootstrap(log.count, log.user, seed)
 
     def score(policies: list[Policy]) -> Estimate:
         assert log.propensity is not None
         if any(policy.status == "failed" for policy in policies):
-            return Estimate(math.nan, math.nan, math.nan)
+            return UNKNOWN
         item = np.empty(len(log), int)
         for number, (part, policy) in enumerate(zip(validation, policies, strict=True)):
             item[fold == number] = choices(part, policy)[0][part.context]

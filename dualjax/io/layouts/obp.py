@@ -10,9 +10,9 @@ import pandas as pd
 from dualjax.base.errors import InputError, check_count
 from dualjax.data.log import MAX_ITEMS, Log
 from dualjax.io import features, roles
-from dualjax.io.layouts.table import read_features
+from dualjax.io.layouts.table import left_out, read_features
 from dualjax.io.roles import ReadOptions
-from dualjax.io.sheet import from_frame, listing, located, short_message
+from dualjax.io.sheet import from_frame, located, short_message
 
 _NAME = "feedback dict"
 _KEYS = {"action": "action", "reward": "reward", "propensity": "pscore", "position": "position"}
@@ -32,14 +32,14 @@ def read_feedback(feedback: Mapping[str, Any], options: ReadOptions) -> Log:
     frame = pd.DataFrame(context, copy=False).add_prefix("x").assign(**columns)
     sheet = replace(from_frame(frame), name=_NAME)
     sheet.require_rows()
-    found, left_out = read_features(sheet, parts, options)
+    found, left = read_features(sheet, parts, options)
     schema = features.schema_of(found)
     contexts = features.to_matrix(found, schema, len(frame))
     logging = _logging(given, len(context), columns.get("position")) if "pi_b" in given else None
     used = {*parts.values(), "context", "pi_b", "n_actions", "n_rounds"}
     if unused := [str(name) for name in given if name not in used]:
-        left_out.append(f"left out (not used): {listing(unused)}")
-    notes = (*roles.describe(parts), *features.describe(schema), *left_out)
+        left["not used"] = unused
+    notes = (*roles.describe(parts), *features.describe(schema), *left_out(left))
     n_items = options.n_items or given.get("n_actions")
     with located(_NAME, sheet.place):
         if n_items is not None:

@@ -1,14 +1,15 @@
-"""A policy given as a table: a row for each event, and a column for each item."""
+"""The tables that `dualjax evaluate` takes beside a log."""
 
 import pandas as pd
 
-from dualjax.io.cells import numbers
+from dualjax.io import items, roles
+from dualjax.io.cells import labels, numbers
 from dualjax.io.containers.files import open_source, reading
 from dualjax.io.sheet import Text, is_unnamed
 
 
 def read_probabilities(path: str) -> pd.DataFrame:
-    """A column without a name, such as a saved index, is no item."""
+    """A row for each event, and a column for each item. A column without a name is no item."""
     with reading(path):
         sheet = open_source(path, ())
         if isinstance(sheet, Text):
@@ -20,3 +21,18 @@ def read_probabilities(path: str) -> pd.DataFrame:
     if not columns:
         raise sheet.error("no column is named after an item")
     return pd.DataFrame(columns)
+
+
+def read_groups(path: str) -> pd.Series:
+    """Each item's group, from the column `group` or the only other one."""
+    with reading(path):
+        sheet = open_source(path, ["group"])
+        item = None if isinstance(sheet, Text) else roles.first_of(sheet, roles.NAMES["action"])
+        if item is None or isinstance(sheet, Text):
+            raise sheet.error("not a table with the columns item_id and group")
+        others = [name for name in sheet.columns if name != item and not is_unnamed(name)]
+        (group,) = others if len(others) == 1 else roles.named(sheet, "groups", ["group"])
+        sheet.require_rows()
+        codes, ids = items.mention(sheet, item).ids
+        sheet.refuse(pd.Index(codes).duplicated(), "is listed twice", item)
+        return pd.Series(pd.Categorical.from_codes(*labels(sheet[group])), ids[codes])

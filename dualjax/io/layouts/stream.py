@@ -197,6 +197,7 @@ def read_stream(sheet: Sheet, parts: Roles, options: ReadOptions) -> Log:
         log,
         schema=Schema("views", tuple(catalogue.astype(str).tolist())),
         views=views,
+        declared=roles.declared(parts, options),
         notes=(f"format: {what} ({sheet.format})", *used, *notes, *sheet.notes),
     )
 

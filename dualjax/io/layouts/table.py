@@ -1,10 +1,12 @@
 """Tables with one row per recommendation, the Open Bandit Dataset's among them."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
+from dualjax.base.errors import InputError
 from dualjax.data.log import Log
 from dualjax.io import cells, features, items, roles
 from dualjax.io.features import Feature
@@ -39,7 +41,11 @@ def read_table(sheet: Sheet, options: ReadOptions) -> Log:
 
     values = roles.event_values(sheet, parts)
     user, user_ids = _users(sheet, parts["user"]) if "user" in parts else (None, None)
-    found, left_out = read_features(sheet, parts, options)
+    found, left = read_features(sheet, parts, options)
+    time = _time(sheet, parts, left.get("timestamp", []))
+    ids = _repeating_ids(sheet, left.get("id", []) + left.get(features.LIKE_AN_ID, []))
+    asked = roles.named(sheet, "features", [*(options.features or ()), *options.categorical])
+    guessed = [] if options.features is not None else [n for n in found if n not in asked]
     schema = features.schema_of(found)
     contexts = features.to_matrix(found, schema, sheet.n_rows)
     del found
@@ -48,7 +54,7 @@ def read_table(sheet: Sheet, options: ReadOptions) -> Log:
         *roles.describe(parts),
         items.describe(catalogue, mentions),
         *features.describe(schema),
-        *left_out,
+        *left_out(left),
         *sheet.notes,
     )
     allowed = None if lists is None else lists.matrix(catalogue)
@@ -62,8 +68,43 @@ def read_table(sheet: Sheet, options: ReadOptions) -> Log:
             items=catalogue,
             **values,
         )
-    column = parts.get("user", "user")
-    return replace(log, schema=schema, notes=notes, user_ids=user_ids, user_column=column)
+    return replace(
+        log,
+        schema=schema,
+        notes=notes,
+        user_ids=user_ids,
+        user_column=parts.get("user", "user"),
+        time=time,
+        ids=ids,
+        declared=roles.declared(parts, options, guessed),
+    )
+
+
+def _time(sheet: Sheet, parts: Roles, stamps: list[str]) -> np.ndarray | None:
+    """[rows] by `time=`, a timestamp of a usual name, or the only one. `parts` gains it."""
+    if "time" in parts:
+        return cells.times(sheet, parts["time"])
+    usual = [name for name in stamps if key(name) in map(key, roles.STREAM_NAMES["time"])]
+    for column in usual or stamps[: len(stamps) == 1]:
+        with suppress(InputError, KeyError):  # nobody asked for it, so it is no reason to refuse
+            time, parts["time"] = cells.times(sheet, column), column
+            return time
+    return None
+
+
+def _repeating_ids(sheet: Sheet, columns: list[str]) -> dict[str, pd.Categorical]:
+    """The id columns that could be visitors."""
+    ids = {}
+    for column in filter(sheet.columns.__contains__, columns):
+        values = sheet[column]
+        some = np.unique(np.random.default_rng(0).integers(len(values), size=100_000))
+        if len(cells.labels(values.take(some)).names) < 0.999 * len(some):
+            ids[column] = pd.Categorical.from_codes(*cells.labels(values))
+    return ids
+
+
+def left_out(left: dict[str, list[str]]) -> list[str]:
+    return [f"left out ({why}): {listing(names)}" for why, names in left.items()]
 
 
 def _users(sheet: Sheet, column: str) -> tuple[np.ndarray, pd.Index]:
@@ -83,22 +124,22 @@ def _position(sheet: Sheet, column: str) -> np.ndarray | None:
 
 def read_features(
     sheet: Sheet, parts: Roles, options: ReadOptions
-) -> tuple[dict[str, Feature], list[str]]:
+) -> tuple[dict[str, Feature], dict[str, list[str]]]:
     """The features that the options ask for, or else the columns that play no other part."""
     ignored = roles.named(sheet, "ignore", options.ignore)
     categorical = roles.named(sheet, "categorical", options.categorical)
     asked = roles.named(sheet, "features", options.features or ()) + categorical
     slot = parts.get("position")
     for part, column in parts.items():
-        if column in asked and part not in ("user", "position"):
+        if column in asked and part not in ("user", "position", "time"):
             raise sheet.error(f"{column!r} is the {part} column, so it cannot be a feature")
     if both := [column for column in asked if column in ignored]:
         raise sheet.error(f"{both[0]!r} is both asked for as a feature and ignored")
     free = [c for c in sheet.columns if c == slot or c not in {*parts.values(), *ignored}]
     columns = list(dict.fromkeys(asked if options.features is not None else free + asked))
-    found, notes = features.choose(sheet, [c for c in columns if c != slot], asked, categorical)
+    found, left = features.choose(sheet, [c for c in columns if c != slot], asked, categorical)
     if slot in columns:
         found["position"] = features.category(sheet, slot)
     if rest := ignored + sorted(set(free) - set(columns), key=free.index):
-        notes.append(f"left out (as asked): {listing(rest)}")
-    return found, notes
+        left["as asked"] = rest
+    return found, left

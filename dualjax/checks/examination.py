@@ -1,0 +1,118 @@
+"""All checks of one log in turn, and the log as it can be relied on after them."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from dualjax.base.errors import check_choice
+from dualjax.checks import leaks, visitors
+from dualjax.checks.drift import check_drift, is_in_time_order
+from dualjax.checks.findings import CHECKS
+from dualjax.checks.propensities import check_propensities
+from dualjax.checks.sample import Sample, draw_sample
+from dualjax.checks.weighting import Weighting, read_weights, weight_findings
+from dualjax.data.log import Log
+from dualjax.ope.feedback import largest_share
+from dualjax.ope.result import Finding
+
+
+@dataclass(frozen=True, eq=False)
+class Examination:
+    log: Log  # as it was given
+    findings: tuple[Finding, ...]
+    notes: tuple[str, ...]
+    weighting: Weighting
+    cluster: str | None  # the column to resample by, where the log names no users
+    is_ordered: bool  # whether the log has a time, or rows that may be in its order
+
+    @property
+    def leaks(self) -> list[str]:
+        """The features that are surely not known before the recommendation."""
+        is_leak = (f for f in self.findings if f.check in ("outcome", "item feature"))
+        return [finding.column for finding in is_leak if finding.column and not finding.blocks]
+
+    @property
+    def unasked_leaks(self) -> set[str]:
+        return set(self.leaks) & set(self.log.declared.guessed)
+
+    def settled(self) -> Log:
+        """For a fit: without a weight that is none, and with an id's events in one fold."""
+        log = self.log
+        changes: dict[str, Any] = {"weight": None} if self.weighting.kind == "feature" else {}
+        if self.cluster in log.ids:
+            changes |= {"user": self.units(), "user_ids": ()}
+        return replace(log, declared=replace(log.declared, screened=True), **changes)
+
+    def units(self) -> np.ndarray | None:
+        """[events] codes of what is resampled as one, or None if that is each event."""
+        if self.cluster is not None:
+            return visitors.cluster_codes(self.log, self.cluster)[0].astype(np.int32)
+        return self.log.user
+
+
+def examine(log: Log, *, for_verdict: bool = True) -> Examination:
+    """A fit needs fewer of the checks than a verdict does."""
+    trusted = log.declared.trusted
+    columns = [name for name, _ in log.schema.columns] if trusted else []
+    parts = ["propensity", log.declared.weight_column, log.declared.time_column, *log.ids]
+    for name in trusted:
+        check_choice("check or column in trust=", name, dict.fromkeys([*CHECKS, *parts, *columns]))
+
+    sample = draw_sample(log)
+    weighting = read_weights(log, sample)
+    if {"weight", log.declared.weight_column} & set(trusted):
+        weighting = Weighting(log.declared.weight_kind or "count")
+    kept = sample.log.weight if weighting.kind != "feature" else None
+    sample = Sample(replace(sample.log, weight=kept), sample.share, weighting.kind == "count")
+    findings, notes = weight_findings(log, weighting), []
+
+    # A stream's features are counts of earlier views, which the reader made itself.
+    subsets = None if log.schema.kind == "views" else leaks.feature_subsets(sample)
+    outcomes = {} if subsets is None else leaks.outcomes(sample, subsets)
+    facts = {} if subsets is None else leaks.item_facts(sample)
+
+    found = None
+    if log.user is None and "visitors" not in trusted:
+        found = visitors.find_visitors(sample, {*outcomes, *facts, *trusted})
+    if found is not None:
+        user = visitors.cluster_codes(sample.log, found.column)[0]
+        sample = replace(sample, log=replace(sample.log, user=user))
+        finding = visitors.visitors_finding(found)
+        if visitors.is_clear(found) and found.column not in log.schema.categorical:
+            findings.append(finding)
+        else:
+            notes.append(f"events with the same {found.column!r} are resampled together")
+
+    findings += (wrong := check_propensities(sample))
+    if log.propensity is None:
+        notes.append("there are no propensities to check")
+    elif subsets is not None and not any(finding.blocks for finding in wrong):
+        unbalanced = leaks.imbalances(sample, subsets)
+        # A page's category also fixes what is shown on it, but then the propensities agree.
+        facts = {name: evidence for name, evidence in facts.items() if name in unbalanced}
+        unclear = [name for name in unbalanced if name not in outcomes | facts]
+        findings += [leaks.imbalance_finding(name, unbalanced[name]) for name in unclear[:3]]
+    for check, named in (("outcome", outcomes), ("item feature", facts)):
+        findings += [
+            leaks.leak_finding(check, name, evidence, name in log.declared.guessed)
+            for name, evidence in named.items()
+        ]
+
+    is_ordered = for_verdict and is_in_time_order(sample)
+    findings += check_drift(sample) if is_ordered else []
+    findings += _heavy_tails(sample) if for_verdict else []
+    standing = [f for f in findings if f.check not in trusted and f.column not in trusted]
+    return Examination(
+        log, tuple(standing), tuple(notes), weighting, found and found.column, is_ordered
+    )
+
+
+def _heavy_tails(sample: Sample) -> list[Finding]:
+    if not (share := largest_share(sample.log.reward)):
+        return []
+    evidence = (
+        f"the rewards are heavy-tailed: the largest tenth of them make {share:.0%} of the sum"
+    )
+    remedy = "intervals are widened for larger ones yet; a capped reward= would need fewer events"
+    return [Finding("heavy tails", "reward", evidence, remedy)]

@@ -1,0 +1,111 @@
+"""Which of a log's rows did a policy learn from?
+
+Equal rows prove nothing where rows take few values. What does is a match that the logger's own
+dice make unlikely, a long run of equal rows, or counts that agree better than chance allows.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy import special, stats
+
+from dualjax.checks.findings import FALSE_ALARMS
+from dualjax.data.log import Log
+from dualjax.data.merge import scramble
+from dualjax.data.sketch import OUTCOME_BITS, Sketch
+from dualjax.ope.result import Finding
+
+RUN_DOUBLINGS = 5  # a run spans 2^5 changes of the reward, which no schedule of items can repeat
+
+
+class Overlap(NamedTuple):
+    shared: np.ndarray  # [events] whether the row is known to be one of the training log's
+    is_complete: bool  # whether the others are known not to be
+
+
+def find_overlap(log: Log, hashes: np.ndarray, seen: Sketch) -> Overlap | None:
+    """`hashes` are the log's. None if there is no sign of an overlap."""
+    trained = pd.Series(seen.hashes).value_counts()
+    cell = trained.index.get_indexer(hashes)
+    if not len(rows := np.flatnonzero(cell >= 0)):
+        return None
+    # Each training row accounts for one equal row at most.
+    turn = pd.Series(cell[rows]).groupby(cell[rows]).cumcount().to_numpy()
+    matched = np.zeros(len(log), bool)
+    matched[rows[turn < trained.to_numpy()[cell[rows]]]] = True
+    is_nested = matched.sum() >= 0.99 * min(len(log), len(seen.hashes))
+    n_known = _known_outcomes(hashes, trained.index.to_numpy())
+    is_unlikely = _beats_the_dice(log, cell >= 0, n_known)
+    is_same = matched.all() and len(log) == seen.n_events
+    if is_same or (is_unlikely and (is_nested or matched.sum() >= 0.95 * np.sum(n_known > 0))):
+        return Overlap(matched, seen.is_whole)
+    if (runs := _shared_runs(hashes, seen.hashes)).any():
+        return Overlap(runs, seen.is_whole)
+    if is_nested and seen.is_whole and _too_alike(log, hashes, trained):
+        return Overlap(matched, True)
+    return Overlap(matched, False) if is_unlikely else None
+
+
+def overlap_finding(found: Overlap, is_left_out: bool) -> Finding:
+    n_shared, n_rows = int(found.shared.sum()), len(found.shared)
+    amount = f"{n_shared:,} of its {n_rows:,} rows are in the training log"
+    if is_left_out:
+        evidence = f"the policy was trained on a part of this log: {amount}"
+        return Finding("overlap", None, evidence, "they are left out")
+    if not found.is_complete:
+        amount = "some of its rows are in the training log, and not all of those can be told apart"
+    evidence = f"the policy was trained on this log, so its estimates are too high: {amount}"
+    return Finding("overlap", None, evidence, "evaluate on another log, or use tune", blocks=True)
+
+
+def _known_outcomes(hashes: np.ndarray, trained: np.ndarray) -> np.ndarray:
+    """[events] how many different rows the training log has with this context."""
+    per_context = pd.Series(trained >> OUTCOME_BITS).value_counts()
+    return np.append(per_context, 0)[per_context.index.get_indexer(hashes >> OUTCOME_BITS)]
+
+
+def _beats_the_dice(log: Log, is_found: np.ndarray, n_known: np.ndarray) -> bool:
+    """In a new log, a match divided by its propensity averages at most `n_known`."""
+    rows = np.flatnonzero((n_known > 0) & (n_known <= 4))
+    if log.propensity is None:
+        p = (np.bincount(log.action) / len(log))[log.action[rows]]
+    else:
+        p = log.propensity[rows]
+    surplus = is_found[rows] / p / n_known[rows] - 1
+    # One match at a tiny propensity must not drown the others; capping it only lowers the mean.
+    surplus = np.minimum(surplus, 4 * np.median(1 / p)) if len(rows) else surplus
+    z = surplus.sum() / (np.linalg.norm(surplus) + 1e-12)
+    return bool(z > -special.ndtri(FALSE_ALARMS))
+
+
+def _shared_runs(hashes: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """[events] whether the row is in a long run that both logs have, and each only once."""
+    (starts, ours), (_, theirs) = _run_hashes(hashes), _run_hashes(seen)
+    once = pd.Series(theirs).drop_duplicates(keep=False)
+    found = pd.Series(ours)[lambda run: run.isin(once)].drop_duplicates(keep=False).index.to_numpy()
+    edges = np.zeros(len(hashes) + 1, np.int32)
+    edges[starts[found]] += 1
+    edges[starts[found + 2**RUN_DOUBLINGS]] -= 1
+    return np.cumsum(edges[:-1]) > 0
+
+
+def _run_hashes(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows at which the reward changes, and a hash of the run that starts at each."""
+    starts = np.flatnonzero(np.diff(hashes.astype(np.uint8).astype(np.int16), prepend=-1))
+    runs = np.add.reduceat(scramble(hashes), starts)[:-1]
+    for step in 2 ** np.arange(RUN_DOUBLINGS):
+        runs = scramble(runs[:-step]) + runs[step:]
+    return starts, runs
+
+
+def _too_alike(log: Log, hashes: np.ndarray, trained: pd.Series) -> bool:
+    """Whether the rarer rewards' counts are closer to the training log's than new ones would be."""
+    tested = pd.Series(hashes[log.reward != np.median(log.reward)]).value_counts()
+    theirs = trained.reindex(tested.index, fill_value=0).to_numpy()
+    both = tested.to_numpy() + theirs
+    if len(both) < 3 or not theirs.any():
+        return False
+    share = theirs.sum() / both.sum()
+    distance = np.sum((theirs - share * both) ** 2 / (both * share * (1 - share)))
+    return bool(both.mean() >= 4 and stats.chi2.cdf(distance, len(both) - 1) < FALSE_ALARMS)

@@ -1,0 +1,40 @@
+"""Parts of a log: without some features, or with each row's count dealt out."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from dualjax.data.log import Log
+
+
+def without_features(log: Log, names: Collection[str]) -> Log:
+    schema = log.schema
+    gone = np.array([name in names for name, _ in schema.columns], bool)
+    if not gone.any():
+        return log
+    schema = replace(
+        schema,
+        numeric=tuple(name for name in schema.numeric if name not in names),
+        categorical={n: levels for n, levels in schema.categorical.items() if n not in names},
+        dropped=tuple(np.flatnonzero(gone).tolist()),
+    )
+    return replace(log, contexts=log.contexts[:, ~gone], schema=schema)
+
+
+class Dealt(NamedTuple):
+    log: Log
+    fold: np.ndarray  # [its rows]
+    rows: np.ndarray  # [its rows] the row of the given log that each comes from
+
+
+def deal_counts(log: Log, shares: Sequence[float], seed: int) -> Dealt:
+    """Deals the events that each row counts into folds, with a row for each fold that got some.
+
+    Dealing whole rows would put an item's clicks in one fold, and its misses in another.
+    """
+    counts = np.random.default_rng(seed).multinomial(np.ceil(log.count).astype(np.int64), shares)
+    rows, fold = np.nonzero(counts)
+    weight = counts[rows, fold] * (log.count[rows] / np.ceil(log.count[rows]))
+    return Dealt(replace(log.select(rows), weight=weight), fold, rows)

@@ -1,0 +1,114 @@
+"""Every estimator's value of one policy."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dualjax.base.errors import InputError, check_choice
+from dualjax.data.log import Log
+from dualjax.learners.reward_model import CrossFit, cross_fit
+from dualjax.ope import estimators as formulas
+from dualjax.ope.feedback import Feedback, Values
+from dualjax.ope.intervals import Estimate, slope
+from dualjax.ope.support import Side
+from dualjax.workflows.expectations import remainders
+from dualjax.workflows.targets import Target
+from dualjax.workflows.trial import Trial
+
+ALWAYS = ("ips", "snips", "dm", "dr")
+PLAIN: dict[str, Callable[[Feedback], Values]] = {
+    name: getattr(formulas, name)
+    for name in (*ALWAYS, "sndr", "beta_ips", "implicit_exploration", "log_smoothing")
+}
+# Each estimator that has a parameter, and the parameter that holds weights to about m.
+TUNABLE: dict[str, tuple[Callable[[Feedback, float], Values], Callable[[float], float]]] = {
+    "clipped_ips": (formulas.ips, lambda m: m),
+    "subgaussian_ips": (formulas.subgaussian_ips, lambda m: 1 / (1 + m)),
+    "clipped_dr": (formulas.dr, lambda m: m),
+    "switch_dr": (formulas.switch_dr, lambda m: m),
+    "shrinkage_dr": (formulas.shrinkage_dr, lambda m: 4 * m**2),
+    "subgaussian_dr": (formulas.subgaussian_dr, lambda m: 1 / (1 + m)),
+}
+GROUPED = {"mips": formulas.mips, "offcem": formulas.offcem}
+ESTIMATORS = (*PLAIN, *TUNABLE, "mrdr", "cab", *GROUPED)
+
+
+class Estimates(NamedTuple):
+    """By each estimator's name."""
+
+    values: dict[str, Estimate]
+    differences: dict[str, Estimate]
+    parameters: dict[str, float]
+
+
+def estimator_names(log: Log, wanted: Sequence[str] | None, has_groups: bool) -> list[str]:
+    unfit = {"cab": "whole logging distributions"} if log.logging is None else {}
+    unfit |= {"log_smoothing": "rewards of 0 or more"} if log.reward.min() < 0 else {}
+    unfit |= {} if has_groups else dict.fromkeys(GROUPED, "groups= of items")
+    if wanted is None:
+        return [name for name in ESTIMATORS if name not in unfit]
+    wanted = [wanted] if isinstance(wanted, str) else wanted
+    for name in wanted:
+        check_choice("estimator", name, ESTIMATORS)
+        if name in unfit:
+            raise InputError(f"{name} needs {unfit[name]}, which this log does not have")
+    return list(dict.fromkeys([*ALWAYS, *wanted, *(GROUPED if has_groups else ())]))
+
+
+def estimate_all(
+    trial: Trial,
+    target: Target,
+    side: Side,
+    names: Sequence[str],
+    level: float,
+    group_weight: np.ndarray | None,
+) -> Estimates:
+    feedback, draws = side.feedback, trial.events.draws
+    caps = np.unique(np.geomspace(1, max(side.found.max_weight, 1), 6))[::-1].tolist()
+
+    def candidates(name: str) -> Iterator[tuple[float | None, Values]]:
+        if name in PLAIN:
+            yield None, PLAIN[name](feedback)
+        elif name in GROUPED:
+            assert group_weight is not None
+            yield None, GROUPED[name](feedback, group_weight)
+        elif name == "mrdr":
+            yield None, formulas.dr(trial.feedback(target, _mrdr_model(trial, feedback)))
+        elif name == "cab":
+            cut_off = remainders(trial.log, target, trial.model, caps).T
+            for cap, remainder in zip(caps, cut_off, strict=True):
+                yield cap, formulas.cab(feedback, cap, remainder)
+        else:
+            formula, parameter = TUNABLE[name]
+            # Smooth estimators come close to the plain one only far above the largest weight.
+            for cap in (100 * caps[0], *caps):
+                yield parameter(cap), formula(feedback, parameter(cap))
+
+    found = Estimates({}, {}, {})
+    for name in names:
+        tried = [
+            (
+                parameter,
+                draws.estimate(values, level),
+                draws.estimate(formulas.minus_logged_reward(feedback, values), level),
+            )
+            for parameter, values in candidates(name)
+        ]
+        # SLOPE forgives much. The first candidate has the least bias, and must not rule one out.
+        _, lowest, highest = tried[0][1]
+        tried = [each for each in tried if lowest <= each[1].value <= highest] or tried[:1]
+        parameter, found.values[name], found.differences[name] = tried[slope([t[1] for t in tried])]
+        if parameter is not None:
+            found.parameters[name] = parameter
+    return found
+
+
+def _mrdr_model(trial: Trial, feedback: Feedback) -> CrossFit:
+    """Fitted under the event weights pi (1 - p) / p^2 (Farajtabar et al. 2018)."""
+    emphasis = np.asarray(feedback.weight * (1 - feedback.propensity) / feedback.propensity)
+    if not (mean := feedback.mean(emphasis)):
+        return trial.model
+    # Scaled to add up to their effective number, so that the prior keeps its proper say.
+    emphasis = emphasis * float(mean / feedback.mean(emphasis**2))
+    return cross_fit(trial.design, trial.seed, trial.fold, emphasis)

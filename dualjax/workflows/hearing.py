@@ -1,0 +1,240 @@
+"""Verdicts on policies, held to what the audit found."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from dualjax.base.errors import InputError, check_count
+from dualjax.checks import drift
+from dualjax.checks.examination import Examination, examine
+from dualjax.checks.findings import FALSE_ALARMS
+from dualjax.data.identities import one_user_per_context
+from dualjax.data.log import Log
+from dualjax.ope import gains
+from dualjax.ope.estimators import dr_difference
+from dualjax.ope.feedback import Values
+from dualjax.ope.intervals import check_level
+from dualjax.ope.result import Evaluation, Finding, Part
+from dualjax.ope.support import Side, doubts
+from dualjax.ope.verdict import UNSURE, Verdict, judge, span
+from dualjax.serving.policy import Policy
+from dualjax.workflows import parts
+from dualjax.workflows.estimating import estimate_all, estimator_names
+from dualjax.workflows.grouping import Groups, group_weights, item_groups
+from dualjax.workflows.targets import Target, TargetSource, as_target
+from dualjax.workflows.trial import Trial, fresh_rows, open_trial, with_propensity
+
+ESTIMATED = "the propensities are estimates, and the intervals leave out their error"
+
+
+@dataclass(frozen=True)
+class Questions:
+    """The keyword arguments of `evaluate`."""
+
+    epsilon: float = 0.0
+    estimators: Sequence[str] | None = None
+    level: float = 0.95
+    estimate_propensity: bool = False
+    seed: int = 0
+    by: str | None = None
+    periods: int | None = None
+    sequential: bool = False
+    groups: Groups | None = None
+
+    def __post_init__(self) -> None:
+        check_level(self.level)
+        check_count("seed", self.seed, 0, 2**63 - 1)
+        if self.periods is not None:
+            check_count("periods", self.periods, 1, 100)
+
+
+@dataclass(frozen=True, eq=False)
+class Hearing:
+    """Some policies on one log. They are known by their numbers, and the logger by None."""
+
+    found: Examination
+    kept: np.ndarray  # [rows] whether to judge on it
+    targets: Sequence[Target]
+    findings: Sequence[Sequence[Finding]]  # what concerns only one policy
+    asked: Questions
+
+    @cached_property
+    def trial(self) -> Trial:
+        return open_trial(self.found, self.kept, self.found.weighting.kind, self.asked.seed)
+
+    @cached_property
+    def sides(self) -> list[Side]:
+        return [self.trial.side(self.trial.own(target)) for target in self.targets]
+
+    @cached_property
+    def _second_reading(self) -> "Hearing":
+        weighting = self.found.weighting
+        other = weighting._replace(kind=weighting.rival or weighting.kind, rival=None)
+        return replace(self, found=replace(self.found, weighting=other))
+
+    def pair(self, ours: int, theirs: int | None) -> tuple[Side, Side]:
+        return self.sides[ours], self.sides[ours].logger if theirs is None else self.sides[theirs]
+
+    def verdict(self, ours: int, theirs: int | None, level: float) -> tuple[Verdict, Part | None]:
+        """With the latest period, if things drift."""
+        sides, sequential = self.pair(ours, theirs), self.asked.sequential
+        found, latest = judge(*sides, level, sequential), None
+        if (rows := self._latest_rows(*sides, found.difference.value)) is not None:
+            events = self.trial.events.take(rows)
+            one, other = (side.take(rows, events) for side in sides)
+            latest = parts.compare_sides("the latest tenth", one, other, level, sequential)
+        if cause := self.objection(ours, theirs, found.verdict):
+            return Verdict(UNSURE, cause, found.difference), latest
+        if found.verdict == UNSURE:
+            return found, latest
+        if latest is not None and latest.verdict != found.verdict:
+            cause = f"in its latest tenth the difference is {span(latest.difference, level)}"
+        elif self.found.weighting.rival is not None:
+            second = judge(*self._second_reading.pair(ours, theirs), level, sequential)
+            if second.verdict != found.verdict:
+                name = self.found.log.declared.weight_column
+                cause = f"that rests on a guess at what {name!r} is; weight_kind= settles it"
+        if cause:
+            reason = f"over the whole log it looks {found.verdict}, but {cause}"
+            return Verdict(UNSURE, reason, found.difference), latest
+        return found, latest
+
+    def objection(self, ours: int, theirs: int | None, verdict: str) -> str | None:
+        """Why this verdict cannot stand, on the log or on any part of it."""
+        for number, flattered in ((ours, "better"), (theirs, "worse")):
+            for finding in () if number is None else self.findings[number]:
+                # Having seen the log only flatters a policy, so it may still lose.
+                is_spared = finding.check == "overlap" and verdict not in (flattered, UNSURE)
+                if finding.blocks and not is_spared:
+                    return finding.evidence
+        if blocking := [finding for finding in self.found.findings if finding.blocks]:
+            return blocking[0].evidence
+        if self.asked.estimate_propensity and verdict != UNSURE:
+            factor = gains.hidden_choice(*self.pair(ours, theirs))
+            return (
+                f"it looks {verdict}, going by estimated propensities; if something unlogged "
+                f"changed the logger's odds of an item {factor:.3g}-fold, that could undo it"
+            )
+        return None
+
+    def evaluation(self, number: int) -> Evaluation:
+        asked, trial, level = self.asked, self.trial, self.asked.level
+        names = estimator_names(trial.log, asked.estimators, asked.groups is not None)
+        splits = self._splits()
+        target, weight = trial.own(self.targets[number]), None
+        if asked.groups is not None:
+            group = item_groups(self.found.log, asked.groups)
+            weight = group_weights(trial.log, target, group, asked.seed)
+        side = self.sides[number]
+        estimates = estimate_all(trial, target, side, names, level, weight)
+        verdict, latest = self.verdict(number, None, level)
+        findings = (*self.findings[number], *self.found.findings)
+        said = [
+            *map(str, findings),
+            *doubts(side),
+            *_out_of_range(side, estimates.values["dr"].value),
+        ]
+        if latest is not None:
+            said.append(
+                f"in the log's latest tenth the difference is {span(latest.difference, level)}"
+            )
+        judged = [parts.judge_each(side, rows, level, asked.sequential) for rows in splits]
+        judged.append(parts.looks(side, trial.log, level) if asked.sequential else ())
+        segments, periods, sequence = (
+            tuple(self._upheld(number, p) for p in each) for each in judged
+        )
+        logged = Values(side.feedback.reward, is_heavy=side.feedback.is_heavy)
+        return Evaluation(
+            verdict.verdict,
+            verdict.reason,
+            *estimates,
+            logging=trial.events.draws.estimate(logged, level),
+            diagnostics=side.found,
+            warnings=(*said, *[ESTIMATED] * asked.estimate_propensity),
+            level=level,
+            lift=gains.lift(side, side.logger, level),
+            events_needed=verdict.events_needed,
+            findings=findings,
+            segments=segments,
+            periods=periods,
+            latest=latest and self._upheld(number, latest),
+            sequence=sequence,
+            hidden_choice=gains.hidden_choice(side, side.logger)
+            if asked.estimate_propensity
+            else None,
+        )
+
+    def _upheld(self, number: int, part: Part) -> Part:
+        cause = self.objection(number, None, part.verdict)
+        return part if cause is None else part._replace(verdict=UNSURE, reason=cause)
+
+    def _splits(self) -> list[dict[str, np.ndarray]]:
+        """The rows of each segment, and of each period."""
+        asked, log = self.asked, self.trial.log
+        if asked.by in self.found.leaks:
+            raise InputError(f"by={asked.by!r} is not known before the recommendation")
+        if asked.periods is not None and not self.found.is_ordered:
+            raise InputError("the log's rows are not in the order of time; name its time= column")
+        return [
+            {} if asked.by is None else parts.segments(log, asked.by),
+            {} if asked.periods is None else parts.periods(log, asked.periods),
+        ]
+
+    def _latest_rows(self, ours: Side, theirs: Side, change: float) -> np.ndarray | None:
+        """Where the logger drifts, or the difference dwindles in the course of the log."""
+        log = self.trial.log
+        is_trusted = "drift" in log.declared.trusted
+        if is_trusted or not self.found.is_ordered or len(log) < drift.MIN_DRIFT_EVENTS:
+            return None
+        order, values = drift.in_time_order(log), dr_difference(ours.feedback, theirs.feedback)
+        means = drift.block_means(
+            np.asarray(values.numerator + values.base)[order], log.count[order]
+        )
+        drifts = any(finding.check == "drift" for finding in self.found.findings)
+        if drifts or drift.fall(np.sign(change) * means) < FALSE_ALARMS:
+            return order[-(len(log) // drift.LATEST) :]
+        return None
+
+
+def hear(log: Log, policies: Sequence[TargetSource], asked: Questions) -> Hearing:
+    log = one_user_per_context(log)
+    found = examined_for_verdict(log, asked.estimate_propensity, asked.seed)
+    is_learnt = [isinstance(policy, Policy) for policy in policies]
+    epsilons = [asked.epsilon * (learnt or not any(is_learnt)) for learnt in is_learnt]
+    targets = [as_target(log, *each) for each in zip(policies, epsilons, strict=True)]
+    kept, findings = fresh_rows(found.settled(), policies)
+    for policy, own in zip(policies, findings, strict=True):
+        own += leaks_read(found, policy)
+    return Hearing(found, kept, targets, findings, asked)
+
+
+def examined_for_verdict(log: Log, estimate_propensity: bool, seed: int) -> Examination:
+    if estimate_propensity:
+        log = replace(log, propensity=None, logging=None)
+    return with_propensity(examine(log), estimate_propensity, seed)
+
+
+def leaks_read(found: Examination, policy: TargetSource) -> list[Finding]:
+    """A policy that reads a leak cannot be served as it is judged."""
+    if isinstance(policy, Policy):
+        reads = {name.casefold() for name, _ in policy.schema.columns}
+        names, who = [n for n in found.leaks if n.casefold() in reads], "the policy reads"
+        remedy = "fit it again without that column"
+    else:
+        names = found.leaks if np.ndim(policy) > 1 else []  # type: ignore[arg-type]
+        who, remedy = "the table may have been made from", "if it was not, name that in ignore="
+    late = "which is not known before the recommendation"
+    checks = {finding.column: finding.check for finding in found.findings}
+    return [Finding(checks[n], n, f"{who} {n!r}, {late}", remedy, blocks=True) for n in names]
+
+
+def _out_of_range(side: Side, value: float) -> list[str]:
+    lowest, highest = side.feedback.reward.min(), side.feedback.reward.max()
+    if lowest - 1e-9 <= value <= highest + 1e-9 or lowest == highest:
+        return []
+    return [
+        f"the doubly robust estimate, {value:.3g}, is outside the rewards' range of {lowest:g} to "
+        f"{highest:g}, which heavy weights can cause; snips always stays inside"
+    ]

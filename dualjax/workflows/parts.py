@@ -1,0 +1,97 @@
+"""Verdicts on parts of a log: segments, periods, and the log as it grew."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from dualjax.base.errors import InputError, check_choice
+from dualjax.checks.drift import in_time_order
+from dualjax.checks.visitors import column_values
+from dualjax.data.log import Log
+from dualjax.io.sheet import key
+from dualjax.ope.gains import lift
+from dualjax.ope.result import Part
+from dualjax.ope.support import Side
+from dualjax.ope.verdict import judge
+
+MAX_SEGMENTS = 20  # the smaller ones are joined
+MAX_NUMBERS = 10  # a number with more values is cut into quarters
+N_LOOKS = 20
+
+
+def compare_sides(name: str, ours: Side, theirs: Side, level: float, sequential: bool) -> Part:
+    verdict, reason, difference, _ = judge(ours, theirs, level, sequential)
+    return Part(name, ours.found.events, difference, lift(ours, theirs, level), verdict, reason)
+
+
+def judge_rows(name: str, side: Side, rows: np.ndarray, level: float, sequential: bool) -> Part:
+    part = side.take(rows, side.events.take(rows))
+    return compare_sides(name, part, part.logger, level, sequential)
+
+
+def judge_each(
+    side: Side, parts: Mapping[str, np.ndarray], level: float, sequential: bool
+) -> tuple[Part, ...]:
+    each = shared_level(level, len(parts))
+    return tuple(judge_rows(name, side, rows, each, sequential) for name, rows in parts.items())
+
+
+def shared_level(level: float, n_comparisons: int) -> float:
+    """At which so many intervals all hold together at `level` (Bonferroni)."""
+    return 1 - (1 - level) / max(n_comparisons, 1)
+
+
+def named_column(log: Log, name: str, option: str) -> tuple[str, np.ndarray | pd.Categorical]:
+    """A feature or an id column, named in any case."""
+    schema = log.schema
+    names = [*schema.categorical, *(schema.numeric * (schema.kind == "table")), *log.ids]
+    column = name if name in names else {key(n): n for n in names}.get(key(str(name)), name)
+    check_choice(f"column for {option}=", column, names)
+    return column, column_values(log, column)
+
+
+def segments(log: Log, by: str) -> dict[str, np.ndarray]:
+    """The rows of each value of a column."""
+    name, column = named_column(log, by, "by")
+    values = pd.Series(column)
+    if isinstance(column, np.ndarray):
+        is_few = values.nunique() <= MAX_NUMBERS
+        groups = values.groupby(values if is_few else pd.qcut(values, 4, False, duplicates="drop"))
+        ends = zip(groups.min(), groups.max(), strict=True)
+        labels = [f"{low:.7g}" + f" to {high:.7g}" * (high > low) for low, high in ends]
+        values = pd.Series(
+            pd.Categorical.from_codes(groups.ngroup().fillna(-1).astype(int), labels)
+        )
+    if (sizes := values.value_counts()).gt(0).sum() > MAX_SEGMENTS:
+        largest = values.isin(sizes.index[: MAX_SEGMENTS - 1])
+        values = values.astype(object).where(largest, "(other)")
+    found = values.groupby(values, dropna=False, observed=True).indices
+    return {f"{name} = {'(empty)' if pd.isna(v) or v == '' else v}": r for v, r in found.items()}
+
+
+def periods(log: Log, n_periods: int) -> dict[str, np.ndarray]:
+    """The rows of periods with equally many, earliest first."""
+    if n_periods > len(log):
+        raise InputError(f"periods={n_periods} is more than the log's {len(log):,} rows")
+    parts = enumerate(np.array_split(in_time_order(log), n_periods), 1)
+    return {f"{n}: {_moment(log, r[0])} to {_moment(log, r[-1])}": r for n, r in parts}
+
+
+def looks(side: Side, log: Log, level: float) -> tuple[Part, ...]:
+    order = in_time_order(log)
+    stops = np.unique(np.ceil(np.arange(1, N_LOOKS + 1) * len(log) / N_LOOKS).astype(int))
+    return tuple(
+        judge_rows(f"up to {_moment(log, order[stop - 1])}", side, order[:stop], level, True)
+        for stop in stops
+    )
+
+
+def _moment(log: Log, row: int) -> str:
+    if log.time is None:
+        return f"event {row + 1:,}"
+    if log.time.dtype.kind == "M":
+        return (
+            str(pd.Timestamp(log.time[row]).floor("min")).removesuffix(":00").removesuffix(" 00:00")
+        )
+    return f"{log.time[row]:.12g}" if log.time.dtype.kind in "fiu" else str(log.time[row])
