@@ -67,7 +67,9 @@ def excess(sample: Sample, subsets: sparse.csr_array, tolerance: float) -> Exces
     ]
     sums = [np.append(a, b.data) for a, b in zip(together, (mass, linear, square), strict=True)]
     subset, item = np.append(np.arange(n_subsets), subset), np.append(np.full(n_subsets, -1), item)
-    variance = (sums[2] - 2 * sums[1] + size_noise[subset]) * _stickiness(sample)
+    squares = sums[2] - 2 * sums[1] + size_noise[subset]
+    squares[:n_subsets] += size_noise  # an item may be missing from a subset by chance
+    variance = squares * _stickiness(sample)
     z = (sums[0] - size[subset]) / np.sqrt(np.maximum(variance, 1e-12))
     ratio = sums[0] / np.maximum(size[subset], 1e-12)
     limit = np.where(item < 0, tolerance, 2 * tolerance - 1)

@@ -16,6 +16,7 @@ from dualjax.serving.scorer import Scorer
 
 HESSIAN_BUDGET = 20_000_000  # items x inputs^2
 PASS_BUDGET = 1e11  # events x inputs^2
+SOLVE_BUDGET = 2e7  # items x inputs^3
 
 
 class Hinges(NamedTuple):
@@ -71,10 +72,10 @@ def affordable_width(log: Log | Examples) -> int:
     return int(np.clip(affordable, 4, 512))
 
 
-def plain_design(log: Log, seed: int = 0) -> Design:
+def plain_design(log: Log, seed: int = 0, max_width: int = 512) -> Design:
     """The scaled features, or their principal axes where they are view counts or too many."""
     features, examples = scaled(log)
-    width = min(12, affordable_width(log)) if log.schema.kind == "views" else affordable_width(log)
+    width = min(12 if log.schema.kind == "views" else 512, max_width, affordable_width(log))
     if examples.n_inputs > width:
         return embedded_design(
             features, examples, Embedding(principal_axes(examples.inputs, width, seed))
@@ -84,6 +85,11 @@ def plain_design(log: Log, seed: int = 0) -> Design:
     return make_design(
         features, examples, None, Prior(group, np.zeros((log.n_items, len(group) + 1, 0)))
     )
+
+
+def judging_design(log: Log, seed: int = 0) -> Design:
+    """For an estimator's reward model, which only lowers the variance, and so must be cheap."""
+    return plain_design(log, seed, max(4, int((SOLVE_BUDGET / log.n_items) ** (1 / 3))))
 
 
 def embedded_design(

@@ -15,6 +15,9 @@ from dualjax.models import Linear
 
 TYPICAL_EFFECT = 0.3  # the spread of scores that a group is assumed to cause, until shown otherwise
 BELIEF = 2.0  # how many well-measured coefficients that assumption is worth
+# A feature that gives the reward away would widen its prior without end, until nothing outweighs
+# the float32 rounding of the Hessian.
+MAX_EFFECT, ROUNDING_RIDGE = 30.0, 1e-6
 MAX_PASSES = 30
 
 
@@ -51,12 +54,14 @@ def regress(
     theta, variance, converged = np.zeros((n_items, width)), typical, False
     for _ in range(MAX_PASSES):
         hessian, gradient, likelihood = expand(link, examples.inputs, blocks, theta)
+        hessian *= 1 + ROUNDING_RIDGE * np.eye(width)
         information = gradient + np.einsum("aij,aj->ai", hessian, theta)
         for _ in range(1 if effect else 3):
             fit = _combine(hessian, information, variance[group], ties)
             if not effect:
                 size = np.bincount(group, fit.squares) + BELIEF * typical
-                variance = size / (np.bincount(group, fit.freedom) + BELIEF)
+                freedom = np.maximum(np.bincount(group, fit.freedom), 0)
+                variance = np.minimum(size / (freedom + BELIEF), MAX_EFFECT**2 / group_power)
         move = fit.theta - theta
         change = np.sqrt(move**2 @ power)  # about how far each item's scores move
         theta = theta + move / np.maximum(change if logistic else 0 * change, 1)[:, None]

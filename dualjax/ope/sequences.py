@@ -34,7 +34,7 @@ def confidence_sequence(
     Args:
         feedback: All events so far.
         max_weight: The largest weight that the logger could give, on which only the upper end
-            depends. By default the largest `target` over the smallest `propensity` so far.
+            depends. By default 1 over the smallest propensity so far.
         rewards: The lowest and the highest possible. By default 0 and 1, or those so far if they
             lie outside.
         level: Of the whole sequence.
@@ -60,7 +60,7 @@ def reward_range(feedback: Feedback) -> tuple[float, float]:
 
 
 def weight_bound(feedback: Feedback) -> float:
-    return float(feedback.target.max() / feedback.propensity.min())
+    return 1 / float(feedback.propensity.min())
 
 
 def bet(

@@ -13,6 +13,7 @@ from dualjax.ope.support import MIN_CLICKS, NOTABLE_MASS, Side, unsupported_shar
 
 MIN_ESS = 30
 MIN_USERS = 20
+MANY_CLICKS = 200
 POWER = 0.8  # with which the events that are said to be needed give a verdict
 UNSURE = "cannot tell"
 
@@ -40,7 +41,8 @@ def judge(ours: Side, theirs: Side, level: float, sequential: bool = False) -> V
     # However wrong the reward model is about unsupported items, it moves DR by at most this.
     slack = mass * float(highest - lowest)
     unsold = max(0.0, sign * gains.unsold_stake(ours, theirs))
-    clicks = _clicks_of_evidence(*((ours, theirs) if sign > 0 else (theirs, ours)))
+    ranked = (ours, theirs) if sign > 0 else (theirs, ours)
+    clicks = _clicks_of_evidence(*ranked)
     ess = min(ours.found.ess, theirs.found.ess)
 
     def unsure(reason: str) -> Verdict:
@@ -62,13 +64,17 @@ def judge(ours: Side, theirs: Side, level: float, sequential: bool = False) -> V
     is_binary = bool(np.all((reward == lowest) | (reward == highest)))
     is_clear = nearest > slack and agrees
 
-    # Resampling knows only the outcomes that occurred, so with few of them it cannot decide.
+    # Resampling knows only the outcomes that occurred. With few, their counts decide instead; with
+    # a moderate number it is still a little too bold, and the counts must agree.
+    can_count = is_binary and agrees and mass <= NOTABLE_MASS and not sequential
+    risk = gains.rare_outcome_risk(*ranked) if can_count and clicks < MANY_CLICKS else math.nan
+    if is_clear and risk > (1 - level) / 2 and ours.events.unit is None:
+        return unsure(f"it looks {verdict}, but a test of the few clicks gives p = {risk:.2g}")
     if clicks < MIN_CLICKS and not (sequential and is_binary):
-        if is_binary and agrees and mass <= NOTABLE_MASS and not unsold:
-            risk = gains.rare_outcome_risk(*((ours, theirs) if sign > 0 else (theirs, ours)))
-            if risk <= (1 - level) / 2:
-                counted = f"a test of the few clicks' counts gives p = {risk:.2g}"
-                return Verdict(verdict, f"{counted}; {reason}", change)
+        if risk <= (1 - level) / 2 and not unsold:
+            return Verdict(
+                verdict, f"a test of the few clicks gives p = {risk:.2g}; {reason}", change
+            )
         if is_clear:
             return unsure(f"it looks {verdict}, but on only {clicks:.2g} clicks' worth of evidence")
     elif is_clear and nearest <= slack + unsold:

@@ -13,7 +13,7 @@ from dualjax.checks.overlap import Overlap, find_overlap, overlap_finding
 from dualjax.data.log import Log
 from dualjax.data.sketch import event_hashes
 from dualjax.data.splitting import deal_counts, without_features
-from dualjax.learners.design import Design, plain_design
+from dualjax.learners.design import Design, judging_design
 from dualjax.learners.propensity import with_estimated_propensity
 from dualjax.learners.reward_model import CrossFit, cross_fit
 from dualjax.ope.feedback import Feedback
@@ -39,7 +39,7 @@ class Trial:
 
     @cached_property
     def design(self) -> Design:
-        return plain_design(self.log, self.seed)
+        return judging_design(self.log, self.seed)
 
     @cached_property
     def model(self) -> CrossFit:

@@ -16,7 +16,7 @@ from dualjax.data.log import Log
 from dualjax.data.splitting import Dealt, deal_counts, without_features
 from dualjax.io import LogSource, read_log
 from dualjax.learners.built_in import METHODS
-from dualjax.learners.design import plain_design
+from dualjax.learners.design import judging_design
 from dualjax.learners.probing import MethodLike
 from dualjax.learners.reward_model import cross_fit
 from dualjax.ope import Estimate, Evaluation, Feedback, Values, shrinkage_dr
@@ -225,7 +225,7 @@ def _cross_validate(
         raise InputError(f"too few users have clicks to cross-validate in {n_folds} folds; use fit")
     training = [log.select(fold != number) for number in range(n_folds)]
     validation = [log.select(fold == number) for number in range(n_folds)]
-    model = cross_fit(plain_design(log, seed), seed, fold % 2)
+    model = cross_fit(judging_design(log, seed), seed, fold % 2)
     predicted = predict(model, model.fold, log.context, log.action)
     draws = bootstrap(log.count, log.user, seed)
 

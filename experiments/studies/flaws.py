@@ -124,7 +124,7 @@ def sampled_misses(random: Generator) -> Case:
     return Case(log.assign(**{name: np.where(log.click, 1, one_in)}), first(rate), rate[0])
 
 
-def _visits(random: Generator, n_events: np.ndarray) -> tuple[pd.DataFrame, np.ndarray]:
+def visits(random: Generator, n_events: np.ndarray) -> tuple[pd.DataFrame, np.ndarray]:
     """Each visitor has their own rate for each of four items, of mean 0.1."""
     who = random.permutation(np.repeat(np.arange(len(n_events)), n_events))
     log, taste = shop(random, len(who), np.zeros(4)), random.beta(1, 9, (len(n_events), 4))
@@ -132,14 +132,14 @@ def _visits(random: Generator, n_events: np.ndarray) -> tuple[pd.DataFrame, np.n
 
 
 def unnamed_visitors(random: Generator) -> Case:
-    log, who = _visits(random, np.full(100, 100))
+    log, who = visits(random, np.full(100, 100))
     name = random.choice(["customer_id", "shopper", "acct"])
     log[name] = who + 5000 if random.random() < 0.5 else [f"c{w:04x}" for w in who]
     return Case(log, first(np.zeros(4)), 0.1)
 
 
 def uneven_visitors(random: Generator) -> Case:
-    log, who = _visits(random, np.ceil(random.lognormal(1, 2, 300)).astype(int))
+    log, who = visits(random, np.ceil(random.lognormal(1, 2, 300)).astype(int))
     return Case(log.assign(user=who), first(np.zeros(4)), 0.1)
 
 

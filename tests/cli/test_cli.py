@@ -131,6 +131,26 @@ def test_simulate_then_log_with_a_learnt_policy(run):
     assert "events" in run("inspect b.csv").out and "best_item" in run("inspect best").out
 
 
+def test_audit(run):
+    table().assign(propensity=0.1).to_csv("halved.csv", index=False)
+    assert "nothing wrong" in run("audit new.csv --policy policy").out
+    assert "--estimate-propensity" in run("audit halved.csv").out
+    found = json.loads(run("audit halved.csv --policy policy --trust propensities --json").out)
+    assert [finding["check"] for finding in found["findings"]] == ["overlap"]
+
+
+def test_two_policies_are_compared_with_a_report(run):
+    Path("groups.csv").write_text("Item ID;kind\n007;a\n-3;a\n=1+1;b\n")
+    line = "evaluate new.csv --policy uniform --policy policy --by country --periods 2 --sequential"
+    found = json.loads(run(f"{line} --groups groups.csv --report r.html --json").out)
+    assert [(p["name"], p["verdict"]) for p in found["pairs"]] == [
+        ("policy against uniform", "better")
+    ]
+    ours = found["evaluations"]["policy"]
+    assert len(ours["segments"]) == 3 and len(ours["periods"]) == 2 and "mips" in ours["estimates"]
+    assert Path("r.html").read_text().count("<img") == 10
+
+
 def test_tune_and_its_report(run):
     table().rename(columns={"age": "<script>$_$"}).to_csv("<b>.csv", index=False)
     line = "tune <b>.csv --method best_item,pessimistic_ridge --ridge 1,10 --out p --report r.html"

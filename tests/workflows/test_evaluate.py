@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy import sparse
+from scipy import sparse, stats
 
 import dualjax
 from dualjax import DualjaxWarning, InputError, Log, Policy, evaluate, sim
@@ -143,14 +143,14 @@ def test_a_policy_that_wins_even_if_unsupported_items_earn_nothing_is_better():
     assert result.verdict == "better" and "even if" in result.reason
 
 
-def test_a_handful_of_clicks_decides_nothing():
+@pytest.mark.parametrize("n_clicks", [2, 4, 8])
+def test_a_handful_of_clicks_decides_as_in_fishers_test(n_clicks):
     action = np.arange(2000) % 2
-    log = Log.from_arrays(
-        np.zeros((2000, 0)), action, action * (np.arange(2000) < 16), [0.5] * 2000
-    )
-    for policy in ([0, 1], [1, 0]):
-        result = evaluate(log, policy)
-        assert result.verdict == "cannot tell" and "clicks" in result.reason
+    clicks = action * (np.arange(2000) < 2 * n_clicks)
+    log = Log.from_arrays(np.zeros((2000, 0)), action, clicks, [0.5] * 2000)
+    is_clear = stats.fisher_exact(pd.crosstab(action, clicks)).pvalue < 0.05
+    expected = ["better", "worse"] if is_clear else ["cannot tell"] * 2
+    assert [evaluate(log, policy).verdict for policy in ([0, 1], [1, 0])] == expected
 
 
 def test_the_training_log_is_recognised_in_any_order():

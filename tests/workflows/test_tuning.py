@@ -34,8 +34,8 @@ def test_the_candidate_that_reads_the_context_wins():
 
 
 def test_the_reported_users_take_no_part_in_the_choice(monkeypatch):
-    log, judged, assess = tastes(), [], tuning.assess
-    monkeypatch.setattr(tuning, "assess", lambda log, *a: judged.append(log) or assess(log, *a))
+    log, judged, target = tastes(), [], tuning.as_target
+    monkeypatch.setattr(tuning, "as_target", lambda log, p: judged.append(log) or target(log, p))
     methods = ["best_item", "pessimistic_ridge"]
     first = tune(log, methods)
     held = np.isin(log.user, judged[0].user)
