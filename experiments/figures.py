@@ -15,8 +15,8 @@ from absl import flags
 
 from dualjax.base.errors import InputError
 from dualjax.io.cells import numbers, required_labels, try_numbers
-from dualjax.io.containers.files import open_source, reading
-from dualjax.io.sheet import Text, is_unnamed
+from dualjax.io.containers.opening import open_table, reading
+from dualjax.io.sheet import is_unnamed
 from experiments import rounds
 from experiments.plotting import plots, style, toys
 from experiments.runner import flagfiles
@@ -60,9 +60,7 @@ def _read(
 ) -> pd.DataFrame:
     """The table as a sweep wrote it, or as a spreadsheet saved it again."""
     with reading(path):
-        sheet = open_source(path, needed)
-        if isinstance(sheet, Text):
-            raise sheet.error("not a result table")
+        sheet = open_table(path, needed)
         if path.name != "tuning.csv":
             sheet.require_rows()
         table: dict[str, Any] = {"world_seed": 0}  # version 1 has one world, and no such column

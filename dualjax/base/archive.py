@@ -2,12 +2,13 @@
 
 import io
 import json
+import lzma
 import math
 import os
 import zipfile
 import zlib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -39,7 +40,8 @@ def read_archive(
 ) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     """The header and arrays of a file of this kind, written at `version` or before."""
     try:
-        with zipfile.ZipFile(path) as archive:
+        with open(path, "rb") as file, zipfile.ZipFile(file) as archive:
+            _check_directory(file, archive)
             if sum(member.file_size for member in archive.infolist()) > MAX_BYTES:
                 raise InputError(f"{path}: larger than the limit of {MAX_BYTES >> 30} GiB")
             header = json.loads(archive.read("header.json"))
@@ -59,6 +61,8 @@ def read_archive(
     except (
         zipfile.BadZipFile,
         zlib.error,
+        lzma.LZMAError,
+        OverflowError,
         EOFError,
         KeyError,
         RuntimeError,
@@ -66,6 +70,16 @@ def read_archive(
         ValueError,
     ):
         raise InputError(f"{path}: not a dualjax {kind}, or damaged or cut off") from None
+
+
+def _check_directory(file: BinaryIO, archive: zipfile.ZipFile) -> None:
+    """Checksums cover the members, but not their list. Damage there would only lose an array."""
+    file.seek(-min(os.fstat(file.fileno()).st_size, 2**16 + 22), os.SEEK_END)
+    end = file.read().rpartition(b"PK\x05\x06")[2]
+    if int.from_bytes(end[6:8], "little") != min(len(archive.infolist()), 0xFFFF):
+        raise zipfile.BadZipFile
+    for member in archive.infolist():
+        archive.open(member).close()  # compares the listed name with the member's own
 
 
 def _array(data: bytes) -> np.ndarray:

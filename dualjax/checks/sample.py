@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
+from dualjax.data.arrays import own_random
 from dualjax.data.log import Log
 
 SAMPLE_ROWS = (20_000, 200_000)  # the fewest and the most
@@ -54,5 +55,5 @@ def draw_sample(log: Log) -> Sample:
     size = int(np.clip(SAMPLE_CELLS * log.contexts.shape[0] / max(stored, 1), *SAMPLE_ROWS))
     if len(log) <= size:
         return Sample(log, 1.0)
-    rows = np.sort(np.random.default_rng(0).choice(len(log), size, replace=False))
+    rows = np.sort(own_random().choice(len(log), size, replace=False))
     return Sample(replace(log, views=None).select(rows), size / len(log))

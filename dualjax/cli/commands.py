@@ -19,16 +19,18 @@ from dualjax.base.atomic import atomic_write
 from dualjax.base.errors import InputError, check_choice, check_count
 from dualjax.cli.facts import brief, log_facts, policy_facts
 from dualjax.cli.output import print_ranking, printable, say, show
-from dualjax.cli.settings import FIT, READER, VERDICT, WORLD, candidates, given
+from dualjax.cli.settings import FILE, FIT, READER, VERDICT, WORLD, candidates, given
 from dualjax.data.log import Log
+from dualjax.io import read_contexts
 from dualjax.io.layouts.probabilities import read_groups, read_probabilities
 from dualjax.learners.built_in import METHODS
 from dualjax.ope.result import as_json
 from dualjax.serving.policy import Policy, ranked
 from dualjax.sim.policies import LOGGERS, Actable
+from dualjax.workflows.hearing import reading_for
 from dualjax.workflows.targets import TargetSource
 
-TABLES = (".csv", ".csv.gz", ".tsv", ".txt", ".parquet")
+TABLES = (".csv", ".tsv", ".txt", ".parquet", ".json", ".jsonl", ".xlsx")
 
 
 def fit(flags: Namespace) -> None:
@@ -59,7 +61,8 @@ def tune(flags: Namespace) -> None:
 
 
 def audit(flags: Namespace) -> None:
-    policy, log = flags.policy and _load(flags.policy, flags.model), _read(flags)
+    policy = flags.policy and _load(flags.policy, flags.model)
+    log = _read(flags, policy)
     with _naming(flags.log):
         found = dualjax.audit(log, policy or None)
     _describe_run(flags.log, log)
@@ -70,7 +73,7 @@ def evaluate(flags: Namespace) -> None:
     if len(set(flags.policy)) < len(flags.policy):
         raise InputError("--policy names the same policy twice")
     policies = {name: _read_target(name, flags.model) for name in flags.policy}
-    log, options = _read(flags), given(flags, VERDICT)
+    log, options = _read(flags, *policies.values()), given(flags, VERDICT)
     if flags.groups and Path(flags.groups).is_file():
         options["groups"] = read_groups(flags.groups)
     with _naming(flags.log):
@@ -92,7 +95,8 @@ def recommend(flags: Namespace) -> None:
     if flags.seed is not None:
         check_count("seed", flags.seed, 0, 2**63 - 1)
     k = min(flags.k, policy.n_items)
-    ranking = ranked(policy, flags.contexts, k, flags.epsilon or 0.0, None, flags.seed)
+    contexts = read_contexts(flags.contexts, policy.schema, policy.items, **given(flags, FILE))
+    ranking = ranked(policy, contexts, k, flags.epsilon or 0.0, None, flags.seed)
     print_ranking(ranking, policy.items, flags.epsilon is not None)
 
 
@@ -128,8 +132,9 @@ def inspect(flags: Namespace) -> None:
         say(note, to_stdout=True)
 
 
-def _read(flags: Namespace) -> Log:
-    return dualjax.read_log(flags.log, **given(flags, READER))
+def _read(flags: Namespace, *policies: TargetSource) -> Log:
+    options = given(flags, READER) | reading_for(policies)
+    return dualjax.read_log(flags.files, progress=getattr(flags, "progress", None), **options)
 
 
 def _load(path: str, model: str | None) -> Policy:
@@ -167,7 +172,8 @@ def _read_target(name: str, model: str | None) -> TargetSource:
         return name
     if _start(name).startswith(b"\x93NUMPY"):
         return _read_numbers(name)
-    if _start(name).startswith(b"PK") or not name.lower().endswith(TABLES):
+    is_policy = _start(name).startswith(b"PK") and not _is_other_zip(name)
+    if is_policy or not set(Path(name.lower()).suffixes) & set(TABLES):
         return _load(name, model)
     return read_probabilities(name)
 
@@ -188,7 +194,7 @@ def _start(path: str) -> bytes:
 
 
 def _is_other_zip(path: str) -> bool:
-    """Such as a spreadsheet, about which the log reader has better advice."""
+    """Such as a workbook."""
     try:
         with zipfile.ZipFile(path) as archive:
             return not any(name.endswith(".npy") for name in archive.namelist())

@@ -7,7 +7,8 @@ from typing import Any, NoReturn
 
 from dualjax.base.errors import InputError
 from dualjax.cli import commands
-from dualjax.cli.settings import FIT, READER, WORLD, Flag
+from dualjax.cli.settings import FILE, FIT, READER, WORLD, Flag
+from dualjax.io.containers.opening import source_name
 from dualjax.learners.built_in import METHODS
 from dualjax.sim.policies import LOGGERS
 from dualjax.workflows.tuning import RANKERS
@@ -19,7 +20,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    return parser().parse_args(argv)
+    flags = parser().parse_args(argv)
+    if hasattr(flags, "log"):  # `files` are read, and `log` is what messages call them
+        flags.files, flags.log = flags.log, source_name(flags.log)
+    return flags
 
 
 def parser() -> argparse.ArgumentParser:
@@ -48,14 +52,14 @@ def parser() -> argparse.ArgumentParser:
 
 
 def _inspect(command: argparse.ArgumentParser) -> None:
-    command.add_argument("log", metavar="FILE", help="a log or a policy")
+    command.add_argument("log", metavar="FILE", nargs="+", help="a log or a policy")
     _add(command, "json", bool, "print JSON")
     _own_model(command)
     _group(command, "reading the log", READER)
 
 
 def _audit(command: argparse.ArgumentParser) -> None:
-    command.add_argument("log", metavar="LOG")
+    _logs(command)
     _add(command, "policy", str, "also look for the rows that this policy was trained on")
     _add(command, "json", bool, "print JSON")
     _own_model(command)
@@ -63,7 +67,7 @@ def _audit(command: argparse.ArgumentParser) -> None:
 
 
 def _fit(command: argparse.ArgumentParser) -> None:
-    command.add_argument("log", metavar="LOG")
+    _logs(command)
     _add(command, "method", str, f"auto by default: {', '.join(METHODS)}", default="auto")
     _add(command, "out", str, "the policy file to write", required=True, metavar="POLICY")
     _add(command, "seed", int, "of everything random", default=0)
@@ -75,7 +79,7 @@ def _fit(command: argparse.ArgumentParser) -> None:
 
 
 def _tune(command: argparse.ArgumentParser) -> None:
-    command.add_argument("log", metavar="LOG")
+    _logs(command)
     _add(command, "method", _listed(str), "the candidates, with commas between", action="extend")
     _add(command, "out", str, "save the chosen policy, fitted to the whole log", metavar="POLICY")
     _add(command, "estimator", str, f"the first by default: {', '.join(RANKERS)}")
@@ -90,7 +94,7 @@ def _tune(command: argparse.ArgumentParser) -> None:
 
 
 def _evaluate(command: argparse.ArgumentParser) -> None:
-    command.add_argument("log", metavar="LOG")
+    _logs(command)
     about = "a policy file, uniform, or an [events, items] table of probabilities as .npy or .csv"
     _add(command, "policy", str, f"{about}; repeat it to compare", required=True, action="append")
     _add(command, "epsilon", float, "how often the policy shows a random item", default=0.0)
@@ -101,6 +105,7 @@ def _evaluate(command: argparse.ArgumentParser) -> None:
     _add(command, "sequential", bool, "a verdict that may be looked at every day")
     about = "for mips and offcem: a column of the log, or a table of each item_id and its group"
     _add(command, "groups", str, about, metavar="COLUMN|FILE")
+    _add(command, "progress", bool, "show a progress bar on a large log", default=None)
     _own_model(command)
     _verdict_flags(command)
 
@@ -111,6 +116,7 @@ def _recommend(command: argparse.ArgumentParser) -> None:
     _add(command, "k", int, "items for each row (default 1)", default=1)
     _add(command, "epsilon", float, "the share of rows that get random items; adds propensities")
     _add(command, "seed", int, "of the exploration (default: different on every run)")
+    _group(command, "reading the contexts", FILE)
     _own_model(command)
 
 
@@ -124,6 +130,11 @@ def _simulate(command: argparse.ArgumentParser) -> None:
     _add(command, "distributions", bool, "also log the probability of every item")
     _own_model(command)
     _group(command, "the world", WORLD)
+
+
+def _logs(command: argparse.ArgumentParser) -> None:
+    about = "a file, a folder, a pattern, several of those, or - for standard input"
+    command.add_argument("log", metavar="LOG", nargs="+", help=about)
 
 
 def _own_model(command: argparse.ArgumentParser) -> None:

@@ -50,7 +50,7 @@ def _with_flags(text: str) -> str:
 
 def check_outputs(flags: argparse.Namespace) -> None:
     """Refuses, before any work, a file that cannot be written or that the command also needs."""
-    given = (getattr(flags, name, None) for name in ("log", "policy", "item_features", "groups"))
+    given = (getattr(flags, name, None) for name in ("files", "policy", "item_features", "groups"))
     inputs = (name for each in given for name in (each if isinstance(each, list) else [each]))
     taken = [Path(name) for name in inputs if name and os.path.exists(name)]
     for option in ("out", "report", "checkpoint"):

@@ -15,9 +15,14 @@ from dualjax.workflows.tuning import DEFAULT_METHODS, default_grid
 
 Flag: TypeAlias = tuple[Callable[[str], object], str]  # its type and its help
 
+FILE: dict[str, Flag] = {
+    "encoding": (str, "of a text file, where it cannot be told from the bytes"),
+    "format": (str, "csv, tsv, json, parquet or excel; or Vowpal Wabbit's cb, cb_eval or cb_adf"),
+}
 READER: dict[str, Flag] = {
     "action": (str, "the column of shown items"),
     "reward": (str, "the column of clicks or rewards"),
+    "cost": (str, "the column of an outcome to minimise, in place of a reward"),
     "propensity": (str, "the column of the shown item's probability"),
     "user": (str, "the column of user ids"),
     "weight": (str, "the column of how many events a row stands for"),
@@ -31,6 +36,7 @@ READER: dict[str, Flag] = {
     "time": (str, "the column that orders the events"),
     "weight_kind": (str, "count or sampling (default: the audit decides)"),
     "trust": (list, "columns or checks on which you overrule the audit"),
+    **FILE,
 }
 FIT: dict[str, Flag] = {
     "alpha": (float, "the likelihood's share of a Dual Bandit"),

@@ -55,6 +55,11 @@ def pick(array: Any, rows: ArrayLike | slice) -> Any:
     return None if array is None else array[rows]
 
 
+def own_random(seed: int = 0) -> np.random.Generator:
+    """For sampling a log. A simulated one may itself have been drawn with a plain small seed."""
+    return np.random.default_rng([seed, *b"dualjax"])
+
+
 def refuse(bad: np.ndarray, cause: str, values: np.ndarray | None = None) -> None:
     if bad.any():
         event = int(bad.argmax())

@@ -37,5 +37,12 @@ class Schema:
         return len(self.numeric) + sum(map(len, self.categorical.values()))
 
     @property
+    def unnamed(self) -> list[str]:
+        """x0, x1 and so on, if the features came as an array; without a position or a user."""
+        given = {*self.numeric, *self.categorical} - {"position", self.user}
+        names = [f"x{j}" for j in range(len(given))]
+        return names if self.kind == "table" and given == set(names) else []
+
+    @property
     def n_users(self) -> int:
         return 0 if self.user is None else len(self.categorical[self.user])

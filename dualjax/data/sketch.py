@@ -4,6 +4,7 @@ They are stored in policy files, so they must never change.
 """
 
 import hashlib
+import unicodedata
 from typing import NamedTuple
 
 import numpy as np
@@ -46,7 +47,8 @@ def event_hashes(log: Log, schema: Schema) -> np.ndarray:
     context = scramble(weighted_bits(log.contexts, factors))[log.context]
     outcome = np.array([_name_hash((str(item), None)) for item in log.items], np.uint64)[log.action]
     reward = scramble(_bits(log.reward))
-    outcome = scramble(scramble(outcome + reward) + _bits(log.count))
+    count = np.ones(1) if log.declared.weight_kind == "sampling" else log.count
+    outcome = scramble(scramble(outcome + reward) + _bits(count))
     return context << OUTCOME_BITS | outcome >> 48 << 8 | reward >> 56
 
 
@@ -66,5 +68,6 @@ def _bits(values: np.ndarray) -> np.ndarray:
 
 
 def _name_hash(column: tuple[str, str | None]) -> int:
-    text = "\0".join(part for part in column if part is not None).encode(errors="replace")
-    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little") | 1
+    text = "\0".join(part for part in column if part is not None)
+    spelling = unicodedata.normalize("NFC", text).encode(errors="replace")
+    return int.from_bytes(hashlib.blake2b(spelling, digest_size=8).digest(), "little") | 1

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dualjax.data.arrays import own_random
 from dualjax.data.log import Log
 
 
@@ -34,7 +35,7 @@ def deal_counts(log: Log, shares: Sequence[float], seed: int) -> Dealt:
 
     Dealing whole rows would put an item's clicks in one fold, and its misses in another.
     """
-    counts = np.random.default_rng(seed).multinomial(np.ceil(log.count).astype(np.int64), shares)
+    counts = own_random(seed).multinomial(np.ceil(log.count).astype(np.int64), shares)
     rows, fold = np.nonzero(counts)
     weight = counts[rows, fold] * (log.count[rows] / np.ceil(log.count[rows]))
     return Dealt(replace(log.select(rows), weight=weight), fold, rows)

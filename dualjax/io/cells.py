@@ -1,6 +1,8 @@
 """Cells as numbers, labels, times and lists, however they were typed."""
 
+import unicodedata
 import warnings
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -14,6 +16,8 @@ from dualjax.io.sheet import Sheet, show
 
 _MISSING = ["", "na", "n/a", "nan", "null", "none", "<na>", "#n/a", "-", "?", r"\n"]
 _TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
+_SHORT_TRUTH = {"y": 1.0, "n": 0.0, "t": 1.0, "f": 0.0}  # as a feature, these may be sizes or sexes
+_CURRENCY = r"[$€£¥₹]|\b(?:usd|eur|gbp|chf|jpy)\b"
 _EITHER = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"  # 1,234 may be a little over one, or over a thousand
 _NUMBER = r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)"
 _WRITTEN = {  # numbers by their decimal mark, with or without groups of thousands
@@ -34,7 +38,7 @@ class Labels(NamedTuple):
 
 
 def is_text(cells: pa.ChunkedArray) -> bool:
-    return cells.type in (pa.string(), pa.large_string(), pa.string_view())
+    return cells.type in (pa.string(), pa.large_string())
 
 
 def is_number(cells: pa.ChunkedArray) -> bool:
@@ -46,7 +50,7 @@ def labels(cells: pa.ChunkedArray) -> Labels:
     """The cells as written. Only an empty one is missing: `NA` is a name."""
     if pa.types.is_dictionary(cells.type):
         cells = cells.cast(cells.type.value_type)
-    if pa.types.is_nested(cells.type):
+    if pa.types.is_nested(cells.type) or pa.types.is_interval(cells.type):
         cells = pa.chunked_array([[str(cell or "") for cell in cells.to_pylist()]], pa.string())
     if cells.type in (pa.null(), pa.float16()):
         cells = cells.cast(pa.float32())
@@ -58,8 +62,24 @@ def labels(cells: pa.ChunkedArray) -> Labels:
         text = distinct.cast(pa.large_string()).to_pandas()
     else:
         text = pd.Series([_spell(value) for value in distinct.to_pylist()], dtype=str)
-    merged, names = pd.factorize(text.mask(text == ""))
+    merged = pd.factorize(composed(text).where(text != ""))[0]
+    names = text[(merged >= 0) & ~pd.Index(merged).duplicated()]
     return Labels(np.append(merged, -1).astype(np.int32)[codes], pd.Index(names, dtype=str))
+
+
+def composed(names: Iterable[str]) -> pd.Index:
+    """In Unicode's composed form, in which an accented letter has one spelling."""
+    text = pa.array(pd.Index(names, dtype=str), pa.large_string())
+    if pc.all(pc.string_is_ascii(text)).as_py() is not False:
+        return pd.Index(names, dtype=str)
+    return pd.Index([unicodedata.normalize("NFC", name) for name in names], dtype=str)
+
+
+def lookup(known: Iterable[str], names: Iterable[str]) -> np.ndarray:
+    """The position of each name among the known ones, or -1."""
+    index = composed(known)
+    first = np.flatnonzero(~index.duplicated())
+    return np.append(first, -1)[index[first].get_indexer(composed(names))]
 
 
 def _spell(value: object) -> str:
@@ -90,7 +110,9 @@ def decimal_mark(text: pd.Series) -> str:
     return "" if found["."] == found[","] else max(found, key=lambda mark: found[mark])
 
 
-def try_numbers(sheet: Sheet, column: str) -> tuple[np.ndarray, np.ndarray]:
+def try_numbers(
+    sheet: Sheet, column: str, truth: dict[str, float] = _TRUTH
+) -> tuple[np.ndarray, np.ndarray]:
     """[rows] the numbers, NaN where there is none; and whether the cell holds something else."""
     cells = sheet[column]
     if is_number(cells) or (is_text(cells) and sheet.decimal != ","):
@@ -102,11 +124,17 @@ def try_numbers(sheet: Sheet, column: str) -> tuple[np.ndarray, np.ndarray]:
             pass  # not plain numbers: look at each distinct spelling
     found = labels(cells)
     text = pd.Series(found.names).str.strip().str.lower().str.replace("\u2212", "-")
+    text = text.str.replace("[\u00a0\u202f]", " ", regex=True)
     missing = text.isin(_MISSING).to_numpy()
-    if (text.isin(list(_TRUTH)) | missing).all():
-        return found.spread(text.map(_TRUTH).to_numpy(float), np.nan), np.zeros(len(cells), bool)
+    if (text.isin(list(truth)) | missing).all():
+        return found.spread(text.map(truth).to_numpy(float), np.nan), np.zeros(len(cells), bool)
+    if text.str.extract(f"({_CURRENCY})")[0].nunique() == 1:  # amounts in two are not comparable
+        text = text.str.replace(rf" ?({_CURRENCY}) ?", "", regex=True).mask(
+            text.str.fullmatch(r"\D+"), text
+        )
+    text = text.str.replace(r"^\((\d+[.,]\d\d)\)$", r"-\1", regex=True)  # an accountant's minus
     percent = text.str.endswith("%").to_numpy()
-    text = text.str.removesuffix("%").str.replace("[\u00a0\u202f]", " ", regex=True).str.strip()
+    text = text.str.removesuffix("%").str.strip()
     mark = decimal_mark(text)
     if not mark:
         # A comma is decimal where the rest of the file says so. A lone 1.234 is then in doubt.
@@ -126,7 +154,7 @@ def try_numbers(sheet: Sheet, column: str) -> tuple[np.ndarray, np.ndarray]:
 
 def numbers(sheet: Sheet, column: str) -> np.ndarray:
     """[rows] float64, NaN where the cell is empty."""
-    values, other = try_numbers(sheet, column)
+    values, other = try_numbers(sheet, column, _TRUTH | _SHORT_TRUTH)
     sheet.refuse(other, "is not a number", column)
     return values
 
@@ -137,7 +165,8 @@ def times(sheet: Sheet, column: str) -> np.ndarray:
     if is_text(cells):
         with suppress(pa.ArrowException):
             cells = cells.cast(pa.timestamp("us"))
-    if pa.types.is_temporal(cells.type) or pa.types.is_integer(cells.type):
+    is_moment = pa.types.is_temporal(cells.type) and not pa.types.is_interval(cells.type)
+    if is_moment or pa.types.is_integer(cells.type):
         sheet.refuse(cells.is_null().to_numpy(), f"{show(column)} is empty")
         return (
             pc.rank(cells, tiebreaker="dense") if pa.types.is_time(cells.type) else cells

@@ -17,10 +17,11 @@ from dualjax.data.views import Views
 from dualjax.io import cells, features, roles
 from dualjax.io.cells import Labels
 from dualjax.io.containers.delimited import HEADERLESS
-from dualjax.io.containers.files import open_source, reading
+from dualjax.io.containers.opening import hints_for, joined, open_parts, reading, source_name
 from dualjax.io.features import Feature
 from dualjax.io.items import item_lists
 from dualjax.io.layouts import stream, vw
+from dualjax.io.layouts.obp import feedback_sheet, is_feedback
 from dualjax.io.roles import ReadOptions, Roles
 from dualjax.io.sheet import Sheet, Text, is_unnamed, key, listing
 
@@ -38,44 +39,43 @@ class Contexts(NamedTuple):
 Unknown = dict[str, Sequence[str]]  # what the policy never saw in training, by where it stood
 
 
-def read_contexts(source: Any, schema: Schema, items: Any) -> Contexts:
-    """Reads the rows to recommend for, from a path or a DataFrame.
+def read_contexts(
+    source: Any, schema: Schema, items: Any, encoding: str | None = None, format: str | None = None
+) -> Contexts:
+    """Reads the rows to recommend for, from anything that a log could be read from.
 
     `schema` and `items` are those of the training log. What that log did not hold (a category,
     a token, an item) is passed over, with one warning for the whole call.
-
-    >>> schema = Schema("table", ("age",), {"country": ("de", "fr")})
-    >>> read_contexts(pd.DataFrame({"Country": ["fr"], "age": [30]}), schema, [0, 1]).matrix
-    array([[30.,  0.,  1.]], dtype=float32)
     """
-    items = np.asarray(items)
+    items, name, format = np.asarray(items), source_name(source), vw.known_format(format)
+    names = () if schema.kind == "tokens" else (*schema.numeric, *schema.categorical)
+    is_header = partial(_is_header, ids=schema.numeric) if schema.kind == "views" else bool
+    hints = hints_for(
+        names, is_header, encoding, format or ("vw" if schema.kind == "tokens" else None)
+    )
     with reading(source):
-        if schema.kind == "views":
-            opened = open_source(source, schema.numeric, partial(_is_header, ids=schema.numeric))
+        parts = [feedback_sheet(source)] if is_feedback(source) else list(open_parts(source, hints))
+        if schema.kind == "tokens":
+            contexts, unknown = _from_vw(vw.all_text(parts), schema, items, format)
         else:
-            names = (*schema.numeric, *schema.categorical) if schema.kind == "table" else ()
-            opened = open_source(source, names)
-        if isinstance(opened, Text) != (schema.kind == "tokens"):
-            needed = "Vowpal Wabbit text" if schema.kind == "tokens" else "a table"
-            raise opened.error(f"the contexts must be {needed}, like the policy's training log")
-        if isinstance(opened, Text):
-            contexts, unknown = _from_vw(opened, schema, items)
-        else:
-            opened.require_rows()
+            (sheet := joined(parts, name)).require_rows()
             read = _from_table if schema.kind == "table" else _from_views
-            contexts, unknown = read(opened, schema, items)
+            contexts, unknown = read(sheet, schema, items)
     if found := [f"{where} {listing(names, 3)}" for where, names in unknown.items() if len(names)]:
-        message = f"{opened.name}: passed over what training never saw: {'; '.join(found)}"
+        message = f"{name}: passed over what training never saw: {'; '.join(found)}"
         warnings.warn(message, DualjaxWarning, stacklevel=2)
     return contexts
 
 
-def _from_vw(text: Text, schema: Schema, items: np.ndarray) -> tuple[Contexts, Unknown]:
-    examples, _ = vw.read_examples(text, adf=items.dtype.kind not in "iu")
-    matrix, tokens = vw.token_matrix(text, examples, schema.numeric)
-    allowed, ids = vw.allowed_matrix(text, examples, items)
+def _from_vw(
+    texts: list[Text], schema: Schema, items: np.ndarray, format: str | None
+) -> tuple[Contexts, Unknown]:
+    mode = vw.VW_MODES.get(format or "", "cb" if items.dtype.kind in "iu" else "cb_adf")
+    examples, _ = vw.read_examples(texts, mode)
+    matrix, tokens = vw.token_matrix(examples, schema.numeric)
+    allowed, ids = vw.allowed_matrix(examples, items)
     if allowed is not None and (empty := np.diff(allowed.indptr) == 0).any():
-        raise text.error("the policy knows none of these items", examples[empty.argmax()].number)
+        raise examples[empty.argmax()].line.error("the policy knows none of these items")
     return Contexts(matrix, allowed, None), {"features": tokens, "items": ids}
 
 
@@ -83,22 +83,24 @@ def _allowed(
     sheet: Sheet, schema: Schema, items: np.ndarray
 ) -> tuple[sparse.csr_array | None, Unknown]:
     taken = {key(name) for name in (*schema.numeric, *schema.categorical)}
-    found = (sheet.find(name) for name in roles.NAMES["allowed"] if key(name) not in taken)
-    if (column := next(filter(None, found), None)) is None:
+    if (column := sheet.find(*(n for n in roles.NAMES["allowed"] if key(n) not in taken))) is None:
         return None, {}
     known = pd.Index(items.astype(str))
     lists = item_lists(sheet, column, known)
-    matrix = lists.matrix(items)
+    matrix, listed = lists.matrix(items), lists.mention.ids.names
     sheet.refuse(np.diff(matrix.indptr) == 0, "holds no item that the policy knows", column)
-    return matrix, {"allowed items": list(lists.mention.ids.names.difference(known))}
+    return matrix, {"allowed items": listed[cells.lookup(known, listed) < 0]}
 
 
 def _from_table(sheet: Sheet, schema: Schema, items: np.ndarray) -> tuple[Contexts, Unknown]:
     found: dict[str, Feature] = {}
+    unnamed = schema.unnamed
+    if unnamed and len(unnamed) == len(sheet.columns) and not sheet.find(*unnamed):
+        sheet = sheet.renamed(unnamed)  # the policy was trained on this frame as an array
     allowed, unknown = _allowed(sheet, schema, items)
     leaves = _feature_columns(sheet, [*schema.numeric, *schema.categorical])
     if schema.user and schema.user not in leaves:  # it may go by another of its usual names
-        spelt = next(filter(None, map(sheet.find, roles.NAMES["user"])), None)
+        spelt = sheet.find(*roles.NAMES["user"])
         leaves |= {} if spelt is None else {schema.user: (sheet, spelt)}
     for name, code in (("position", 0), (schema.user, -1)):  # the top slot; an unknown user
         if name in schema.categorical and name not in leaves:
@@ -116,7 +118,7 @@ def _from_table(sheet: Sheet, schema: Schema, items: np.ndarray) -> tuple[Contex
         given, levels = cells.labels(leaf[column]), pd.Index(schema.categorical[name])
         if not given.names.isin(levels).any():
             given = cells.whole(given)
-        level = levels.get_indexer(given.names)
+        level = cells.lookup(levels, given.names)
         codes = given.spread(level, levels.get_indexer([""])[0])
         found[name] = Labels(codes, levels)
         empty = ["(empty)"] if (codes[given.codes < 0] < 0).any() else []
@@ -220,5 +222,5 @@ def _from_stream(sheet: Sheet, parts: Roles, ids: np.ndarray) -> tuple[Contexts,
     user, item = history.user[history.view_rows][item >= 0], item[item >= 0]
     bounds = np.searchsorted(user, np.arange(history.user.max() + 2))
     views = Views(user, item, bounds[:-1], bounds[1:])
-    unknown = list(history.viewed.ids.names.difference(ids))
+    unknown = history.viewed.ids.names[cells.lookup(ids, history.viewed.ids.names) < 0]
     return Contexts(views.counts(len(ids)), None, views), {"views of": unknown}

@@ -7,10 +7,8 @@ The files are not ours to ship. They are read, gzipped or not, from a folder lai
     msweb/anonymous-msweb.data
 """
 
-import gzip
 import math
 import re
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -24,13 +22,13 @@ from dualjax.base.aliases import FilePath
 from dualjax.base.errors import InputError, check_choice
 from dualjax.data.arrays import HostMatrix
 from dualjax.io.cells import numbers
-from dualjax.io.containers.files import open_source, reading
+from dualjax.io.containers.files import content, decode
+from dualjax.io.containers.opening import open_table, reading
 from dualjax.io.features import finite
-from dualjax.io.sheet import Text, key
+from dualjax.io.sheet import key
 
 N_JOKES, UNRATED = 40, 99
 N_AREAS, MIN_VISITS = 100, 3
-MAX_FILE_BYTES = 200_000_000
 MAX_TEST_ROWS = 2_500  # of a Mulan test file
 
 Lines = list[tuple[int, str]]  # with their numbers, for messages
@@ -83,9 +81,7 @@ def _ratings(folder: Path) -> np.ndarray:
 def _jokes(path: Path, n_jokes: int, has_header: bool) -> np.ndarray:
     """[people, jokes] from a table whose first column is no rating. Headed ones are j1, j2, ..."""
     with reading(_existing(path)):
-        sheet = open_source(path, ["user", "j5"], lambda _: has_header)
-        if isinstance(sheet, Text):
-            raise sheet.error("not a table of ratings")
+        sheet = open_table(path, ["user", "j5"], lambda _: has_header)
         sheet.require_rows()
         if not has_header:
             sheet = sheet.renamed([f"column {j + 1}" for j in range(len(sheet.columns))])
@@ -219,19 +215,9 @@ def _existing(path: Path) -> Path:
 
 def _lines(path: Path) -> Lines:
     """Those that are not blank."""
-    try:
-        with (gzip.open if path.suffix == ".gz" else open)(_existing(path), "rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-    except (EOFError, zlib.error, gzip.BadGzipFile):
-        raise InputError(f"{path}: the gzip file is cut off or damaged") from None
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise InputError(f"{path}: larger than the limit of {MAX_FILE_BYTES:,} bytes")
-    lines = (line.strip() for line in data.decode("utf-8-sig", "replace").splitlines())
-    if not (kept := [(number, line) for number, line in enumerate(lines, 1) if line]):
-        raise InputError(f"{path}: the file is empty")
-    return kept
+    with reading(_existing(path)):
+        text = decode(str(path), content(str(path), lambda: path.open("rb")))
+    return [(number, line.strip()) for number, line in enumerate(text.lines(), 1) if line.strip()]
 
 
 @contextmanager

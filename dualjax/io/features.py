@@ -1,5 +1,7 @@
 """Columns of a table as a context matrix, for training and for serving."""
 
+import ast
+import json
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -14,6 +16,7 @@ from dualjax.data.arrays import HostMatrix
 from dualjax.data.schema import Schema
 from dualjax.io import cells, items
 from dualjax.io.cells import Labels
+from dualjax.io.containers.columnar import plain
 from dualjax.io.roles import NAMES
 from dualjax.io.sheet import Sheet, is_unnamed, key, listing, show
 
@@ -34,20 +37,44 @@ _OUTCOMES = {key(name) for part in ("action", "reward", "propensity") for name i
 Feature = np.ndarray | Labels  # [rows] float32, or a category with its levels in order
 
 
-def leaves(sheet: Sheet, column: str) -> Iterator[Sheet]:
+def leaves(sheet: Sheet, column: str, is_name: bool = False) -> Iterator[Sheet]:
     """The column as a sheet of its own; or, if it holds objects or vectors, each of their parts."""
-    return _leaves(sheet, column, sheet[column])
+    return _leaves(sheet, column, sheet[column] if is_name else _unprinted(sheet[column]))
 
 
 def _leaves(sheet: Sheet, name: str, values: pa.ChunkedArray) -> Iterator[Sheet]:
     if pa.types.is_struct(values.type):
         for field, part in zip(values.type, values.flatten(), strict=True):
-            yield from _leaves(sheet, f"{name}.{field.name}", part)
-    elif cells.is_list(values) and len(lengths := np.unique(cells.unnest(values)[0])) == 1:
+            yield from _leaves(sheet, f"{name}.{field.name}", plain(part))
+    elif (
+        cells.is_list(values)
+        and len(lengths := np.unique(cells.unnest(values.drop_null())[0])) == 1
+    ):
         for j in range(lengths[0]):
-            yield from _leaves(sheet, f"{name}[{j}]", pc.list_element(values, j))
+            yield from _leaves(sheet, f"{name}[{j}]", plain(pc.list_element(values, j)))
     else:
         yield replace(sheet, columns=(name,), fetch=lambda _: values)
+
+
+def _unprinted(values: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Vectors or objects again, where JSON or `to_csv` has made text of them."""
+    if (
+        not cells.is_text(values)
+        or not pc.any(pc.match_substring_regex(values[:100], r"^[\[{]")).as_py()
+    ):
+        return values
+    codes, texts = cells.labels(values)
+    if np.all(texts.str.fullmatch(r"\[([-+\d.e,\s]|nan|None|null|np\.float\d\d\(|\))*\]")):
+        words = texts.str.replace(r"[\[\],)]|np\.float\d\d\(", " ", regex=True).str.strip()
+        parsed = pc.utf8_split_whitespace(pa.array(words, pa.large_string()))
+    else:
+        try:
+            parsed = pa.array(
+                [json.loads(t) if t[:2] == '{"' else ast.literal_eval(t) for t in texts]
+            )
+        except (ValueError, SyntaxError, TypeError, OverflowError, RecursionError):
+            return values
+    return pa.chunked_array([parsed.take(pa.array(codes, mask=codes < 0))])
 
 
 def choose(
@@ -62,7 +89,7 @@ def choose(
         if column not in asked and (reason := _suspect_name(column)):
             left.setdefault(reason, []).append(column)
             continue
-        for leaf in leaves(sheet, column):
+        for leaf in leaves(sheet, column, column in categorical):
             found = _feature(leaf, column in asked, column in categorical)
             if isinstance(found, str):
                 left.setdefault(found, []).append(leaf.columns[0])
@@ -87,7 +114,7 @@ def _feature(leaf: Sheet, asked: bool, categorical: bool) -> Feature | str:
         if reason := _suspect_name(name):
             return reason
         if pa.types.is_nested(values.type):
-            return "lists of different lengths"
+            return "lists of different lengths, or maps"
         if pa.types.is_temporal(values.type) or _looks_like_dates(values):
             return "timestamp"
     if not categorical and not pa.types.is_dictionary(values.type):

@@ -37,7 +37,7 @@ class Mention(NamedTuple):
 
     def among(self, items: np.ndarray) -> np.ndarray:
         """The position of each id in `items`, or -1."""
-        known = pd.Index(items.astype(str)).get_indexer(self.ids.names)
+        known = cells.lookup(items.astype(str), self.ids.names)
         return self.ids.spread(known.astype(np.int32), -1)
 
 
@@ -53,7 +53,8 @@ def integers(names: pd.Index) -> np.ndarray | None:
 
 
 def all_names(mentions: list[Mention]) -> pd.Index:
-    return mentions[0].ids.names.append([m.ids.names for m in mentions[1:]]).unique()
+    names = mentions[0].ids.names.append([m.ids.names for m in mentions[1:]])
+    return names[~cells.composed(names).duplicated()]
 
 
 def positions(mentions: list[Mention], n_items: int | None, at_least: int = 1) -> np.ndarray:

@@ -1,24 +1,36 @@
 """One entrance to every format of log."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from typing import Any, TypeAlias
 
 import pandas as pd
+import pyarrow as pa
+from tqdm.auto import tqdm
 
 from dualjax.base.aliases import FilePath
-from dualjax.base.errors import check_choice
+from dualjax.base.errors import InputError, check_choice
 from dualjax.data.declared import WEIGHT_KINDS
-from dualjax.data.log import Log
-from dualjax.io.containers.files import open_source, reading
-from dualjax.io.layouts.obp import read_feedback
+from dualjax.data.log import MAX_EVENTS, Log
+from dualjax.io import condensing, roles
+from dualjax.io.containers.opening import (
+    as_sheet,
+    hints_for,
+    joined,
+    open_parts,
+    reading,
+    source_name,
+)
+from dualjax.io.layouts.obp import is_feedback, read_feedback
 from dualjax.io.layouts.stream import read_stream, stream_roles
 from dualjax.io.layouts.table import read_table
-from dualjax.io.layouts.vw import read_vw
+from dualjax.io.layouts.vw import all_text, known_format, read_vw
 from dualjax.io.roles import ReadOptions
-from dualjax.io.sheet import Text
+from dualjax.io.sheet import Sheet, Text
 
-LogSource: TypeAlias = FilePath | pd.DataFrame | Mapping[str, Any] | Log
+LogSource: TypeAlias = FilePath | pd.DataFrame | Mapping[str, Any] | Sequence[Any] | Log
+MAX_CONDENSED = 10_000_000_000  # rows
 
 
 def read_log(
@@ -39,12 +51,19 @@ def read_log(
     time: str | None = None,
     weight_kind: str | None = None,
     trust: Sequence[str] | None = None,
+    cost: str | None = None,
+    encoding: str | None = None,
+    format: str | None = None,
+    like: Any = None,
+    condense: bool = False,
+    progress: bool | None = None,
 ) -> Log:
     """Reads a log, whose format is told from its content. `Log.notes` says what was used.
 
     Args:
-        source: A path, a DataFrame, Open Bandit Pipeline's feedback dict, or a `Log`, to which
-            only `weight_kind` and `trust` apply.
+        source: A file, a folder or a pattern of files, a list of those, `"-"` for standard input,
+            any frame with Arrow's interface, a dict of columns, or Open Bandit Pipeline's feedback
+            dict; or a `Log`, to which only `weight_kind` and `trust` apply.
         action, reward, propensity, user, weight, allowed: The names of these columns, where
             they are not the usual ones.
         view: The column of viewed items, in a stream of views and recommendations.
@@ -57,6 +76,13 @@ def read_log(
         weight_kind: `count` if a row's weight counts separate events, or `sampling` if the row is
             one event that stands in for others. By default the audit decides.
         trust: Columns, or names of the audit's checks, whose findings you overrule.
+        cost: The column of an outcome to minimise, in place of a reward.
+        encoding: Of a text file, where it cannot be told from the bytes.
+        format: csv, tsv, json, parquet or excel; or Vowpal Wabbit's cb, cb_eval or cb_adf.
+        like: A `Policy`. Its features are read as the numbers or names that it has them as.
+        condense: Hold a table of over some 10 million rows as fewer rows with weights, as `fit`,
+            `evaluate` and `tune` do.
+        progress: Show a bar while that is done. By default only on a terminal.
 
     Raises:
         InputError: With one line that names the file, the row and the cause.
@@ -66,37 +92,78 @@ def read_log(
         >>> dualjax.read_log(frame).items.tolist()
         ['007', '7']
     """
-    columns = [action, reward, propensity, user, weight, allowed, view, time]
-    action, reward, propensity, user, weight, allowed, view, time = (
-        None if name is None else str(name) for name in columns
-    )
+    given = {"action": action, "reward": reward, "propensity": propensity, "user": user}
+    given |= {"weight": weight, "allowed": allowed, "view": view, "time": time, "cost": cost}
+    columns: dict[str, Any] = {part: str(name) for part, name in given.items() if name is not None}
     options = ReadOptions(
-        *(action, reward, propensity, user, weight, allowed, view),
+        **columns,
         features=None if features is None else _names(features),
         ignore=_names(ignore),
         categorical=_names(categorical),
         n_items=n_items,
         item_labels=bool(item_labels),
-        time=time,
+        format=known_format(format),
+        like=getattr(like, "schema", None),
     )
     told: dict[str, Any] = {} if trust is None else {"trusted": _names(trust)}
     if weight_kind is not None:
         check_choice("weight_kind", weight_kind, WEIGHT_KINDS)
         told["weight_kind"] = weight_kind
-    wanted = [*filter(None, columns), *(options.features or ()), *options.categorical]
-    log = source if isinstance(source, Log) else _read(source, options, map(str, wanted))
+    wanted = [*columns.values(), *(options.features or ()), *options.categorical]
+    with reading(source):
+        if isinstance(source, Log):
+            log = source
+        elif is_feedback(source):
+            log = read_feedback(source, options)  # type: ignore[arg-type]
+        else:
+            parts = open_parts(source, hints_for(wanted, bool, encoding, options.format))
+            log = _read_parts(parts, source_name(source), options, condense, progress)
     return replace(log, declared=replace(log.declared, **told)) if told else log
 
 
-def _read(source: LogSource, options: ReadOptions, wanted: Iterable[str]) -> Log:
-    with reading(source):
-        if isinstance(source, Mapping):
-            return read_feedback(source, options)
-        opened = open_source(source, wanted)
-        if isinstance(opened, Text):
-            return read_vw(opened, options)
-        parts = stream_roles(opened, options)
-        return read_table(opened, options) if parts is None else read_stream(opened, parts, options)
+def _read_parts(
+    parts: Iterator[Sheet | Text],
+    name: str,
+    options: ReadOptions,
+    condense: bool,
+    progress: bool | None,
+) -> Log:
+    first = next(parts)
+    if isinstance(first, Text):
+        return read_vw(all_text([first, *parts]), name, options)
+    held, rest = [first], map(as_sheet, parts)
+    # Parquet tells its size without being read. Text is held only while it may all fit.
+    while (
+        (is_small := sum(map(condensing.n_cells, held)) <= condensing.WHOLE_CELLS)
+        or not condense
+        or held[-1].format == "Parquet"
+    ):
+        if (sheet := next(rest, None)) is None:
+            break
+        held.append(sheet)
+    n_rows = sum(sheet.n_rows for sheet in held)
+    is_whole = is_small or not condense or len(held) == 1
+    if n_rows > (limit := MAX_EVENTS if is_whole else MAX_CONDENSED):
+        raise InputError(f"{name}: {n_rows:,} rows are more than the limit of {limit:,}")
+    first = next((sheet for sheet in held if sheet.n_rows), first)
+    if is_whole or stream_roles(first, options):  # a stream needs all of each user's history
+        sheet = joined([*held, *rest], name)
+        found = stream_roles(sheet, options)
+        return read_table(sheet, options) if found is None else read_stream(sheet, found, options)
+    found = roles.assign(first, options, stream=False)
+    roles.require(first, found, "action", "reward")
+    batches = chain((held.pop(0) for _ in range(len(held))), rest)
+    total, hidden = (
+        n_rows if first.format == "Parquet" else None,
+        None if progress is None else not progress,
+    )
+    with tqdm(total=total, desc=name, unit=" rows", unit_scale=True, disable=hidden) as bar:
+        sheet, weight, is_exact = condensing.condensed(first, batches, found, bar.update)
+    log = read_table(replace(sheet, name=name), options, weight)
+    del sheet
+    pa.default_memory_pool().release_unused()
+    kind = "sampling" if not is_exact else None if "weight" in found else "count"
+    return replace(log, declared=replace(log.declared, weight_kind=kind))
 
 
 def _names(given: Any) -> tuple[str, ...]:

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from dualjax.base.errors import InputError, check_count
 from dualjax.data.declared import Declared
 from dualjax.data.log import MAX_ITEMS
+from dualjax.data.schema import Schema
 from dualjax.io import cells
 from dualjax.io.sheet import Sheet, key, listing, show
 
@@ -34,6 +37,7 @@ STREAM_NAMES = {
     "n_items": ("n_items",),
 }
 _RECOGYM_NAMES = {"action": "a", "reward": "c", "propensity": "ps", "user": "u"}
+_EVENT_TYPES = r"(no[ _-]?)?(click|impression|view|show|skip|purchase|buy|ignore|none|add.*cart)\w*"
 
 Roles = dict[str, str]  # part -> column
 
@@ -55,6 +59,9 @@ class ReadOptions:
     n_items: int | None = None
     item_labels: bool = False
     time: str | None = None
+    cost: str | None = None
+    format: str | None = None
+    like: Schema | None = None  # of a policy, whose features are to be read as it has them
 
     def __post_init__(self) -> None:
         if self.n_items is not None:
@@ -65,18 +72,14 @@ class ReadOptions:
     def accept_only(self, source: str, what: str, *names: str) -> None:
         """Refuses an option that this kind of log would silently pass over."""
         for name, value in vars(self).items():
-            if name not in names and value != getattr(ReadOptions, name):
+            if name not in (*names, "format", "like") and value != getattr(ReadOptions, name):
                 raise InputError(f"{source}: {name}= does not apply to {what}")
 
 
 def usual_names() -> set[str]:
     """The keys of the names by which a header is told from a title above it."""
-    groups = (*NAMES.values(), *STREAM_NAMES.values(), _RECOGYM_NAMES.values())
+    groups = (*NAMES.values(), *STREAM_NAMES.values(), _RECOGYM_NAMES.values(), ["cost"])
     return {key(name) for names in groups for name in names}
-
-
-def first_of(sheet: Sheet, names: Sequence[str]) -> str | None:
-    return next(filter(None, map(sheet.find, names)), None)
 
 
 def named(sheet: Sheet, option: str, names: Sequence[str]) -> list[str]:
@@ -96,6 +99,7 @@ def assign(sheet: Sheet, options: ReadOptions, stream: bool) -> Roles:
     if stream:
         usual = {part: (*NAMES[part], short) for part, short in _RECOGYM_NAMES.items()}
         usual = NAMES | usual | STREAM_NAMES
+    usual |= {"cost": ()}
     given = {part: name for part in usual if isinstance(name := getattr(options, part, None), str)}
     roles = {part: named(sheet, part, [name])[0] for part, name in given.items()}
     if len(set(roles.values())) < len(roles):
@@ -104,7 +108,7 @@ def assign(sheet: Sheet, options: ReadOptions, stream: bool) -> Roles:
     claimed = named(sheet, "features", options.features or ())
     claimed += named(sheet, "categorical", options.categorical)
     for part, names in usual.items():
-        if part in roles:
+        if part in roles or (part == "reward" and "cost" in roles):
             continue
         # Asking for `weight` as a feature says that it is in kilograms.
         busy = taken if part in ("action", "reward", "user", "position") else taken.union(claimed)
@@ -112,21 +116,46 @@ def assign(sheet: Sheet, options: ReadOptions, stream: bool) -> Roles:
         if column := next(found, None):
             roles[part] = column
             taken.add(column)
+    if "reward" in roles and "cost" in roles:
+        raise sheet.error("reward= and cost= cannot both be given")
+    if not {"reward", "cost"} & set(roles) and (cost := sheet.find("cost", "loss")) not in {
+        None,
+        *taken,
+    }:
+        roles["cost"] = cost or ""
     return roles
 
 
+def refuse_event_types(sheet: Sheet, roles: Roles, options: ReadOptions) -> None:
+    """In many logs `action` is what the visitor did, and another column holds the item."""
+    other = sheet.find(*NAMES["action"][1:])
+    if options.action is None and other not in (None, roles.get("action", other)):
+        words = cells.labels(sheet[roles["action"]][:10_000]).names.str.lower()
+        if 2 * np.sum(words.str.fullmatch(_EVENT_TYPES)) >= max(len(words), 1):
+            raise sheet.error(
+                f"{show(roles['action'])} holds what visitors did ({listing(words, 3)}), so is "
+                f"{show(other)} the shown item? Name it with action=, and add a column of rewards"
+            )
+
+
 def require(sheet: Sheet, roles: Roles, *parts: str) -> None:
-    if missing := [part for part in parts if part not in roles]:
+    present = {"reward" if part == "cost" else part for part in roles}
+    if missing := [part for part in parts if part not in present]:
         raise sheet.error(
             f"this is no log: it has no {' or '.join(missing)} column, only "
             f"{listing(sheet.columns)}; if it has another name, give it as {missing[0]}="
+            + ", or as cost= if less is better"
+            * (missing[0] == "reward")
         )
 
 
 def event_values(sheet: Sheet, roles: Roles) -> dict[str, Any]:
     """The numbers that the rows have, under the names by which `Log.from_arrays` takes them."""
     parts = [part for part in ("reward", "propensity", "weight") if part in roles]
-    return {part: cells.numbers(sheet, roles[part]) for part in parts}
+    values = {part: cells.numbers(sheet, roles[part]) for part in parts}
+    return values | (
+        {"reward": 0.0 - cells.numbers(sheet, roles["cost"])} if "cost" in roles else {}
+    )
 
 
 def declared(roles: Roles, options: ReadOptions, features: Sequence[str] = ()) -> Declared:
@@ -142,6 +171,7 @@ def declared(roles: Roles, options: ReadOptions, features: Sequence[str] = ()) -
 def describe(roles: Roles) -> list[str]:
     used = [part if key(column) == part else f"{part} = {column}" for part, column in roles.items()]
     notes = [f"columns: {', '.join(used)}"]
+    notes += ["reward = -cost"] * ("cost" in roles)
     if "propensity" not in roles:
         notes.append("no propensity column: methods and estimators that need one will refuse")
     return notes

@@ -2,6 +2,7 @@
 
 import io
 import re
+import unicodedata
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,7 +14,6 @@ import pandas as pd
 import pyarrow as pa
 
 from dualjax.base.errors import EventError, InputError
-from dualjax.data.log import MAX_EVENTS
 
 MAX_COLUMNS = 100_000
 _UNNAMED = re.compile(r"|unnamed: ?\d+(\.\d+)?|__index_level_\d+__", re.IGNORECASE)
@@ -24,7 +24,7 @@ class Text(NamedTuple):
 
     name: str
     data: bytes  # UTF-8
-    notes: tuple[str, ...]
+    notes: tuple[str, ...] = ()
 
     def lines(self) -> Iterator[str]:
         """The lines as an editor counts them, with their ends."""
@@ -43,13 +43,11 @@ class Sheet:
     columns: tuple[str, ...]
     n_rows: int
     fetch: Callable[[int], pa.ChunkedArray]  # by the column's position
-    place: Callable[[int], str]  # where the user finds a row: "line 7"
+    place: Callable[[int], str]  # where the user finds a row: "log.csv, line 7"
     decimal: str = ""  # the decimal mark, where a text file shows which it uses
     notes: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if self.n_rows > MAX_EVENTS:
-            raise self.error(f"{self.n_rows:,} rows are more than the limit of {MAX_EVENTS:,}")
         if len(self.columns) > MAX_COLUMNS:
             raise self.error(f"there are more columns than the limit of {MAX_COLUMNS:,}")
         named = pd.Index([name for name in self.columns if not is_unnamed(name)])
@@ -57,27 +55,25 @@ class Sheet:
             raise self.error(f"two columns are named {show(named[named.duplicated()][0])}")
 
     @cached_property
-    def _position(self) -> dict[str, int]:
-        return {name: j for j, name in enumerate(self.columns)}
-
-    @cached_property
-    def _alike(self) -> dict[str, list[str]]:
-        alike: dict[str, list[str]] = {}
-        for name in self._position:
-            alike.setdefault(key(name), []).append(name)
+    def _alike(self) -> dict[str, dict[str, int]]:
+        """By their key, the names and their positions."""
+        alike: dict[str, dict[str, int]] = {}
+        for j, name in enumerate(self.columns):
+            alike.setdefault(key(name), {})[name] = j
         return alike
 
     def __getitem__(self, column: str) -> pa.ChunkedArray:
-        return self.fetch(self._position[column])
+        return self.fetch(self._alike[key(column)][column])
 
-    def find(self, name: str) -> str | None:
-        """The column of this name, or else the one that differs only in case and punctuation."""
-        if name in self._position:
-            return name
-        found = self._alike.get(key(name), [])
-        if len(found) > 1:
-            raise self.error(f"{show(name)} could be any of the columns {listing(found)}")
-        return found[0] if found else None
+    def find(self, *names: str) -> str | None:
+        """The column of the first name that has one, exactly or but for case and punctuation."""
+        for name in names:
+            found = list(self._alike.get(key(name), ()))
+            if name not in found and len(found) > 1:
+                raise self.error(f"{show(name)} could be any of the columns {listing(found)}")
+            if found:
+                return name if name in found else found[0]
+        return None
 
     def take(self, rows: np.ndarray) -> "Sheet":
         """Some rows, which still know their places."""
@@ -96,8 +92,7 @@ class Sheet:
             raise self.error("there are column names, but no rows")
 
     def error(self, cause: str, row: int | None = None) -> InputError:
-        where = "" if row is None else f", {self.place(row)}"
-        return InputError(f"{self.name}{where}: {cause}")
+        return InputError(f"{self.name if row is None else self.place(row)}: {cause}")
 
     def refuse(self, bad: np.ndarray, cause: str, column: str | None = None) -> None:
         """Raises at the first bad row. The cell of `column` is quoted before the cause."""
@@ -113,37 +108,14 @@ def located(name: str, place: Callable[[int], str]) -> Iterator[None]:
     try:
         yield
     except EventError as error:
-        raise InputError(f"{name}, {place(error.event)}: {error.cause}") from None
+        raise InputError(f"{place(error.event)}: {error.cause}") from None
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
 
 
-def from_frame(frame: pd.DataFrame) -> Sheet:
-    """A DataFrame's columns, and those levels of its index that have names of their own."""
-    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    flat = frame.reset_index(levels) if levels else frame
-    return Sheet(
-        name="DataFrame",
-        format="DataFrame",
-        columns=tuple(str(name).strip() for name in flat.columns),
-        n_rows=len(flat),
-        fetch=lambda j: to_arrow(flat.iloc[:, j]),
-        place=lambda row: f"row {row}",
-    )
-
-
-def to_arrow(values: pd.Series) -> pa.ChunkedArray:
-    """The column as it is or, if it mixes types, as text."""
-    try:
-        array = pa.array(values, from_pandas=True)
-    except (pa.ArrowException, OverflowError, TypeError, ValueError):
-        array = pa.array(values.map(str, na_action="ignore"), pa.large_string(), from_pandas=True)
-    return array if isinstance(array, pa.ChunkedArray) else pa.chunked_array([array])
-
-
 def key(name: str) -> str:
     """A column name without its case and separators: `Item ID` is `item_id`."""
-    return re.sub(r"[\s_.-]+", "", name.casefold())
+    return re.sub(r"[\s_.-]+", "", unicodedata.normalize("NFC", name).casefold())
 
 
 def is_unnamed(column: str) -> bool:
@@ -163,5 +135,5 @@ def listing(names: Sequence[str], most: int = 8) -> str:
 
 def short_message(error: BaseException) -> str:
     """Another library's message, on one short line."""
-    text = " ".join(str(error).split())[:120]
+    text = getattr(error, "strerror", None) or " ".join(str(error).split())[:120]
     return "".join(c if c.isprintable() else "?" for c in text)

@@ -77,7 +77,8 @@ def rare_outcome_risk(ours: Side, theirs: Side) -> float:
         return 1.0
     rate_more, rate_fewer = (feedback.mean(w * is_rare) / feedback.mean(w) for w in (more, fewer))
     # What one more outcome would add to each rate. The side that must be low may have seen none.
-    step_fewer = max(rate_fewer / max(n_fewer, 1), 1 / events.effective(fewer) / _size(ours))
+    unseen = feedback.mean(fewer**2) / feedback.mean(fewer) ** 2 / ours.found.events
+    step_fewer = max(rate_fewer / max(n_fewer, 1), unseen)
     odds = step_fewer / (step_fewer + rate_more / n_more)
     shapes = n_more + CLICK_PRIOR, rate_fewer / step_fewer + 1 - CLICK_PRIOR
     return float(stats.beta.cdf(odds, *shapes))
@@ -117,8 +118,3 @@ def hidden_choice(ours: Side, theirs: Side) -> float:
     if not below:
         return math.inf
     return max(1.0, float((fixed + (fixed**2 + 4 * above * below) ** 0.5) / (2 * below)))
-
-
-def _size(side: Side) -> float:
-    """Events for each unit."""
-    return side.found.events / side.found.users

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Hashable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -19,8 +19,12 @@ from dualjax.data.encoder import recent_counts
 from dualjax.data.identities import one_user_per_context, with_user_feature
 from dualjax.data.log import Log
 from dualjax.data.schema import Schema
+from dualjax.io.cells import lookup
+from dualjax.io.containers.opening import is_frame
 
-ContextSource: TypeAlias = ArrayLike | sparse.sparray | pd.DataFrame | FilePath | Log
+ContextSource: TypeAlias = (
+    ArrayLike | sparse.sparray | pd.DataFrame | FilePath | Mapping[str, Any] | Log | io.Contexts
+)
 Mask: TypeAlias = ArrayLike | sparse.sparray | None
 
 
@@ -34,8 +38,9 @@ def as_contexts(
         matrix = aligned_contexts(source, schema, decay)[source.context]
         if source.allowed is not None:
             own = source.allowed[source.context] @ match_names(as_ids(source.items), as_ids(items))
-    elif isinstance(source, str | os.PathLike | pd.DataFrame):
-        matrix, own, views = io.read_contexts(source, schema, items)
+    elif isinstance(source, io.Contexts) or (named := _with_names(source, schema)) is not None:
+        is_read = isinstance(source, io.Contexts)
+        matrix, own, views = source if is_read else io.read_contexts(named, schema, items)
         if views is not None and decay != 1:
             matrix = views.counts(schema.width, decay)
     else:
@@ -61,6 +66,22 @@ def as_contexts(
     return matrix, mask
 
 
+def _with_names(source: Any, schema: Schema) -> Any:
+    """The source, if its columns have names or can be given them; None if it is a bare matrix."""
+    first = source[0] if isinstance(source, list | tuple) and source else source
+    if isinstance(first, str | os.PathLike) or is_frame(first) or isinstance(source, Mapping):
+        return source
+    # Open Bandit Pipeline's context lacks the position, and holds its categories as numbers.
+    names = schema.unnamed if set(schema.categorical) - {schema.user} else []
+    if (
+        names
+        and not sparse.issparse(source)
+        and (rows := _rows(source, "contexts")).shape[1] == len(names)
+    ):
+        return None if len(names) == schema.width else pd.DataFrame(rows, columns=names)
+    return None
+
+
 def aligned_contexts(log: Log, schema: Schema, decay: float = 1.0) -> HostMatrix:
     """[log's contexts, schema's columns], matched by name.
 
@@ -75,19 +96,26 @@ def aligned_contexts(log: Log, schema: Schema, decay: float = 1.0) -> HostMatrix
     if have == want:
         return matrix
     if schema.kind == "table":
+        if "position" in schema.categorical and "position" not in log.schema.categorical:
+            top = np.ones((matrix.shape[0], 1), np.float32)  # every event is in the first slot
+            matrix = sparse.hstack([sparse.csr_array(matrix), top], format="csr")
+            have.append(("position", schema.categorical["position"][0]))
         have, want = ([(name.casefold(), level) for name, level in cs] for cs in (have, want))
         present = {(name, level is None) for name, level in have}
         for name, level in want:
             if (name, level is None) not in present:
                 kind = "numeric" if level is None else "categorical"
                 raise InputError(f"the policy needs the {kind} feature {name!r}; the log has none")
-    known, names = set(want), {name for name, _ in want}
-    unseen = [c for c in have if c not in known and (schema.kind != "table" or c[0] in names)]
-    if unseen:
+    spelt = (
+        [name if level is None else f"{name}\0{level}" for name, level in cs] for cs in (have, want)
+    )
+    matching, names = match_names(*spelt), {name for name, _ in want}
+    unseen = [have[j] for j in np.flatnonzero(matching.sum(axis=1) == 0)]
+    if unseen := [column for column in unseen if schema.kind != "table" or column[0] in names]:
         example = "=".join(part for part in unseen[0] if part is not None)
         message = f"features that training never saw are ignored: {len(unseen)}, such as {example}"
         warnings.warn(message, DualjaxWarning, stacklevel=2)
-    return matrix @ match_names(have, want)
+    return matrix @ matching
 
 
 def aligned_log(log: Log, schema: Schema, items: np.ndarray, decay: float) -> Log:
@@ -95,7 +123,7 @@ def aligned_log(log: Log, schema: Schema, items: np.ndarray, decay: float) -> Lo
     if log.schema == schema and np.array_equal(log.items, items):
         return log
     log = one_user_per_context(log) if schema.user else log
-    place = pd.Index(as_ids(items)).get_indexer(as_ids(log.items))
+    place = lookup(as_ids(items), as_ids(log.items))
     if (unknown := place[log.action] < 0).any():
         item = log.items[log.action[unknown.argmax()]]
         raise InputError(f"the log shows the item {str(item)!r}, which the policy does not know")
@@ -124,9 +152,9 @@ def as_ids(items: np.ndarray) -> list[str]:
     return items.astype(str).tolist()
 
 
-def match_names(have: Sequence[Hashable], want: Sequence[Hashable]) -> sparse.csr_array:
+def match_names(have: Sequence[str], want: Sequence[str]) -> sparse.csr_array:
     """[have, want] 1 where the names are equal."""
-    place = {name: column for column, name in enumerate(want)}
-    pairs = np.array([(row, place[n]) for row, n in enumerate(have) if n in place], np.int32)
-    ones = np.ones(len(pairs), np.float32)
-    return sparse.csr_array((ones, tuple(pairs.reshape(-1, 2).T)), shape=(len(have), len(want)))
+    column = lookup(want, have).astype(np.int32)
+    rows = np.flatnonzero(column >= 0).astype(np.int32)
+    ones = np.ones(len(rows), np.float32)
+    return sparse.csr_array((ones, (rows, column[rows])), shape=(len(have), len(want)))

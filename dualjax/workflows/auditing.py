@@ -33,7 +33,7 @@ def audit(log: LogSource, policy: Policy | None = None) -> Audit:
         >>> [(finding.check, finding.column) for finding in dualjax.audit(frame).findings]
         [('outcome', 'dwell')]
     """
-    found = examine(read_log(log))
+    found = examine(read_log(log, like=policy, condense=True))
     return Audit((*fresh_rows(found.settled(), [policy])[1][0], *found.findings), found.notes)
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from dualjax.base.display import Table
 from dualjax.base.errors import InputError
-from dualjax.io import LogSource, read_log
+from dualjax.io import LogSource
 from dualjax.ope.gains import lift
 from dualjax.ope.result import Evaluation, Part, as_html, as_json, as_text, parts_frame
 from dualjax.workflows.evaluation import warn_of
@@ -89,7 +89,7 @@ def compare(
         else dict(zip("abcdefghij", policies, strict=False))
     )
     names, asked = [str(name) for name in named], Questions(**options)
-    hearing = hear(read_log(log), list(named.values()), asked)
+    hearing = hear(log, list(named.values()), asked)
     evaluations = {name: hearing.evaluation(number) for number, name in enumerate(names)}
     numbers = list(itertools.combinations(range(len(names)), 2))
     level, pairs = shared_level(asked.level, len(numbers)), []

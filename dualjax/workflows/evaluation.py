@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Iterable, Sequence
 
 from dualjax.base.errors import DualjaxWarning
-from dualjax.io import LogSource, read_log
+from dualjax.io import LogSource
 from dualjax.ope.result import Evaluation
 from dualjax.workflows.grouping import Groups
 from dualjax.workflows.hearing import Questions, hear
@@ -56,7 +56,7 @@ def evaluate(
     asked = Questions(
         epsilon, estimators, level, estimate_propensity, seed, by, periods, sequential, groups
     )
-    result = hear(read_log(log), [policy], asked).evaluation(0)
+    result = hear(log, [policy], asked).evaluation(0)
     warn_of(result.warnings)
     return result
 

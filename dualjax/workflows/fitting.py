@@ -44,7 +44,7 @@ def fit(log: LogSource, method: MethodLike = "auto", **settings: Any) -> Policy:
             raise InputError(f"{name} has several values; use fit_grid, or give one")
         if isinstance(value, float) and math.isnan(value):
             raise InputError(f"{name} is NaN")
-    policy = fit_grid(read_log(log), method, **settings)[0]
+    policy = fit_grid(_read(log, settings), method, **settings)[0]
     if policy.status == "failed":
         message = f"{policy.method} is not finite on this log, so the policy has learnt nothing"
         warnings.warn(message, DualjaxWarning, stacklevel=2)
@@ -70,7 +70,9 @@ def fit_grid(logs: LogSource | Sequence[LogSource], method: MethodLike, **settin
         (2, 3)
     """
     several = isinstance(logs, list | tuple)
-    read = screened([read_log(g) for g in (logs if isinstance(logs, list | tuple) else [logs])])
+    read = screened(
+        [_read(g, settings) for g in (logs if isinstance(logs, list | tuple) else [logs])]
+    )
     varied = {name: list(value) for name, value in settings.items() if _is_axis(name, value)}
     axes = ({"log": list(range(len(read)))} if several else {}) | varied
     for name, values in axes.items():
@@ -111,6 +113,10 @@ def fit_points(
         for by_number, row in zip(policies, fitted, strict=True):
             by_number.update(zip(numbers, row, strict=True))
     return [[row[number] for number in range(len(points))] for row in policies], idle
+
+
+def _read(log: LogSource, settings: Mapping[str, Any]) -> Log:
+    return read_log(log, condense=True, progress=settings.get("progress"))
 
 
 def _is_axis(name: str, value: object) -> bool:

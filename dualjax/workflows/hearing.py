@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from dualjax.checks.examination import Examination, examine
 from dualjax.checks.findings import FALSE_ALARMS
 from dualjax.data.identities import one_user_per_context
 from dualjax.data.log import Log
+from dualjax.io import LogSource, read_log
 from dualjax.ope import gains
 from dualjax.ope.estimators import dr_difference
 from dualjax.ope.feedback import Values
@@ -198,8 +200,22 @@ class Hearing:
         return None
 
 
-def hear(log: Log, policies: Sequence[TargetSource], asked: Questions) -> Hearing:
-    log = one_user_per_context(log)
+def reading_for(policies: Sequence[TargetSource]) -> dict[str, Any]:
+    """Options of `read_log`. A table of probabilities needs every row as it is."""
+    learnt = [policy for policy in policies if isinstance(policy, Policy)]
+    tables = [policy for policy in policies if not _is_one_row(policy)]
+    return {"like": learnt[0] if learnt else None, "condense": not tables}
+
+
+def _is_one_row(table: Any) -> bool:
+    """Whether it is anything but a table with a row for each event."""
+    return getattr(table, "ndim", 1) == 1 and not (
+        isinstance(table, list | tuple) and table and np.ndim(table[0])
+    )
+
+
+def hear(source: LogSource, policies: Sequence[TargetSource], asked: Questions) -> Hearing:
+    log = one_user_per_context(read_log(source, **reading_for(policies)))
     found = examined_for_verdict(log, asked.estimate_propensity, asked.seed)
     is_learnt = [isinstance(policy, Policy) for policy in policies]
     epsilons = [asked.epsilon * (learnt or not any(is_learnt)) for learnt in is_learnt]
@@ -223,7 +239,7 @@ def leaks_read(found: Examination, policy: TargetSource) -> list[Finding]:
         names, who = [n for n in found.leaks if n.casefold() in reads], "the policy reads"
         remedy = "fit it again without that column"
     else:
-        names = found.leaks if np.ndim(policy) > 1 else []  # type: ignore[arg-type]
+        names = [] if _is_one_row(policy) else found.leaks
         who, remedy = "the table may have been made from", "if it was not, name that in ignore="
     late = "which is not known before the recommendation"
     checks = {finding.column: finding.check for finding in found.findings}

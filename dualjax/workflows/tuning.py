@@ -153,7 +153,9 @@ def tune(
     check_count("seed", seed, 0, 2**63 - 1)
     check_fraction("test_share", test_share)
     grids = _grids(DEFAULT_METHODS if methods is None else methods)
-    found = examined_for_verdict(one_user_per_context(read_log(log)), estimate_propensity, seed)
+    found = examined_for_verdict(
+        one_user_per_context(read_log(log, condense=True)), estimate_propensity, seed
+    )
     whole = without_features(found.settled(), found.unasked_leaks)
     if estimator == "log_smoothing" and whole.reward.min() < 0:
         raise InputError("log_smoothing takes no negative rewards; use dr or snips")

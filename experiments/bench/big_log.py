@@ -1,4 +1,4 @@
-"""Time and memory of the command on a large Parquet log: python -m experiments.bench.big_log"""
+"""Time and memory of the command on Parquet parts: python -m experiments.bench.big_log"""
 
 import argparse
 import json
@@ -15,11 +15,11 @@ import pyarrow.parquet as pq
 from scipy import special
 
 N_ITEMS, N_FEATURES = 100, 20
-ROWS_PER_WRITE = 250_000
+ROWS_PER_WRITE, ROWS_PER_FILE = 250_000, 2_000_000
 LIMIT_GB = 8
 
 
-def write(path: Path, n_rows: int, seed: int) -> None:
+def write(folder: Path, n_rows: int, seed: int) -> None:
     """Ten rows a user, items shown by popularity, and clicks from one logistic model."""
     world, random = np.random.default_rng(0), np.random.default_rng(seed)
     slopes = world.normal(0, 0.1, (N_ITEMS, N_FEATURES))
@@ -34,11 +34,11 @@ def write(path: Path, n_rows: int, seed: int) -> None:
         columns["reward"] = (random.random(len(rows)) < chance).astype(np.int8)
         return pa.table(columns | {f"x{j}": values for j, values in enumerate(x)})
 
-    head = block(0)
-    with pq.ParquetWriter(path, head.schema, use_dictionary=False) as writer:
-        writer.write_table(head)
-        for first in range(ROWS_PER_WRITE, n_rows, ROWS_PER_WRITE):
-            writer.write_table(block(first))
+    folder.mkdir(exist_ok=True)
+    for part in range(0, n_rows, ROWS_PER_FILE):
+        blocks = map(block, range(part, min(part + ROWS_PER_FILE, n_rows), ROWS_PER_WRITE))
+        path = folder / f"part-{part // ROWS_PER_FILE:05}.parquet"
+        pq.write_table(pa.concat_tables(blocks), path, use_dictionary=False, row_group_size=10**6)
 
 
 def measure(*arguments: str | Path) -> tuple[float, float, str]:
@@ -64,7 +64,7 @@ def main(argv: list[str] | None = None) -> None:
     if flags.rows < 1:
         parser.error("--rows must be at least 1")
     with tempfile.TemporaryDirectory() as folder:
-        log, policy = Path(folder, "log.parquet"), Path(folder, "policy")
+        log, policy = Path(folder, "log"), Path(folder, "policy")
         write(log, flags.rows, seed=1)
         runs = {"fit": measure("fit", log, "--method", flags.method, "--out", policy)}
         write(log, flags.rows, seed=2)  # a policy is not judged on its own training log

@@ -58,8 +58,11 @@ def use_compilation_cache(folder: str | None) -> None:
     """Lets workers, and later sweeps, load programs that one of them has compiled."""
     if folder is None:
         home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        folder = os.environ.get("JAX_COMPILATION_CACHE_DIR") or os.path.join(home, "dualjax")
+        folder = os.environ.get("JAX_COMPILATION_CACHE_DIR") or home
     if folder != "none":
+        # A cache with a size limit fails on others' entries, and would evict them.
+        is_ours = os.path.basename(os.path.normpath(folder)) == "dualjax"
+        folder = folder if is_ours else os.path.join(folder, "dualjax")
         jax.config.update("jax_compilation_cache_dir", folder)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
         jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)  # which also locks it

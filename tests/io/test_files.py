@@ -1,24 +1,44 @@
 """Files as people save them, and files that are damaged."""
 
+import bz2
 import gzip
 import io
+import lzma
 import pickle
 import re
+import zipfile
 from contextlib import suppress
 
 import pandas as pd
+import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from dualjax.base.errors import InputError
-from dualjax.io import read_log, sheet
+from dualjax.io import read, read_log
 from dualjax.io.containers import files
 
 CLEAN = "action,reward,propensity,income,city\n007,1,0.25,1250.5,Köln\n7,0,0.125,-3,Århus\n"
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 FRAME = pd.read_csv(io.StringIO(CLEAN), dtype={"action": str})
 JSONL = FRAME.to_json(orient="records", lines=True)
+
+
+def workbook(**sheets):
+    with pd.ExcelWriter(file := io.BytesIO(), engine="openpyxl") as writer:
+        for title, frame in sheets.items():
+            frame.to_excel(writer, sheet_name=title, index=False, startrow=2)
+    return file.getvalue()
+
+
+def zipped(members):
+    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in members.items():
+            archive.writestr(zipfile.ZipInfo(name), text)
+    return file.getvalue()
+
+
 SAVED = {
     "clean": CLEAN.encode(),
     "decimal commas": GERMAN.encode(),
@@ -41,6 +61,18 @@ SAVED = {
     "no last line end": CLEAN.strip().encode(),
     "JSON Lines": JSONL.encode("utf-8-sig"),
     "Parquet": FRAME.to_parquet(),
+    "JSON array": FRAME.to_json(orient="records", indent=2).encode(),
+    "JSON columns": FRAME.to_json().encode(),
+    "workbook": workbook(about=pd.DataFrame({"Exported": ["today"]}), log=FRAME),
+    "zip": zipped({"a.csv": CLEAN[: CLEAN.index("\n7,0") + 1], "b": JSONL.split()[1], "_DONE": ""}),
+    "zstd": pa.compress(CLEAN.encode(), "zstd", asbytes=True),
+    "bz2": bz2.compress(CLEAN.encode()),
+    "xz": lzma.compress(CLEAN.encode()),
+    "Y and N": CLEAN.replace(",1,", ",Y,").replace(",0,", ",n,").encode(),
+    "dollars": CLEAN.replace("1250.5", '"$1,250.50"').replace("-3", "-$3").encode(),
+    "euros": GERMAN.replace("1250,5", "1.250,50 €").replace("-3", "-3,00 €").encode("cp1252"),
+    "a cost": CLEAN.replace("reward", "Cost").replace(",1,", ",-1,").encode(),
+    "Ctrl-Z": CLEAN.encode() + b"\x1a",
 }
 
 
@@ -92,7 +124,11 @@ REFUSED = {
     ),
     "JSON line": ("\n\n" + JSONL.replace("0.125", "0"), "line 4: propensity 0"),
     "JSON comment": ("# export\n" + JSONL, "line 1: not a whole JSON object"),
-    "JSON array": ('[{"action": 1}]', "JSON array"),
+    "JSON array": ('[{"action": 1}, 3]', "record 2: not a JSON object"),
+    "cut zstd": (pa.compress(CLEAN.encode(), "zstd", asbytes=True)[:-9], "zstd file is cut off"),
+    "two sheets": (workbook(a=FRAME, b=FRAME), r"2 sheets could be the table \(a, b\)"),
+    "event types": ("action,item_id\nclick,1\nimpression,2\n", "'action' holds .* 'item_id'"),
+    "two currencies": ("action,reward\n1,$5\n2,€5\n", "line 2: .*not a number"),
     "Parquet row": (FRAME.assign(propensity=[1, 2]).to_parquet(), "row 2: propensity 2"),
     "pickle": (pickle.dumps(FRAME), "pickle"),
     "zipped pickle": (gzip.compress(pickle.dumps(FRAME)), "pickle"),
@@ -112,11 +148,22 @@ def test_what_is_no_file(tmp_path):
             read_log(source)
 
 
+def test_shift_jis_and_a_named_encoding(tmp_path):
+    for codec, names, encoding in (("cp932", "赤青緑黒", None), ("cp1251", "шапк", "cp1251")):
+        text = "action,reward\n" + "".join(f"{name},1\n" for name in names)
+        (path := tmp_path / codec).write_bytes(text.encode(codec))
+        log = read_log(path, encoding=encoding)
+        assert "".join(log.items[log.action]) == names
+    for encoding, cause in (("utf-8", "line 2: .*encoding="), ("klingon", "not the name of one")):
+        with pytest.raises(InputError, match=cause):
+            read_log(path, encoding=encoding)
+
+
 def test_size_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MAX_TEXT_BYTES", 5000)
     for content in (CLEAN * 100, gzip.compress(CLEAN.encode() * 100)):
         assert "limit of 5,000 bytes" in refusal(tmp_path, content)
-    monkeypatch.setattr(sheet, "MAX_EVENTS", 1)
+    monkeypatch.setattr(read, "MAX_EVENTS", 1)
     assert "2 rows are more than the limit" in refusal(tmp_path, FRAME.to_parquet())
 
 
@@ -127,6 +174,8 @@ def test_rows_without_their_last_empty_cells(tmp_path):
 
 SAMPLES = [
     *(SAVED[name] for name in ("clean", "titles", "UTF-16 zipped", "JSON Lines", "Parquet")),
+    *(SAVED[name] for name in ("JSON array", "JSON columns", "zip", "xz", "euros", "workbook")),
+    b'action,cost,v,o\n1,2,"[1, 2]","{\'a\': 1}"\n',
     b't,u,z,v,a,c,ps,ps-a\n0,0,organic,1,,,,\n1,0,bandit,,1,0,0.5,"[0.5\n 0.5]"\n',
     b"shared |u a:1\n0:1:0.5 |i x\n |i y\n\n",
     b"1:1:0.5 2 'tag| a:2 b\n2:0:0.5 |n:2 c\n",

@@ -195,7 +195,7 @@ def test_the_feedback_dict():
     [
         ({"action": [0, 10**9]}, "row 1: action 1000000000 is outside"),
         ({"reward": [1]}, "'reward' has shape"),
-        ({"context": None}, "has no 'context'"),
+        ({"reward": None}, "has no reward"),
         ({"context": [["a"], ["b"]]}, "must be numbers"),
         ({"position": [0, 2]}, "row 1: 'pi_b' has no such position"),
         ({"n_actions": "many"}, "n_actions must be"),

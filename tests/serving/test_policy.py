@@ -1,6 +1,8 @@
 import io
+import itertools
 import pickle
 import zipfile
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -9,7 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import sparse, special
 
+import dualjax
 from dualjax import InputError, Policy, load_policy
+from dualjax.base.archive import read_archive
 from dualjax.base.options import SCALES
 from dualjax.data.encoder import Encoder
 from dualjax.data.schema import Schema
@@ -134,3 +138,36 @@ def test_a_failed_save_keeps_the_old_file(saved, monkeypatch):
     with pytest.raises(OSError, match=saved.name):
         POLICY.save(saved)
     assert saved.read_bytes() == before and not list(saved.parent.glob(".*"))
+
+
+@pytest.mark.parametrize("name", ["v1/table.policy", "fresh"])
+def test_a_damaged_file_is_refused_or_whole(data, tmp_path, name):
+    """Every bit of the zip's directory, which no checksum covers, and 1,000 random damages."""
+    path = tmp_path / "policy"
+    if name == "fresh":
+        dualjax.fit(dualjax.Log.from_arrays(np.eye(3), [0, 1, 2], [1, 0, 1])).save(path)
+    whole = (path if name == "fresh" else data / name).read_bytes()
+    random, directory = np.random.default_rng(0), whole.index(b"PK\x01\x02")
+
+    def loaded(content):
+        path.write_bytes(content)
+        header, arrays = read_archive(path, "policy", 2)
+        return header, {name: array.tobytes() for name, array in arrays.items()}
+
+    def flipped(bit):
+        return whole[: bit // 8] + bytes([whole[bit // 8] ^ 1 << bit % 8]) + whole[bit // 8 + 1 :]
+
+    expected = loaded(whole)
+    bits = [*range(8 * directory, 8 * len(whole)), *random.integers(8 * len(whole), size=800)]
+    cuts = (whole[:end] for end in random.integers(len(whole), size=200))
+    for content in itertools.chain(map(flipped, bits), cuts):
+        with suppress(InputError):
+            assert loaded(content) == expected
+
+
+def test_saving_keeps_a_link_and_a_mode(data, tmp_path):
+    (target := tmp_path / "monday").touch(0o600)
+    (link := tmp_path / "current").symlink_to("monday")
+    dualjax.load_policy(data / "v1" / "table.policy").save(link)
+    assert link.is_symlink() and target.stat().st_mode & 0o777 == 0o600
+    assert dualjax.load_policy(target).n_items

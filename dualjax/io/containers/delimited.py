@@ -29,16 +29,18 @@ class Record(NamedTuple):
     cells: list[str]
 
 
-def read_delimited(text: Text, known: set[str], is_header: Callable[[list[str]], bool]) -> Sheet:
-    """`known` holds the keys of likely column names. `is_header` may declare the top row data."""
+def read_delimited(
+    text: Text, known: frozenset[str], is_header: Callable[[list[str]], bool]
+) -> Sheet:
     delimiter, top = _layout(text, known)
     has_header = is_header(top.cells)
     skip = top.last if has_header else top.first - 1
 
     def place(row: int) -> str:
         with suppress(InputError, StopIteration):
-            return f"line {next(islice(_records(text, delimiter, skip), row, None)).first}"
-        return f"row {row + 1} below the header"
+            record = next(islice(_records(text, delimiter, skip), row, None))
+            return f"{text.name}, line {record.first}"
+        return f"{text.name}, row {row + 1} below the header"
 
     columns = tuple(top.cells) if has_header else ("",) * len(top.cells)
     form = _FORMATS[delimiter] if has_header else HEADERLESS
@@ -62,6 +64,10 @@ def read_delimited(text: Text, known: set[str], is_header: Callable[[list[str]],
     )
 
 
+def count_known(cells: list[str], known: frozenset[str]) -> int:
+    return len(known & {key(cell) for cell in cells[:1000] if any(map(str.isalpha, cell))})
+
+
 def _records(text: Text, delimiter: str, skip: int = 0, strict: bool = False) -> Iterator[Record]:
     """The records after line `skip` that are not blank."""
     lines = islice(text.lines(), skip, None)
@@ -77,7 +83,7 @@ def _records(text: Text, delimiter: str, skip: int = 0, strict: bool = False) ->
         raise text.error(cause, last + 1) from None
 
 
-def _layout(text: Text, known: set[str]) -> tuple[str, Record]:
+def _layout(text: Text, known: frozenset[str]) -> tuple[str, Record]:
     """The delimiter and header that show the most known names, or else the most regular table."""
     best, failure = None, text.error("the file is empty")
     for delimiter in _FORMATS:
@@ -98,9 +104,9 @@ def _layout(text: Text, known: set[str]) -> tuple[str, Record]:
     return best[1:]
 
 
-def _score(cells: list[str], known: set[str], width: int) -> tuple[int, bool]:
+def _score(cells: list[str], known: frozenset[str], width: int) -> tuple[int, bool]:
     """How much a record looks like a header: its known names, and whether it spans the table."""
-    names = len(known & {key(cell) for cell in cells[:1000] if any(map(str.isalpha, cell))})
+    names = count_known(cells, known)
     spans = len(cells) == width and 2 * sum(map(bool, cells)) >= width + (cells[0] != "")
     return names if names > 1 or spans else 0, spans
 

@@ -1,150 +1,184 @@
-"""Opens a source, and tells from its content what it is."""
+"""Opens one file, and tells from its content what it is."""
 
-import codecs
-import gzip
 import io
-import os
+import lzma
 import re
+import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
 
+import chardet
 import pandas as pd
 import pyarrow as pa
 
 from dualjax.base.errors import InputError
-from dualjax.io.containers.delimited import read_delimited
-from dualjax.io.containers.json_lines import read_json_lines
-from dualjax.io.containers.parquet import read_parquet
-from dualjax.io.roles import usual_names
-from dualjax.io.sheet import Sheet, Text, from_frame, key, short_message
+from dualjax.io.containers.columnar import read_parquet
+from dualjax.io.containers.delimited import count_known, read_delimited
+from dualjax.io.containers.records import read_json
+from dualjax.io.sheet import Sheet, Text, key, listing, short_message
 
 MAX_TEXT_BYTES = 2_000_000_000  # text is held in memory whole; Parquet has no such limit
-_PARQUET, _GZIP = b"PAR1", b"\x1f\x8b"
-_FOREIGN = {
-    rb"\x80[\x02-\x05]|\(dp0\n|ccopy_reg\n": "a pickle, and loading one can run code",
-    rb"PK\x03\x04|\xd0\xcf\x11\xe0": "a zip archive or a workbook",
-    rb"BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd": "compressed, but not with gzip",
+FILE_FORMATS = ("csv", "tsv", "json", "parquet", "excel")
+# Other code pages of one byte a letter cannot be told from Windows-1252, and need `encoding=`.
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "cp932", "gb18030", "cp949")
+_PACKED = {
+    b"\x1f\x8b": "gzip",
+    b"BZh": "bz2",
+    b"(\xb5/\xfd": "zstd",
+    b"\xfd7zX": "xz",
+    b'\x04"M\x18': "lz4",
 }
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16's mark, with which it begins
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-_VW_START = re.compile(rb"\s*(shared\b[^|\n,;]*|\d+[: ][^|\n;]*|'\S* *)?\|[^\r\n]*")
+_PICKLE = rb"\x80[\x02-\x05]|\(dp0\n|ccopy_reg\n"
+_VW_START = rb"\s*((shared|ccb|slates|ca)\b[^|\n,;]*|\d+[: ][^|\n;]*|'?[^\s|,;]* *)?\|[^\r\n]*"
+_VW_BELOW = rb"([^|\n]*\n){1,5}(shared|\d+:\S+:\S+) \|"
 
 
-def open_source(
-    source: Any, wanted: Iterable[str], is_header: Callable[[list[str]], bool] = bool
-) -> Sheet | Text:
-    """A table or else VW text. The `wanted` column names help to find a header below a title."""
-    if isinstance(source, pd.DataFrame):
-        return from_frame(source)
-    if not isinstance(source, str | os.PathLike):
-        raise InputError(f"expected a path or a DataFrame, not a {type(source).__name__}")
-    name = source_name(source)
-    try:
-        path = Path(source).expanduser()
-        with path.open("rb") as file:
-            if file.peek(4).startswith(_PARQUET) and file.seekable():
-                return read_parquet(name, lambda: path.open("rb"))
-            data = _content(name, file)
-    except InputError:
-        raise
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(
-            f"{name}: the gzip file is cut off or damaged ({short_message(error)})"
-        ) from None
-    except (OSError, ValueError, RuntimeError) as error:
-        reason = getattr(error, "strerror", None) or short_message(error)
-        raise InputError(f"{name}: cannot be read ({reason})") from None
-    if data.startswith(_PARQUET):
-        return read_parquet(name, lambda: io.BytesIO(data))
-    text = _decode(name, data)
-    # A stray line at the top should be named by the reader of the rest, not hide the format.
-    if re.match(rb'\s*(\[\s*)?\{|([^"\n]*\n){1,5}\{"', text.data):
-        return read_json_lines(text)
-    known = usual_names() | {key(column) for column in wanted}
-    # A header of `|`-separated names may begin with a bar, too.
-    first = _VW_START.match(text.data)
-    if first and sum(key(part) in known for part in first[0].decode().split("|")) < 2:
-        return text
-    if re.match(rb"([^|\n]*\n){1,5}(shared|\d+:\S+:\S+) \|", text.data[:2000]):
-        return text
-    return read_delimited(text, known, is_header)
+class Hints(NamedTuple):
+    """What the caller knows of a file."""
+
+    known: frozenset[str]  # the keys of likely column names, which tell a header from a title
+    is_header: Callable[[list[str]], bool] = bool  # may declare the top row to be data
+    encoding: str | None = None
+    format: str | None = None  # any but `FILE_FORMATS` leaves the text as lines
 
 
-def source_name(source: Any) -> str:
-    if not isinstance(source, str | os.PathLike):
-        return type(source).__name__
-    name = os.fsdecode(source)
-    return name if name.isprintable() and 0 < len(name) < 1000 else repr(name[:80])
+def open_file(name: str, reopen: Callable[[], Any], hints: Hints) -> Iterator[Sheet | Text]:
+    """Its tables, or its Vowpal Wabbit text. `reopen` gives the file, in binary."""
+    with reopen() as file:
+        head = file.read(4)
+    if head == b"PAR1" or hints.format == "parquet":
+        yield from read_parquet(name, reopen)
+    elif head in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0") or hints.format == "excel":
+        yield from _archive(name, reopen, hints)
+    elif (data := content(name, reopen)).startswith(b"PAR1"):
+        yield from read_parquet(name, lambda: io.BytesIO(data))
+    else:
+        text, data = decode(name, data, hints.encoding), b""
+        yield _by_content(text, hints)
 
 
-@contextmanager
-def reading(source: Any) -> Iterator[None]:
-    """Reports what Arrow cannot hold or convert, such as a column of a rare type, as bad input."""
-    try:
-        yield
-    except MemoryError:
-        raise InputError(f"{source_name(source)}: too large for this machine's memory") from None
-    except (pa.ArrowException, UnicodeError) as error:
-        raise InputError(
-            f"{source_name(source)}: cannot be read ({short_message(error)})"
-        ) from None
+def content(name: str, reopen: Callable[[], Any]) -> bytes:
+    """All the bytes, unpacked."""
+    with reopen() as file:
+        head, size = file.read(10), file.seek(0, io.SEEK_END)
+        _check_size(name, size)
+        file.seek(0)
+        codec = next((codec for magic, codec in _PACKED.items() if head.startswith(magic)), None)
+        if codec is None:
+            return file.read()
+        stream = lzma.open(file) if codec == "xz" else pa.CompressedInputStream(file, codec)  # noqa: SIM115
+        unpacked = io.BytesIO()
+        try:
+            while unpacked.write(stream.read(2**22)):
+                _check_size(name, unpacked.tell())
+        except (OSError, EOFError, lzma.LZMAError) as error:
+            cause = f"the {codec} file is cut off or damaged ({short_message(error)})"
+            raise InputError(f"{name}: {cause}") from None
+        return unpacked.getvalue()
 
 
-def _content(name: str, file: io.BufferedReader) -> bytes:
-    """All the bytes, unzipped."""
-    too_large = InputError(
-        f"{name}: holds more than the limit of {MAX_TEXT_BYTES:,} bytes of text; save it as Parquet"
+def decode(name: str, data: bytes, encoding: str | None = None) -> Text:
+    if re.match(_PICKLE, data):
+        raise InputError(f"{name}: this is a pickle, which can run code; save it as CSV or Parquet")
+    data = data.removesuffix(b"\x1a")  # DOS tools end a file with Ctrl-Z
+    codec = (
+        encoding
+        or chardet.detect(
+            data, max_bytes=len(data) + 1, include_encodings=ENCODINGS, no_match_encoding=None
+        )["encoding"]
     )
-    if os.fstat(file.fileno()).st_size > MAX_TEXT_BYTES:
-        raise too_large
-    stream: BinaryIO | gzip.GzipFile = file
-    if file.peek(2).startswith(_GZIP):
-        stream = gzip.GzipFile(fileobj=file)
-    content = io.BytesIO()
-    while block := stream.read(2**20):
-        if not content.tell():
-            _refuse_binary(name, block)
-        content.write(block)
-        if content.tell() > MAX_TEXT_BYTES:
-            raise too_large
-    return content.getvalue()
-
-
-def _refuse_binary(name: str, head: bytes) -> None:
-    formats = "save the table as CSV, Parquet or JSON Lines"
-    for magic, what in _FOREIGN.items():
-        if re.match(magic, head):
-            raise InputError(f"{name}: this is {what}; {formats}")
-    if not head.startswith((_PARQUET, *_MARKS)) and re.search(rb"[\0-\x08]", head[:4096]):
-        raise InputError(f"{name}: this is a binary file, or UTF-16 without its mark; {formats}")
-
-
-def _decode(name: str, data: bytes) -> Text:
-    """UTF-8 from what a byte-order mark names, or from UTF-8, or else from Windows-1252."""
-    marked = next((codec for mark, codec in _MARKS.items() if data.startswith(mark)), None)
-    notes: tuple[str, ...] = ()
+    if codec is None:
+        raise InputError(f"{name}: this is a binary file, or text that needs its encoding= named")
     try:
-        if not data.isascii():
-            data = data.decode(marked or "utf-8").encode()
+        data = data.decode(codec).removeprefix("\ufeff").encode()
+    except LookupError:
+        raise InputError(f"{name}: encoding={codec!r} is not the name of one") from None
     except UnicodeDecodeError as error:
-        before = data[: error.start]
-        if marked or not before.isascii():
-            line = before.decode(error.encoding, "replace").count("\n") + 1
-            cause = f"this is not {error.encoding} like the rest; the file is cut off or damaged"
-            raise InputError(f"{name}, line {line}: {cause}") from None
-        data = data.decode("cp1252", "replace").encode()
-        notes = ("the file is not UTF-8: read as Windows-1252",)
+        line = data[: error.start].decode(codec, "replace").count("\n") + 1
+        cause = f"this is not {codec}: the file is cut off or damaged, or needs another encoding="
+        raise InputError(f"{name}, line {line}: {cause}") from None
+    is_sure = encoding or codec.lower().startswith("utf")
+    text = Text(
+        name, data, () if is_sure else (f"read as {codec}; if that is wrong, give encoding=",)
+    )
     if not re.search(rb"[^\s,;]", data):
-        raise InputError(f"{name}: the file is empty")
+        raise text.error("the file is empty")
     if (zero := data.find(b"\0")) >= 0:
-        line = data.count(b"\n", 0, zero) + 1
-        raise InputError(f"{name}, line {line}: a zero byte; the file is binary or damaged")
-    return Text(name, data.removesuffix(b"\x1a"), notes)  # DOS tools end a file with Ctrl-Z
+        raise text.error(
+            "a zero byte; the file is binary or damaged", data.count(b"\n", 0, zero) + 1
+        )
+    return text
+
+
+def _by_content(text: Text, hints: Hints) -> Sheet | Text:
+    # A stray line at the top should be named by the reader of the rest, not hide the format.
+    is_json = re.match(rb'\s*(\[\s*)?\{|([^"\n]*\n){1,5}\{"', text.data)
+    if hints.format == "json" or (is_json and hints.format is None):
+        return read_json(text)
+    first = re.match(_VW_START, text.data)
+    names = first[0].decode().split("|") if first else []  # a header may have bars, too
+    is_vw = first and (not names[0].strip() or ":" in names[0] or " " in first[0].decode())
+    is_vw = is_vw and sum(key(name) in hints.known for name in names) < 2
+    if hints.format is None and (is_vw or re.match(_VW_BELOW, text.data[:2000])):
+        return text
+    is_table = hints.format in (None, *FILE_FORMATS)
+    return read_delimited(text, hints.known, hints.is_header) if is_table else text
+
+
+def _archive(name: str, reopen: Callable[[], Any], hints: Hints) -> Iterator[Sheet | Text]:
+    """A workbook, or the files in a zip."""
+    try:
+        with reopen() as file:
+            archive = zipfile.ZipFile(file) if file.read(2) == b"PK" else None
+            _check_size(
+                name, sum(member.file_size for member in archive.infolist()) if archive else 0
+            )
+            if archive is None or {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
+                yield _workbook(name, file, hints)
+                return
+            if not (members := sorted(filter(is_data_file, archive.namelist()))):
+                raise InputError(f"{name}: the zip file holds no data file")
+            for member in members:
+                if (data := archive.read(member)).startswith(b"PK\x03\x04"):
+                    raise InputError(f"{name}: {member} is an archive within an archive; unpack it")
+                yield from open_file(f"{name}/{member}", lambda d=data: io.BytesIO(d), hints)  # type: ignore[misc]
+    except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError) as error:
+        cause = f"the zip file or workbook is cut off or damaged ({short_message(error)})"
+        raise InputError(f"{name}: {cause}") from None
+
+
+def _workbook(name: str, file: Any, hints: Hints) -> Sheet:
+    """Its sheet goes through CSV, so that titles and numbers in text are read as they are there."""
+    file.seek(0)
+    try:
+        frames = pd.read_excel(
+            file, None, header=None, dtype=object, na_filter=False, engine="calamine"
+        )
+    except ImportError:
+        raise InputError(f"{name}: a workbook needs: pip install 'dualjax[excel]'") from None
+    except Exception as error:  # the engine has no common class for a damaged file
+        raise InputError(f"{name}: the workbook cannot be read ({short_message(error)})") from None
+    filled = {title: frame for title, frame in frames.items() if len(frame)}
+    tops = {
+        title: frame.head(50).astype(str).to_numpy().tolist() for title, frame in filled.items()
+    }
+    titles = [t for t, rows in tops.items() if any(count_known(r, hints.known) > 1 for r in rows)]
+    if len(titles := titles or list(filled)) != 1:
+        raise InputError(
+            f"{name}: {len(titles)} sheets could be the table ({listing(titles)}); keep one"
+        )
+    text = Text(name, filled[titles[0]].to_csv(header=False, index=False).encode())
+    return replace(read_delimited(text, hints.known, hints.is_header), format="Excel")
+
+
+def is_data_file(path: str) -> bool:
+    """Spark's markers, checksums and hidden files are not."""
+    return not re.search(r"(^|/)[._]|/$|(^|/)(?i:readme[^/]*|thumbs\.db)$", path)
+
+
+def _check_size(name: str, n_bytes: int) -> None:
+    if n_bytes > MAX_TEXT_BYTES:
+        cause = f"holds more than the limit of {MAX_TEXT_BYTES:,} bytes of text"
+        raise InputError(f"{name}: {cause}; split it into parts, or save it as Parquet")

@@ -10,46 +10,60 @@ import pandas as pd
 from dualjax.base.errors import InputError, check_count
 from dualjax.data.log import MAX_ITEMS, Log
 from dualjax.io import features, roles
+from dualjax.io.containers.columnar import from_frame
 from dualjax.io.layouts.table import left_out, read_features
 from dualjax.io.roles import ReadOptions
-from dualjax.io.sheet import from_frame, located, short_message
+from dualjax.io.sheet import Sheet, located, short_message
 
 _NAME = "feedback dict"
 _KEYS = {"action": "action", "reward": "reward", "propensity": "pscore", "position": "position"}
 
 
+def is_feedback(source: Any) -> bool:
+    """Any other dict holds columns."""
+    return isinstance(source, Mapping) and bool(
+        {"context", "n_rounds", "n_actions", "pi_b"} & set(source)
+    )
+
+
+def feedback_sheet(feedback: Mapping[str, Any]) -> Sheet:
+    """Its context as the columns x0, x1 and so on, and the fields with one value a round."""
+    names = [name for name in ("context", *_KEYS.values()) if feedback.get(name) is not None]
+    if not names:
+        raise InputError(f"{_NAME}: has neither 'context' nor 'action'")
+    n_rounds = len(_array(feedback, names[0], 1 + (names[0] == "context"), None))
+    columns = {name: _array(feedback, name, 1 + (name == "context"), n_rounds) for name in names}
+    frame = pd.DataFrame(columns.pop("context", np.zeros((n_rounds, 0))), copy=False)
+    return from_frame(frame.add_prefix("x").assign(**columns), _NAME)
+
+
 def read_feedback(feedback: Mapping[str, Any], options: ReadOptions) -> Log:
-    options.accept_only(_NAME, "this format", "features", "ignore", "categorical", "n_items")
-    given = {name: value for name, value in feedback.items() if value is not None}
-    if missing := [name for name in ("context", "action", "reward") if name not in given]:
-        raise InputError(
-            f"{_NAME}: has no {missing[0]!r}, which Open Bandit Pipeline's has; "
-            "pass other columns as a DataFrame"
-        )
-    context = _array(given, "context", 2, None)
-    parts = {part: name for part, name in _KEYS.items() if name in given}
-    columns = {name: _array(given, name, 1, len(context)) for name in parts.values()}
-    frame = pd.DataFrame(context, copy=False).add_prefix("x").assign(**columns)
-    sheet = replace(from_frame(frame), name=_NAME)
+    options.accept_only(
+        _NAME, "this format", "features", "ignore", "categorical", "n_items", "cost"
+    )
+    sheet = feedback_sheet(feedback)
+    parts = {part: name for part, name in _KEYS.items() if name in sheet.columns}
+    if options.cost is not None:
+        parts["cost"] = roles.named(sheet, "cost", [options.cost])[0]
+    roles.require(sheet, parts, "action", "reward")
     sheet.require_rows()
     found, left = read_features(sheet, parts, options)
     schema = features.schema_of(found)
-    contexts = features.to_matrix(found, schema, len(frame))
-    logging = _logging(given, len(context), columns.get("position")) if "pi_b" in given else None
+    columns = {p: sheet[parts[p]].to_numpy() for p in ("action", "position") if p in parts}
+    logging = _logging(feedback, sheet.n_rows, columns.get("position"))
     used = {*parts.values(), "context", "pi_b", "n_actions", "n_rounds"}
-    if unused := [str(name) for name in given if name not in used]:
+    if unused := [str(n) for n, value in feedback.items() if n not in used and value is not None]:
         left["not used"] = unused
     notes = (*roles.describe(parts), *features.describe(schema), *left_out(left))
-    n_items = options.n_items or given.get("n_actions")
+    n_items = options.n_items or feedback.get("n_actions")
     with located(_NAME, sheet.place):
         if n_items is not None:
             check_count("n_actions", n_items, 1, MAX_ITEMS)
-        log = Log.from_arrays(
-            contexts,
-            logging=logging,
-            items=n_items,
-            **{part: columns[name] for part, name in parts.items()},  # type: ignore[arg-type]
+        contexts, values = (
+            features.to_matrix(found, schema, sheet.n_rows),
+            roles.event_values(sheet, parts),
         )
+        log = Log.from_arrays(contexts, logging=logging, items=n_items, **columns, **values)
     return replace(log, schema=schema, notes=("format: Open Bandit Pipeline feedback", *notes))
 
 
@@ -65,9 +79,11 @@ def _array(given: Mapping[str, Any], name: str, n_axes: int, n_rounds: int | Non
     return array
 
 
-def _logging(given: Mapping[str, Any], n_rounds: int, position: np.ndarray | None) -> np.ndarray:
-    """[rounds, items] the part of `pi_b` [rounds, items, slots] for each round's slot."""
-    pi_b = _array(given, "pi_b", 3, n_rounds)
+def _logging(given: Mapping[str, Any], n_rounds: int, position: np.ndarray | None) -> Any:
+    """[rounds, items] the part of `pi_b` [rounds, items, slots] for each round's slot; or None."""
+    if given.get("pi_b") is None:
+        return None
+    pi_b = np.atleast_3d(_array(given, "pi_b", max(2, min(np.ndim(given["pi_b"]), 3)), n_rounds))
     slot = np.zeros(n_rounds) if position is None or pi_b.shape[2] == 1 else position
     if (bad := ~np.isin(slot, np.arange(pi_b.shape[2]))).any():
         raise InputError(f"{_NAME}, row {bad.argmax()}: 'pi_b' has no such position")

@@ -4,16 +4,14 @@ import pandas as pd
 
 from dualjax.io import items, roles
 from dualjax.io.cells import labels, numbers
-from dualjax.io.containers.files import open_source, reading
-from dualjax.io.sheet import Text, is_unnamed
+from dualjax.io.containers.opening import open_table, reading
+from dualjax.io.sheet import is_unnamed
 
 
 def read_probabilities(path: str) -> pd.DataFrame:
     """A row for each event, and a column for each item. A column without a name is no item."""
     with reading(path):
-        sheet = open_source(path, ())
-        if isinstance(sheet, Text):
-            raise sheet.error("not a table of probabilities with the item ids as its header")
+        sheet = open_table(path, ())
         sheet.require_rows()
         columns = {name: numbers(sheet, name) for name in sheet.columns if not is_unnamed(name)}
         for name, values in columns.items():
@@ -26,9 +24,8 @@ def read_probabilities(path: str) -> pd.DataFrame:
 def read_groups(path: str) -> pd.Series:
     """Each item's group, from the column `group` or the only other one."""
     with reading(path):
-        sheet = open_source(path, ["group"])
-        item = None if isinstance(sheet, Text) else roles.first_of(sheet, roles.NAMES["action"])
-        if item is None or isinstance(sheet, Text):
+        sheet = open_table(path, ["group"])
+        if (item := sheet.find(*roles.NAMES["action"])) is None:
             raise sheet.error("not a table with the columns item_id and group")
         others = [name for name in sheet.columns if name != item and not is_unnamed(name)]
         (group,) = others if len(others) == 1 else roles.named(sheet, "groups", ["group"])

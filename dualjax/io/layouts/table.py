@@ -16,8 +16,10 @@ from dualjax.io.sheet import Sheet, key, listing, located
 _OPEN_BANDIT = {"action": "itemid", "reward": "click", "propensity": "propensityscore"}
 
 
-def read_table(sheet: Sheet, options: ReadOptions) -> Log:
+def read_table(sheet: Sheet, options: ReadOptions, stands_for: np.ndarray | None = None) -> Log:
+    """`stands_for` says for how many of the source's rows each does, if those were condensed."""
     parts = roles.assign(sheet, options, stream=False)
+    roles.refuse_event_types(sheet, parts, options)
     roles.require(sheet, parts, "action", "reward")
     sheet.require_rows()
     position = _position(sheet, parts["position"]) if "position" in parts else None
@@ -40,6 +42,8 @@ def read_table(sheet: Sheet, options: ReadOptions) -> Log:
         catalogue = items.catalogue(mentions, options.item_labels)
 
     values = roles.event_values(sheet, parts)
+    if stands_for is not None:
+        values["weight"] = values.get("weight", 1.0) * stands_for
     user, user_ids = _users(sheet, parts["user"]) if "user" in parts else (None, None)
     found, left = read_features(sheet, parts, options)
     time = _time(sheet, parts, left.get("timestamp", []))
@@ -137,6 +141,10 @@ def read_features(
         raise sheet.error(f"{both[0]!r} is both asked for as a feature and ignored")
     free = [c for c in sheet.columns if c == slot or c not in {*parts.values(), *ignored}]
     columns = list(dict.fromkeys(asked if options.features is not None else free + asked))
+    if options.like is not None:  # a small log must not take the policy's features for other things
+        asked += [c for n in options.like.numeric if (c := sheet.find(n)) in columns]
+        categorical += [c for n in options.like.categorical if (c := sheet.find(n)) in columns]
+    asked += categorical
     found, left = features.choose(sheet, [c for c in columns if c != slot], asked, categorical)
     if slot in columns:
         found["position"] = features.category(sheet, slot)

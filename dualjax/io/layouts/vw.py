@@ -1,9 +1,9 @@
-"""Vowpal Wabbit's text for `--cb` (an example a line) and `--cb_adf` (an example a block)."""
+"""Vowpal Wabbit's text, as its own parser reads it: an example a line, or one a block of lines."""
 
 import math
 import re
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -11,230 +11,258 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from dualjax.base.errors import InputError, check_choice
 from dualjax.data.log import MAX_ITEMS, Log
 from dualjax.data.schema import Schema
+from dualjax.io.cells import lookup
+from dualjax.io.containers.files import FILE_FORMATS
 from dualjax.io.items import MAX_ALLOWED, check_catalogue
 from dualjax.io.roles import ReadOptions
-from dualjax.io.sheet import Text, located, show
+from dualjax.io.sheet import Sheet, Text, located, show
 
 MAX_TOKENS = 5_000_000
-_ENTRY = re.compile(r"([0-9]{1,18})(?::([^:]+))?(?::([^:]+))?")
+# Each of its modes, by the one whose lines it shares.
+VW_MODES = {
+    "cb": "cb",
+    "cb_explore": "cb",
+    "cb_eval": "cb_eval",
+    "cb_adf": "cb_adf",
+    "cb_explore_adf": "cb_adf",
+}
+_OTHER_MODES = {
+    r"ccb (shared|action|slot)": "--ccb_explore_adf",
+    r"slates (shared|action|slot)": "--slates",
+    r"ca ": "--cats",
+    r"shared graph": "--graph_feedback",
+}
+_LABEL = re.compile(r"([0-9]{1,18})(?::([^:]+))?(?::([^:]+))?")
+_VALUE = re.compile(r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity|nan)", re.I | re.ASCII)
+_WORD = re.compile(r"[^ \t\r\n]+")  # no other space divides words
 
 
 class Line(NamedTuple):
-    number: int
+    place: str
     shared: bool
     actions: list[int]  # all that the label lists
     outcome: tuple[int, float, float] | None  # the action taken, its cost and its probability
     features: str  # from the first bar on
 
+    def error(self, cause: str) -> InputError:
+        return InputError(f"{self.place}: {cause}")
+
 
 class Example(NamedTuple):
-    number: int  # the line of its label, or else its first
+    line: Line  # that of its label, or else its first
     features: list[Line]
     candidates: list[str]  # empty if every item is allowed
-    outcome: tuple[str, float, float] | None
+    item: str | None  # the one that was shown
 
 
-def _parse(text: Text, number: int, line: str) -> Line:
-    label, bar, rest = line.partition("|")
-    if not bar:
-        raise text.error("this line has no '|', so it is no VW example, or is cut off", number)
-    words = label.split()
-    shared = words[:1] == ["shared"]
-    # The last word is a tag if it is quoted or touches the bar.
-    if words and (words[-1][0] == "'" or not (label[-1].isspace() or _ENTRY.fullmatch(words[-1]))):
-        words.pop()
-    actions, outcomes = [], []
-    for word in [] if shared else words:
-        entry = _ENTRY.fullmatch(word)
-        try:
-            if entry is None:
-                raise ValueError(word)
-            actions.append(int(entry[1]))
-            values = [float(part) for part in entry.groups()[1:] if part]
-        except ValueError:
-            raise text.error(
-                f"the label {show(word)} is not action:cost:probability", number
-            ) from None
-        if len(values) == 2:
-            outcomes.append((actions[-1], values[0], values[1]))
-    if len(outcomes) > 1:
-        raise text.error("more than one action has a probability", number)
-    return Line(number, shared, actions, outcomes[0] if outcomes else None, bar + rest)
+def known_format(name: str | None) -> str | None:
+    """What `format=` names. Vowpal Wabbit's own spelling, such as `--cb_adf`, will do."""
+    if name is None:
+        return None
+    name = (
+        re.sub(r"^(vw[ _-]+)?-*", "", str(name).lower())
+        .replace("jsonl", "json")
+        .replace("xlsx", "excel")
+    )
+    if re.match(
+        "ccb|slates|cats|cbify|cbzo|warm_cb|dsjson|graph|experimental_igl|cb_explore_pdf", name
+    ):
+        raise InputError(f"format=: Vowpal Wabbit's --{name} is not supported")
+    check_choice("format", name, [*FILE_FORMATS, "vw", *VW_MODES])
+    return name
 
 
-def _blocks(text: Text) -> list[list[Line]]:
+def all_text(parts: Sequence[Sheet | Text]) -> list[Text]:
+    for part in (part for part in parts if not isinstance(part, Text)):
+        raise part.error("this is a table, where Vowpal Wabbit text is needed")
+    return [part for part in parts if isinstance(part, Text)]
+
+
+def read_examples(texts: Sequence[Text], mode: str | None) -> tuple[list[Example], str]:
+    """The examples and their mode, which is told from the labels if it is not given."""
+    blocks = [block for text in texts for block in _blocks(text, mode == "cb_eval")]
+    if (mode := mode or _mode(blocks)) == "cb_adf":
+        return [_adf_example(block) for block in blocks], mode
+    return [_cb_example(line) for block in blocks for line in block], mode
+
+
+def _blocks(text: Text, has_choice: bool) -> Iterator[list[Line]]:
     """The runs of lines between blank ones."""
-    blocks: list[list[Line]] = [[]]
-    for number, line in enumerate(text.lines(), 1):
+    block: list[Line] = []
+    for number, line in enumerate([*text.lines(), ""], 1):
         if line.strip():
-            blocks[-1].append(_parse(text, number, line))
-        elif blocks[-1]:
-            blocks.append([])
-    return blocks if blocks[-1] else blocks[:-1]
+            block.append(_parse(f"{text.name}, line {number}", line, has_choice))
+        elif block:
+            yield block
+            block = []
 
 
-def _is_adf(blocks: list[list[Line]]) -> bool:
-    """Whether the file has shared lines, or mostly blocks of several lines with a single label."""
-    lines = [line for block in blocks for line in block]
-    if any(line.shared for line in lines):
-        return True
-    if {line.outcome[0] for line in lines if line.outcome} == {0}:
-        return True  # --cb counts its actions from 1
-    labels = [(sum(line.outcome is not None for line in b), len(b)) for b in blocks]
-    like_adf = [count == 1 < size for count, size in labels if count]
-    return len(blocks) > 1 and 2 * sum(like_adf) > len(like_adf)
+def _parse(place: str, line: str, has_choice: bool) -> Line:
+    """With `has_choice` a label starts with another policy's action, as under --eval."""
+    label, bar, rest = line.partition("|")
+    found, words = Line(place, False, [], None, bar + rest), _WORD.findall(label)
+    for start, flag in _OTHER_MODES.items():
+        if re.match(start, label.lstrip()):
+            raise found.error(f"this is text for Vowpal Wabbit's {flag}, which is not supported")
+    if not bar and not (line.endswith((" \n", " \r\n")) and _LABEL.fullmatch(words[0])):
+        raise found.error("this line has no '|', so it is no VW example, or is cut off")
+    # The last word is a tag if it is quoted or touches the bar.
+    if words and (words[-1][0] == "'" or not label[-1].isspace()):
+        words.pop()
+    if words[:1] == ["shared"]:
+        return found._replace(shared=True)
+    for word in words[has_choice:]:
+        entry = _LABEL.fullmatch(word)
+        if entry is None or not all(_VALUE.fullmatch(part) for part in entry.groups()[1:] if part):
+            raise found.error(f"the label {show(word)} is not action:cost:probability")
+        found.actions.append(int(entry[1]))
+        if entry[3] and float(entry[3]):  # a probability of 0 only lists the action
+            if found.outcome:
+                raise found.error("more than one action has a probability")
+            found = found._replace(outcome=(int(entry[1]), float(entry[2]), float(entry[3])))
+    return found
+
+
+def _mode(blocks: list[list[Line]]) -> str:
+    """--cb_adf has shared lines, or one label a block, whose action is 0, fixed or the line's."""
+    labels = [(j, n.outcome[0]) for block in blocks for j, n in enumerate(block) if n.outcome]
+    actions, offsets = {action for _, action in labels}, {action - j for j, action in labels}
+    shapes = [(sum(line.outcome is not None for line in block), len(block)) for block in blocks]
+    is_one_each = [n_labels == 1 < n_lines for n_labels, n_lines in shapes if n_labels]
+    is_blocked = len(blocks) > 1 and 2 * sum(is_one_each) > len(is_one_each)
+    has_shared = any(line.shared for block in blocks for line in block)
+    is_formal = len(actions) == 1 or offsets in ({0}, {1}) or 0 in actions
+    return "cb_adf" if has_shared or actions == {0} or (is_blocked and is_formal) else "cb"
 
 
 def _cb_example(line: Line) -> Example:
-    outcome = line.outcome and (str(line.outcome[0]), *line.outcome[1:])
-    listed = line.actions if len(line.actions) > 1 else []
-    return Example(line.number, [line], [str(action) for action in listed], outcome)
+    if line.shared:
+        raise line.error("this is --cb_adf text, but the policy or format= is for --cb")
+    # A label that holds only the action that was taken leaves all others allowed.
+    listed = [] if line.outcome and len(line.actions) == 1 else line.actions
+    return Example(line, [line], [*map(str, listed)], line.outcome and str(line.outcome[0]))
 
 
-def _adf_example(text: Text, block: list[Line]) -> Example:
-    for line in block[1:]:
-        if line.shared:
-            raise text.error("a shared line must follow a blank line", line.number)
-    lines = [line for line in block if not line.shared]
+def _adf_example(block: list[Line]) -> Example:
+    shared, lines = block[: block[0].shared], block[block[0].shared :]
     if not lines:
-        raise text.error("a shared line without actions; is the file cut off?", block[0].number)
-    ids = [" ".join(line.features.split()) for line in lines]
-    taken = [(n.number, (i, *n.outcome[1:])) for n, i in zip(lines, ids, strict=True) if n.outcome]
+        raise block[0].error("a shared line without actions; is the file cut off?")
+    for line in (line for line in lines if line.shared):
+        raise line.error("a shared line must follow a blank line")
+    ids = [" ".join(_WORD.findall(line.features)) or "|" for line in lines]
+    taken = [(line, item) for line, item in zip(lines, ids, strict=True) if line.outcome]
     if len(taken) > 1:
-        raise text.error("a second label in one example; is a blank line missing?", taken[1][0])
-    number, outcome = taken[0] if taken else (block[0].number, None)
-    if outcome and ids.count(outcome[0]) > 1:
-        raise text.error("the labelled action has the same features as another one", number)
-    return Example(number, block[: block[0].shared], ids, outcome)
+        raise taken[1][0].error("a second label in one example; is a blank line missing?")
+    line, item = taken[0] if taken else (block[0], None)
+    if ids.count(item or "") > 1:
+        raise line.error("the labelled action has the same features as another one")
+    return Example(line, shared, ids, item)
 
 
-def read_examples(text: Text, adf: bool | None = None) -> tuple[list[Example], bool]:
-    """The examples, and whether they are in blocks; `adf` settles that where it is known."""
-    blocks = _blocks(text)
-    if adf or (adf is None and _is_adf(blocks)):
-        return [_adf_example(text, block) for block in blocks], True
-    lines = [line for block in blocks for line in block]
-    if shared := [line.number for line in lines if line.shared]:
-        raise text.error("this is --cb_adf text, but the policy was learnt from --cb", shared[0])
-    return [_cb_example(line) for line in lines], False
-
-
-def _tokens(text: Text, line: Line) -> Iterator[tuple[str, float]]:
+def _tokens(line: Line) -> Iterator[tuple[str, float]]:
     """(name, value) of each feature. Names in a namespace are written `namespace^name`."""
     for section in line.features.split("|")[1:]:
-        words, prefix, scale = section.split(), "", 1.0
-        if words and not section[0].isspace():
+        words, prefix, scale, n_unnamed = _WORD.findall(section), "", 1.0, 0
+        if words and section[0] not in " \t":
             space, scale = _valued(words.pop(0))
-            prefix = space + "^"
-        for place, word in enumerate(words):
+            prefix, scale = space + "^", 1.0 if math.isnan(scale) else scale
+        for word in words:
             name, value = _valued(word)
-            if not abs(value * scale) < 3e38:
-                raise text.error(f"the feature {show(word)} is NaN or too large", line.number)
-            yield prefix + (name or str(place)), value * scale
+            value *= 1 if ":" in name else scale  # VW does not scale `colour:red`
+            if word.endswith(":") or abs(value) > 3e38:
+                raise line.error(f"the feature {show(word)} has no value, or one that is too large")
+            if not math.isnan(value):  # which VW takes for 0
+                yield prefix + (name or str(n_unnamed)), value
+            n_unnamed += not name
 
 
 def _valued(word: str) -> tuple[str, float]:
-    name, colon, value = word.rpartition(":")
-    try:
-        return (name, float(value or math.nan)) if colon else (word, 1.0)
-    except ValueError:
-        return word, 1.0  # `colour:red` is one token
+    """`colour:red` is one token."""
+    name, _, value = word.partition(":")
+    return (name, float(value)) if _VALUE.fullmatch(value) else (word, 1.0)
 
 
-def _rows(
-    rows: Iterable[Iterable[tuple[str, float]]],
+def _matrix(
+    rows: Iterable[Iterable[tuple[str, float]]], wanted: Sequence[str] | None
 ) -> tuple[sparse.csr_array, list[str]]:
-    """Rows of (name, value) as a matrix, and its columns' names in order of first appearance."""
-    column: dict[str, int] = {}
-    values, index, bounds = array("f"), array("i"), array("i", [0])
+    """Rows of (name, value) in the `wanted` columns, and the names left over; or in all columns."""
+    seen: dict[str, int] = {}
+    values, index, bounds = array("f"), array("i"), [0]
     for row in rows:
         for name, value in row:
-            index.append(column.setdefault(name, len(column)))
+            index.append(seen.setdefault(name, len(seen)))
             values.append(value)
         bounds.append(len(index))
-    arrays = tuple(np.array(part) for part in (values, index, bounds))
-    return sparse.csr_array(arrays, shape=(len(bounds) - 1, len(column))), list(column)
-
-
-def _align(
-    matrix: sparse.csr_array, names: list[str], wanted: Iterable[str]
-) -> tuple[sparse.csr_array, list[str]]:
-    """The matrix with the `wanted` columns instead, and the names that it lost."""
-    target = pd.Index(list(wanted), dtype=object)
-    column = target.get_indexer(names)
-    row, old = matrix.tocoo().coords
-    kept = column[old] >= 0
-    place = (row[kept], column.astype(np.int32)[old[kept]])
-    aligned = sparse.csr_array((matrix.data[kept], place), shape=(matrix.shape[0], len(target)))
-    return aligned, [names[j] for j in np.flatnonzero(column < 0)]
+    names = sorted(seen) if wanted is None else wanted
+    column = lookup(names, list(seen)).astype(np.int32)
+    places = np.repeat(np.arange(len(bounds) - 1, dtype=np.int32), np.diff(bounds)), column[index]
+    kept, shape = places[1] >= 0, (len(bounds) - 1, len(names))
+    matrix = sparse.csr_array((np.array(values)[kept], (places[0][kept], places[1][kept])), shape)
+    return matrix, [*names] if wanted is None else [n for n, j in seen.items() if column[j] < 0]
 
 
 def token_matrix(
-    text: Text, examples: list[Example], tokens: Iterable[str] | None = None
+    examples: list[Example], tokens: Sequence[str] | None = None
 ) -> tuple[sparse.csr_array, list[str]]:
-    """With `tokens`, those columns and the tokens left over; without, all columns and theirs."""
-    matrix, names = _rows((t for line in e.features for t in _tokens(text, line)) for e in examples)
-    if tokens is not None:
-        return _align(matrix, names, tokens)
-    if len(names) > MAX_TOKENS:
-        raise text.error(f"{len(names):,} different features exceed the limit of {MAX_TOKENS:,}")
-    return _align(matrix, names, ordered := sorted(names))[0], ordered
+    return _matrix(((t for line in e.features for t in _tokens(line)) for e in examples), tokens)
 
 
 def allowed_matrix(
-    text: Text, examples: list[Example], items: np.ndarray
+    examples: list[Example], items: np.ndarray
 ) -> tuple[sparse.csr_array | None, list[str]]:
     """[examples, items] bool, or None if no example lists candidates; and the unknown ones."""
     if not any(example.candidates for example in examples):
         return None, []
     ids = items.astype(str).tolist()
     if sum(len(example.candidates or ids) for example in examples) > MAX_ALLOWED:
-        raise text.error(f"the allowed items of all examples exceed the limit of {MAX_ALLOWED:,}")
-    listed = _rows(((item, 1.0) for item in e.candidates or ids) for e in examples)
-    matrix, unknown = _align(*listed, ids)
+        raise examples[-1].line.error(f"the allowed items exceed the limit of {MAX_ALLOWED:,}")
+    matrix, unknown = _matrix(
+        (((item, 1.0) for item in e.candidates or ids) for e in examples), ids
+    )
     return matrix.astype(bool), unknown
 
 
-def _numbered_items(text: Text, examples: list[Example], n_items: int | None) -> np.ndarray:
+def _numbered_items(examples: list[Example], n_items: int | None) -> np.ndarray:
     """Actions 1 to n, as VW counts them; or from 0, if the file does."""
-    ids = [[*map(int, e.candidates or [e.outcome[0]])] for e in examples if e.outcome]
-    first = min(1, *map(min, ids))
+    first = min(1, *(min(example.line.actions) for example in examples))
     last = first + (n_items or MAX_ITEMS) - 1
-    for example, listed in zip(examples, ids, strict=True):
-        if max(listed) > last:
-            cause = f"item id {max(listed)} is outside {first} to {last:,}"
-            raise text.error(cause, example.number)
-    return np.arange(first, (last if n_items else max(map(max, ids))) + 1)
+    top = max((example.line for example in examples), key=lambda line: max(line.actions))
+    if max(top.actions) > last:
+        raise top.error(f"item id {max(top.actions)} is outside {first} to {last:,}")
+    return np.arange(first, (last if n_items else max(top.actions)) + 1)
 
 
-def read_vw(text: Text, options: ReadOptions) -> Log:
-    everything, adf = read_examples(text)
-    what = "Vowpal Wabbit --cb_adf" if adf else "Vowpal Wabbit --cb"
-    options.accept_only(text.name, what, *(["item_labels"] if adf else ["n_items", "item_labels"]))
-    examples = [example for example in everything if example.outcome]
-    if not examples:
-        raise text.error("this is no log: no example has a label action:cost:probability")
-    shown, cost, propensity = zip(*(e.outcome for e in examples if e.outcome), strict=True)
-    if adf or options.item_labels:
+def read_vw(texts: Sequence[Text], name: str, options: ReadOptions) -> Log:
+    everything, mode = read_examples(texts, VW_MODES.get(options.format or ""))
+    what = f"Vowpal Wabbit --{mode}".replace("_eval", " --eval")
+    options.accept_only(name, what, "item_labels", *["n_items"] * (mode != "cb_adf"))
+    if not (examples := [example for example in everything if example.item]):
+        cause = "no example has a label action:cost:probability, with a space before the bar"
+        raise InputError(f"{name}: this is no log: {cause}")
+    shown = [example.item or "" for example in examples]
+    _, cost, propensity = np.array([example.line.outcome for example in examples]).T
+    if mode == "cb_adf" or options.item_labels:
         names = pd.Index(sorted({*shown}.union(*(e.candidates for e in examples))))
-        check_catalogue(names, text.error)
-        items = names.to_numpy(str) if adf else np.sort(names.to_numpy(np.int64))
+        names = names[~names.str.normalize("NFC").duplicated()]
+        check_catalogue(names, texts[0].error)
+        items = names.to_numpy(str) if mode == "cb_adf" else np.sort(names.to_numpy(np.int64))
     else:
-        items = _numbered_items(text, examples, options.n_items)
-    contexts, tokens = token_matrix(text, examples)
-    allowed, _ = allowed_matrix(text, examples, items)
-    notes = [f"format: {what}", "reward = -cost", f"features: {len(tokens):,} tokens", *text.notes]
+        items = _numbered_items(examples, options.n_items)
+    (contexts, tokens), (allowed, _) = token_matrix(examples), allowed_matrix(examples, items)
+    if len(tokens) > MAX_TOKENS:
+        raise InputError(f"{name}: {len(tokens):,} features exceed the limit of {MAX_TOKENS:,}")
+    notes = [
+        f"format: {what}",
+        "reward = -cost",
+        f"features: {len(tokens):,} tokens",
+        *texts[0].notes,
+    ]
     if skipped := len(everything) - len(examples):
         notes.append(f"skipped {skipped:,} unlabelled example{'s' * (skipped > 1)}")
-    with located(text.name, lambda event: f"line {examples[event].number}"):
-        log = Log.from_arrays(
-            contexts,
-            pd.Index(items.astype(str)).get_indexer(list(shown)),
-            0.0 - np.array(cost),  # a cost of 0 must not become -0
-            propensity,
-            allowed=allowed,
-            items=items,
-        )
+    with located(name, lambda event: examples[event].line.place):
+        action, reward = lookup(items.astype(str), shown), 0.0 - cost  # and never -0
+        log = Log.from_arrays(contexts, action, reward, propensity, allowed=allowed, items=items)
     return replace(log, schema=Schema("tokens", tuple(tokens)), notes=tuple(notes))

@@ -1,0 +1,127 @@
+"""A table that is too large for memory, read in batches into fewer rows with weights.
+
+Equal rows become one with their count, which loses nothing. If that is not enough, rows are kept
+by priority sampling (Duffield, Lund and Thorup 2007), with a chance that grows with the distance of
+their reward from the mean. So rare clicks are all kept, and every sum stays unbiased.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from dualjax.data.arrays import own_random
+from dualjax.io import roles
+from dualjax.io.containers.opening import aligned, stacked
+from dualjax.io.roles import Roles
+from dualjax.io.sheet import Sheet
+
+WHOLE_CELLS, HELD_CELLS = 400_000_000, 180_000_000  # what is read whole; what is held of more
+ROW_CELLS = 10  # what a row costs besides its columns
+ROW_BITS = 40  # of a row's origin; the others number its batch
+
+
+@dataclass(frozen=True)
+class Held:
+    """Rows of the table, and what each stands for."""
+
+    columns: list[pa.ChunkedArray]
+    origin: np.ndarray
+    count: np.ndarray  # equal rows
+    size: np.ndarray  # its share in the variance of a sum of rewards
+    draw: np.ndarray  # uniform; the row is kept while size / draw is above the threshold
+
+    def take(self, rows: np.ndarray) -> "Held":
+        arrays = (values[rows] for values in (self.origin, self.count, self.size, self.draw))
+        return Held([cells.take(rows) for cells in self.columns], *arrays)
+
+    def above(self, threshold: float) -> "Held":
+        return self.take(np.flatnonzero(self.size > threshold * self.draw))
+
+
+def n_cells(sheet: Sheet) -> int:
+    return sheet.n_rows * (len(sheet.columns) + ROW_CELLS)
+
+
+def condensed(
+    first: Sheet, batches: Iterable[Sheet], parts: Roles, advance: Callable[[int], object]
+) -> tuple[Sheet, np.ndarray, bool]:
+    """The rows that are kept, their weights, and whether those are exact counts."""
+    first, random = aligned(first, first), own_random()
+    room, reward = HELD_CELLS // (len(first.columns) + ROW_CELLS), _rewards(first, parts)
+    mean, floor = reward.mean(), 0.1 * reward.std() or 1.0
+    held, places, threshold, n_rows = [], [], 0.0, 0
+    for batch in (aligned(batch, first) for batch in batches):
+        rows = np.arange(batch.n_rows)
+        size, draw = np.abs(_rewards(batch, parts) - mean) + floor, 1 - random.random(len(rows))
+        columns = [batch.fetch(j) for j in range(len(batch.columns))]
+        new = Held(columns, rows + (len(places) << ROW_BITS), np.ones(len(rows)), size, draw)
+        held.append(new.above(threshold))
+        # A text's own `place` would keep all of it in memory.
+        places.append(batch.place if batch.format == "Parquet" else _counted_place(batch.name))
+        n_rows += batch.n_rows
+        if sum(len(each.origin) for each in held) > 1.2 * room:
+            held = held if threshold else _merged(held)
+            threshold = max(threshold, _threshold(held, room))
+            for j, each in enumerate(held):  # one at a time, so that none is held twice
+                held[j] = each.above(threshold)
+        advance(batch.n_rows)
+    kept = _concatenated(held if threshold else _merged(held))
+    weight, is_drawn = kept.count * np.maximum(1, threshold / kept.size), kept.size < threshold
+    weight[is_drawn] *= (n_rows - weight[~is_drawn].sum()) / max(weight[is_drawn].sum(), 1)
+
+    def place(row: int) -> str:
+        number, inner = divmod(int(kept.origin[row]), 1 << ROW_BITS)
+        return places[number](inner)
+
+    how = "sampled, rare rewards first" if threshold else "merged where equal"
+    note = f"too large to hold whole: {n_rows:,} rows were {how}, to {len(weight):,} with weights"
+    changes = {"fetch": kept.columns.__getitem__, "place": place, "notes": (*first.notes, note)}
+    return replace(first, n_rows=len(weight), **changes), weight, not threshold
+
+
+def _rewards(sheet: Sheet, parts: Roles) -> np.ndarray:
+    reward = roles.event_values(sheet, {p: parts[p] for p in ("reward", "cost") if p in parts})[
+        "reward"
+    ]
+    sheet.refuse(~np.isfinite(reward), "reward is missing, NaN or infinite")
+    return reward
+
+
+def _counted_place(name: str) -> Callable[[int], str]:
+    return lambda row: f"{name}, row {row + 1} of its data"
+
+
+def _threshold(held: list[Held], room: int) -> float:
+    priority = np.concatenate([each.size / each.draw for each in held])
+    return float(np.partition(priority, -room - 1)[-room - 1]) if len(priority) > room else 0.0
+
+
+def _concatenated(held: list[Held]) -> Held:
+    columns, *arrays = zip(*(vars(each).values() for each in held), strict=True)
+    return Held(
+        [stacked(cells) for cells in zip(*columns, strict=True)], *map(np.concatenate, arrays)
+    )
+
+
+def _merged(held: list[Held]) -> list[Held]:
+    """Equal rows as one, if the last batch shows that this is worth the time."""
+
+    def merge(rows: Held) -> Held:
+        keys = {str(j): cells for j, cells in enumerate(rows.columns)}
+        table = pa.table(
+            keys | {"row": np.arange(len(rows.count)), "count": rows.count, "size": rows.size}
+        )
+        sums = table.group_by(list(keys)).aggregate(
+            [("row", "min"), ("count", "sum"), ("size", "sum")]
+        )
+        sums = sums.sort_by("row_min")
+        totals = {name: sums[f"{name}_sum"].to_numpy() for name in ("count", "size")}
+        return replace(rows.take(sums["row_min"].to_numpy()), **totals)
+
+    with suppress(pa.ArrowNotImplementedError):  # it cannot group by lists
+        if len(merge(held[-1]).count) < 0.9 * len(held[-1].count):
+            return [merge(_concatenated(held))]
+    return held

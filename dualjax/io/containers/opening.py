@@ -1,0 +1,178 @@
+"""The parts of a frame, a file, a folder, a pattern or a list; and their join."""
+
+import glob
+import io
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from dualjax.base.errors import InputError
+from dualjax.io.containers.columnar import from_frame
+from dualjax.io.containers.files import MAX_TEXT_BYTES, Hints, is_data_file, open_file
+from dualjax.io.roles import usual_names
+from dualjax.io.sheet import Sheet, Text, is_unnamed, key, listing, short_message
+
+
+def hints_for(wanted: Iterable[str], *rest: Any) -> Hints:
+    return Hints(frozenset(usual_names() | set(map(key, wanted))), *rest)
+
+
+def open_table(
+    source: Any, wanted: Iterable[str], is_header: Callable[[list[str]], bool] = bool
+) -> Sheet:
+    """`wanted` names help to find a header below a title."""
+    return joined(list(open_parts(source, hints_for(wanted, is_header))), source_name(source))
+
+
+def open_parts(source: Any, hints: Hints) -> Iterator[Sheet | Text]:
+    if isinstance(source, list | tuple) and source:
+        for each in source:
+            yield from open_parts(each, hints)
+    elif is_frame(source):
+        yield from_frame(source)
+    elif isinstance(source, Mapping):
+        try:
+            yield from_frame(pd.DataFrame(dict(source)), "dict")
+        except ValueError as error:
+            raise InputError(f"dict: not columns of one length ({short_message(error)})") from None
+    elif not isinstance(source, str | os.PathLike):
+        kinds = "a path, a frame, or a list of those"
+        raise InputError(f"expected {kinds}, not {source_name(source)}")
+    elif (path := Path(source).expanduser()).is_file():
+        with reading(source):
+            yield from open_file(source_name(source), lambda: path.open("rb"), hints)
+    elif source != "-" and (path.is_dir() or (not path.exists() and glob.has_magic(str(path)))):
+        yield from _folder(source_name(source), path, hints)
+    else:  # a pipe can be read only once
+        with (
+            reading(source),
+            open(
+                sys.stdin.fileno() if source == "-" else path, "rb", closefd=source != "-"
+            ) as file,
+        ):
+            data = file.read(MAX_TEXT_BYTES + 1)
+        yield from open_file(source_name(source), lambda: io.BytesIO(data), hints)
+
+
+def is_frame(source: Any) -> bool:
+    """A series has Arrow's interface too, but one axis."""
+    return hasattr(source, "__arrow_c_stream__") and len(getattr(source, "shape", "..")) == 2
+
+
+def joined(parts: Sequence[Sheet | Text], name: str) -> Sheet:
+    """One below the other. Their columns may differ in order, in spelling and in type."""
+    sheets = [as_sheet(part) for part in parts]
+    sheets = [sheet for sheet in sheets if sheet.n_rows] or sheets[:1]
+    if len(sheets) == 1:
+        return sheets[0]
+    sheets = [aligned(sheet, sheets[0]) for sheet in sheets]
+    starts = np.cumsum([0, *(sheet.n_rows for sheet in sheets)])
+
+    def place(row: int) -> str:
+        number = int(np.searchsorted(starts, row, "right")) - 1
+        return sheets[number].place(int(row - starts[number]))
+
+    marks, n_files = {sheet.decimal for sheet in sheets} - {""}, len({s.name for s in sheets})
+    notes = [f"joined {n_files:,} files"] * (n_files > 1) + [n for s in sheets for n in s.notes]
+    return replace(
+        sheets[0],
+        name=name,
+        n_rows=int(starts[-1]),
+        fetch=lambda j: stacked([sheet.fetch(j) for sheet in sheets]),
+        place=place,
+        decimal=marks.pop() if len(marks) == 1 else "",
+        notes=tuple(dict.fromkeys(notes)),
+    )
+
+
+def as_sheet(part: Sheet | Text) -> Sheet:
+    if isinstance(part, Text):
+        raise part.error("this is Vowpal Wabbit text, where a table is needed")
+    return part
+
+
+def aligned(sheet: Sheet, first: Sheet) -> Sheet:
+    """With the named columns of the first part, in their order."""
+    names = [name for name in first.columns if not is_unnamed(name)] or first.columns
+    if sheet.columns == tuple(names):
+        return sheet
+    own = [sheet.find(name) for name in names]
+    odd = [name for name, found in zip(names, own, strict=True) if found is None]
+    if odd := odd + [name for name in sheet.columns if name not in own and not is_unnamed(name)]:
+        raise sheet.error(f"its columns differ from those of {first.name} in {listing(odd)}")
+    return replace(sheet, columns=tuple(names), fetch=lambda j: sheet[own[j] or ""])
+
+
+def stacked(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
+    """In a type that holds them all, or else as text."""
+    try:
+        tables = [pa.table({"cells": cells}) for cells in columns]
+        return pa.concat_tables(tables, promote_options="permissive")["cells"]
+    except pa.ArrowException:
+        texts = (cells.cast(pa.large_string()) for cells in columns)
+        return pa.chunked_array(
+            [chunk for text in texts for chunk in text.chunks], pa.large_string()
+        )
+
+
+def source_name(source: Any) -> str:
+    if isinstance(source, list | tuple) and source:
+        return source_name(source[0]) + f" and {len(source) - 1:,} more" * (len(source) > 1)
+    if not isinstance(source, str | os.PathLike):
+        return type(source).__name__
+    name = "standard input" if source == "-" else os.fsdecode(source)
+    return name if name.isprintable() and 0 < len(name) < 1000 else repr(name[:80])
+
+
+@contextmanager
+def reading(source: Any) -> Iterator[None]:
+    """Reports what the system cannot open, or Arrow cannot convert, as bad input."""
+    try:
+        yield
+    except MemoryError:
+        raise InputError(f"{source_name(source)}: too large for this machine's memory") from None
+    except (pa.ArrowException, UnicodeError, OSError) as error:
+        raise InputError(
+            f"{source_name(source)}: cannot be read ({short_message(error)})"
+        ) from None
+
+
+def _folder(name: str, path: Path, hints: Hints) -> Iterator[Sheet | Text]:
+    """The files in or under a folder, or those that match. A subfolder `day=3` is a column."""
+    found = path.rglob("*") if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))
+    inner = {file: file.relative_to(path) if path.is_dir() else Path(file.name) for file in found}
+    files = sorted(
+        f for f in inner if is_data_file(inner[f].as_posix()) and (f.is_file() or not path.is_dir())
+    )
+    if not files:
+        raise InputError(f"{name}: no data file is in this directory, or matches this pattern")
+    for file in files:
+        values = dict(
+            unquote(part).split("=", 1) for part in inner[file].parent.parts if "=" in part
+        )
+        for part in open_parts(file, hints):
+            yield part if isinstance(part, Text) else _with_constants(part, values)
+
+
+def _with_constants(sheet: Sheet, values: dict[str, str]) -> Sheet:
+    new = {
+        n: v.replace("__HIVE_DEFAULT_PARTITION__", "")
+        for n, v in values.items()
+        if not sheet.find(n)
+    }
+
+    def fetch(j: int) -> pa.ChunkedArray:
+        if j < len(sheet.columns):
+            return sheet.fetch(j)
+        return pa.chunked_array([pa.repeat([*new.values()][j - len(sheet.columns)], sheet.n_rows)])
+
+    return replace(sheet, columns=(*sheet.columns, *new), fetch=fetch)

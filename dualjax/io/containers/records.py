@@ -1,0 +1,80 @@
+"""JSON: an object on each line, an array of objects, or one object of columns."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.json
+
+from dualjax.io.containers.columnar import from_frame
+from dualjax.io.sheet import Sheet, Text, short_message, show
+
+_HUGE_INTEGER = re.compile(rb"[:\[,] ?-?\d{19}")  # Arrow would round such an id to a float
+_VISIBLE = re.compile(r"\S")
+
+
+def read_json(text: Text) -> Sheet:
+    def line(row: int) -> str:
+        return f"{text.name}, line {next(islice(_values(text), row, None))[0]}"
+
+    frame, place = _regular(text.data), line
+    if frame is None or len(frame) == 1:
+        values = [value for _, value in _values(text)]
+        whole = values[0] if len(values) == 1 else None
+        if isinstance(whole, dict) and all(isinstance(v, dict | list) for v in whole.values()):
+            whole = pd.DataFrame({n: pd.Series(v, dtype=object) for n, v in whole.items()}).to_dict(
+                "records"
+            )
+        if isinstance(whole, list):
+            values, place = whole, lambda row: f"{text.name}, record {row + 1}"
+        for row in (row for row, value in enumerate(values) if not isinstance(value, dict)):
+            raise text._replace(name=place(row)).error("not a JSON object")
+        frame = pd.DataFrame(values, dtype=object)
+    if {"_label_cost", "_multi", "_outcomes"} & set(from_frame(frame).columns):
+        raise text.error("this is Vowpal Wabbit's --json or --dsjson, which is not supported")
+    return replace(from_frame(frame), name=text.name, format="JSON", place=place, notes=text.notes)
+
+
+def _regular(data: bytes) -> pa.Table | None:
+    """Arrow's reading, unless it finds a fault or a column of mixed types."""
+    with suppress(pa.ArrowException, UnicodeError):
+        if data.lstrip().startswith(b"{") and not _HUGE_INTEGER.search(data):
+            table = pyarrow.json.read_json(pa.BufferReader(data))
+            # Arrow takes strings that look like dates for dates, but they may be ids.
+            if dates := [
+                (f.name, pa.string()) for f in table.schema if pa.types.is_timestamp(f.type)
+            ]:
+                options = pyarrow.json.ParseOptions(explicit_schema=pa.schema(dates))
+                again = pyarrow.json.read_json(pa.BufferReader(data), parse_options=options)
+                table = again.select(table.column_names)
+            table.validate(full=True)
+            return table
+    return None
+
+
+def _values(text: Text) -> Iterator[tuple[int, Any]]:
+    """Each value at the top level, with its first line."""
+    content, decoder = text.data.decode(), json.JSONDecoder(object_pairs_hook=_distinct)
+    line, start, end = 1, 0, 0
+    while found := _VISIBLE.search(content, end):
+        line, start = line + content.count("\n", start, found.start()), found.start()
+        try:
+            value, end = decoder.raw_decode(content, start)
+        except (ValueError, RecursionError) as error:
+            cause = f"not a whole JSON object ({getattr(error, 'msg', short_message(error))})"
+            cut = "" if content.endswith("\n") else "; is the file cut off?"
+            raise text.error(cause + cut, line) from None
+        yield line, value
+
+
+def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(record := dict(pairs)) < len(pairs):
+        names = pd.Index([name for name, _ in pairs])
+        raise ValueError(f"{show(names[names.duplicated()][0])} appears twice")
+    return record
