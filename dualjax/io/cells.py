@@ -82,6 +82,16 @@ def lookup(known: Iterable[str], names: Iterable[str]) -> np.ndarray:
     return np.append(first, -1)[index[first].get_indexer(composed(names))]
 
 
+def near_twins(what: str, names: Iterable[str]) -> list[str]:
+    """A note, if two ids look like one that was typed twice. They stay two, as codes may."""
+    some = pd.Index(names, dtype=str)[:100_000]
+    plain = some.str.normalize("NFKC").str.casefold().str.strip(" .")
+    if not (twins := plain.duplicated()).any():
+        return []
+    first, second = some[plain == plain[twins.argmax()]][:2]
+    return [f"{show(first)} and {show(second)} are taken as different {what}"]
+
+
 def _spell(value: object) -> str:
     if isinstance(value, float):  # pandas turns a column of integers with gaps into floats
         return "" if np.isnan(value) else str(int(value) if value.is_integer() else value)

@@ -52,7 +52,8 @@ def condensed(
     first, random = aligned(first, first), own_random()
     room, reward = HELD_CELLS // (len(first.columns) + ROW_CELLS), _rewards(first, parts)
     mean, floor = reward.mean(), 0.1 * reward.std() or 1.0
-    held, places, threshold, n_rows = [], [], 0.0, 0
+    places: list[Callable[[int], str]] = []
+    held, threshold, n_rows = [], 0.0, 0
     for batch in (aligned(batch, first) for batch in batches):
         rows = np.arange(batch.n_rows)
         size, draw = np.abs(_rewards(batch, parts) - mean) + floor, 1 - random.random(len(rows))
@@ -78,8 +79,8 @@ def condensed(
 
     how = "sampled, rare rewards first" if threshold else "merged where equal"
     note = f"too large to hold whole: {n_rows:,} rows were {how}, to {len(weight):,} with weights"
-    changes = {"fetch": kept.columns.__getitem__, "place": place, "notes": (*first.notes, note)}
-    return replace(first, n_rows=len(weight), **changes), weight, not threshold
+    sheet = replace(first, n_rows=len(weight), fetch=kept.columns.__getitem__, place=place)
+    return replace(sheet, notes=(*first.notes, note)), weight, not threshold
 
 
 def _rewards(sheet: Sheet, parts: Roles) -> np.ndarray:

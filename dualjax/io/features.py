@@ -166,7 +166,7 @@ def category(sheet: Sheet, column: str) -> Labels:
     """The column with its levels sorted. An empty cell is a level of its own, named ""."""
     codes, names = cells.whole(cells.labels(sheet[column]))
     values = items.integers(names)
-    order = names.argsort() if values is None else values.argsort()
+    order = cells.composed(names).argsort() if values is None else values.argsort()
     codes, names = (
         Labels(codes, names).spread(order.argsort().astype(np.int32), len(order)),
         names[order],

@@ -92,10 +92,10 @@ def catalogue(mentions: list[Mention], item_labels: bool) -> np.ndarray:
     return items
 
 
-def describe(items: np.ndarray, mentions: list[Mention]) -> str:
-    if unseen := len(items) - len(all_names(mentions)):
-        return f"items: 0 to {len(items) - 1:,}, {unseen:,} of them not in the log"
-    return f"items: the {len(items):,} ids in the log"
+def describe(items: np.ndarray, mentions: list[Mention]) -> list[str]:
+    if unseen := len(items) - len(names := all_names(mentions)):
+        return [f"items: 0 to {len(items) - 1:,}, {unseen:,} of them not in the log"]
+    return [f"items: the {len(items):,} ids in the log", *cells.near_twins("items", names)]
 
 
 def _ends_in_outlier(items: np.ndarray) -> bool:

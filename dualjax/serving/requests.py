@@ -38,9 +38,8 @@ def as_contexts(
         matrix = aligned_contexts(source, schema, decay)[source.context]
         if source.allowed is not None:
             own = source.allowed[source.context] @ match_names(as_ids(source.items), as_ids(items))
-    elif isinstance(source, io.Contexts) or (named := _with_names(source, schema)) is not None:
-        is_read = isinstance(source, io.Contexts)
-        matrix, own, views = source if is_read else io.read_contexts(named, schema, items)
+    elif (read := _read(source, schema, items)) is not None:
+        matrix, own, views = read
         if views is not None and decay != 1:
             matrix = views.counts(schema.width, decay)
     else:
@@ -66,19 +65,18 @@ def as_contexts(
     return matrix, mask
 
 
-def _with_names(source: Any, schema: Schema) -> Any:
-    """The source, if its columns have names or can be given them; None if it is a bare matrix."""
+def _read(source: Any, schema: Schema, items: np.ndarray) -> io.Contexts | None:
+    """None for a bare matrix, whose columns are the policy's own."""
+    if isinstance(source, io.Contexts):
+        return source
     first = source[0] if isinstance(source, list | tuple) and source else source
     if isinstance(first, str | os.PathLike) or is_frame(first) or isinstance(source, Mapping):
-        return source
+        return io.read_contexts(source, schema, items)
     # Open Bandit Pipeline's context lacks the position, and holds its categories as numbers.
-    names = schema.unnamed if set(schema.categorical) - {schema.user} else []
-    if (
-        names
-        and not sparse.issparse(source)
-        and (rows := _rows(source, "contexts")).shape[1] == len(names)
-    ):
-        return None if len(names) == schema.width else pd.DataFrame(rows, columns=names)
+    if set(schema.categorical) - {schema.user} and not sparse.issparse(source):
+        rows, names = _rows(source, "contexts"), schema.unnamed
+        if names and rows.shape[1] == len(names) != schema.width:
+            return io.read_contexts(pd.DataFrame(rows, columns=names), schema, items)
     return None
 
 

@@ -8,6 +8,7 @@ The folder is that of docs/real-data.md, with `upworthy/arms.csv.gz` too.
 import argparse
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -102,7 +103,9 @@ def real_logs(folder: Path, n_seeds: int) -> Iterator[tuple[dualjax.Log, np.ndar
     for task in TASKS:
         people = sim.Observed.read(task, folder)
         policy = dualjax.fit(people.simulate("uniform", 5000), "squared_error", prior=0.05)
-        others = sim.Observed(*[people.test_contexts, people.test_rewards] * 2)
+        others = replace(
+            people, train_contexts=people.test_contexts, train_rewards=people.test_rewards
+        )
         for logger in ("uniform", "skewed", "truncated"):
             for seed in range(n_seeds):
                 log = others.simulate(logger, 1500, seed=seed)

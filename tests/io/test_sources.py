@@ -205,3 +205,9 @@ jax.jit(lambda x: x + 1)(1)
     env = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, check=True)
     assert not done.stderr and theirs.exists() and list(tmp_path.glob("dualjax/*-cache"))
+
+
+def test_ids_that_differ_only_in_case_are_two_with_a_note():
+    log = read_log({"item": ["Hat", "hat"], "click": [1, 0], "user": ["ann", "ann."]})
+    assert (log.n_items, log.n_users) == (2, 2)
+    assert sum("are taken as different" in note for note in log.notes) == 2

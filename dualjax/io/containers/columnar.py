@@ -43,7 +43,8 @@ def read_parquet(name: str, reopen: Callable[[], Any]) -> Iterator[Sheet]:
         )
 
     names, about = read(lambda file: (file.schema_arrow.names, file.metadata))
-    groups, first, n_rows = [], 0, 0
+    groups: list[int] = []
+    first = n_rows = 0
     for group in range(about.num_row_groups):
         groups, n_rows = [*groups, group], n_rows + about.row_group(group).num_rows
         if n_rows >= BATCH_ROWS and group + 1 < about.num_row_groups:

@@ -181,7 +181,8 @@ def read_stream(sheet: Sheet, parts: Roles, options: ReadOptions) -> Log:
     values = roles.event_values(events, parts)
     allowed = None if lists is None else lists.matrix(catalogue, first)
     what = "RecoGym log" if is_recogym(parts) else "stream of views and recommendations"
-    used = (*roles.describe(parts), items.describe(catalogue, mentions))
+    used = (*roles.describe(parts), *items.describe(catalogue, mentions))
+    notes += cells.near_twins("users", cells.labels(sheet[parts["user"]][:200_000]).names)
     with located(sheet.name, events.place):
         log = Log.from_arrays(
             views.counts(len(catalogue)),

@@ -56,7 +56,8 @@ def read_table(sheet: Sheet, options: ReadOptions, stands_for: np.ndarray | None
     notes = (
         f"format: {'Open Bandit Dataset' if open_bandit else 'table'} ({sheet.format})",
         *roles.describe(parts),
-        items.describe(catalogue, mentions),
+        *items.describe(catalogue, mentions),
+        *cells.near_twins("users", [] if user_ids is None else user_ids),
         *features.describe(schema),
         *left_out(left),
         *sheet.notes,
