@@ -13,7 +13,10 @@ from scipy import sparse, special
 from dualjax.checks.findings import FALSE_ALARMS
 from dualjax.checks.sample import Sample
 from dualjax.data.log import Log
+from dualjax.ope.feedback import Values
 from dualjax.ope.result import Finding
+from dualjax.ope.support import Side
+from dualjax.ope.verdict import MIN_ESS
 
 ROUNDING = 1.05  # an excess up to this does no harm, and may come from rounded propensities
 _MEND = (
@@ -43,6 +46,20 @@ def check_propensities(sample: Sample) -> list[Finding]:
     else:
         return _too_large(log)
     evidence = f"the propensities cannot be right: {evidence}"
+    return [Finding("propensities", "propensity", evidence, _MEND, blocks=True)]
+
+
+def check_mean_weight(side: Side) -> list[Finding]:
+    """A policy's weights average at most 1, unless it knew what was going to be shown."""
+    if side.found.mean_weight <= ROUNDING:
+        return []
+    mean = side.events.draws.estimate(Values(side.feedback.weight), 1 - FALSE_ALARMS)
+    if not mean.low > ROUNDING or side.found.ess < MIN_ESS:
+        return []
+    evidence = (
+        f"the policy's mean weight is {mean.value:.3g}, and cannot be above 1: the propensities "
+        "cannot be right, or the policy knows something that followed from the shown item"
+    )
     return [Finding("propensities", "propensity", evidence, _MEND, blocks=True)]
 
 

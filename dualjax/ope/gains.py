@@ -18,7 +18,7 @@ CLICK_PRIOR = 0.3  # added to both counts; 0 is exact but timid, and 0.5 errs to
 def difference(ours: Side, theirs: Side, level: float) -> Estimate:
     draws = ours.events.draws
     found = draws.estimate(dr_difference(ours.feedback, theirs.feedback), level)
-    if theirs.unseen is None:
+    if theirs.is_logger:
         return found
     # Each policy has its own heaviest events, whose missing clicks widen the interval.
     back = draws.estimate(dr_difference(theirs.feedback, ours.feedback), level)
@@ -41,7 +41,7 @@ def anytime_difference(ours: Side, theirs: Side, level: float) -> Estimate:
     resampling shows, so the guarantee is then approximate."""
     feedback, events = ours.feedback, ours.events
     weight, rewards = feedback.weight - theirs.feedback.weight, sequences.reward_range(feedback)
-    theirs_most = 1.0 if theirs.unseen is None else sequences.weight_bound(theirs.feedback)
+    theirs_most = 1.0 if theirs.is_logger else sequences.weight_bound(theirs.feedback)
     effect = 1.0
     if events.unit is not None:
         gain = weight * (feedback.reward - rewards[0])

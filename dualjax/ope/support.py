@@ -75,6 +75,10 @@ class Side:
     unseen: np.ndarray | None  # [events] the mass that has no support; None for the logger itself
     is_exact: bool  # whether that is all such mass, or only the evident part
 
+    @property
+    def is_logger(self) -> bool:
+        return self.unseen is None
+
     def take(self, rows: np.ndarray, events: Events) -> "Side":
         feedback = jax.tree.map(lambda column: column[rows], self.feedback)
         unseen = None if self.unseen is None else self.unseen[rows]

@@ -1,6 +1,6 @@
 """Whether a log shows that one policy beats another."""
 
-import math
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -28,73 +28,16 @@ class Verdict(NamedTuple):
 def judge(ours: Side, theirs: Side, level: float, sequential: bool = False) -> Verdict:
     """The verdict on our policy against theirs, which may be the logger."""
     measure = gains.anytime_difference if sequential else gains.difference
-    change, reward = measure(ours, theirs, level), ours.feedback.reward
-    lowest, highest = reward.min(), reward.max()
-    if lowest == highest:
-        return Verdict(UNSURE, f"every reward in the log is {lowest:g}", change)
-
-    mass = ours.found.unsupported_mass + theirs.found.unsupported_mass
-    neediest = max(ours.found, theirs.found, key=lambda found: found.unsupported_mass)
-    lacking = f"{unsupported_share(neediest)} of the policy's choices have no support in the log"
-    verdict, sign = ("better", 1) if change.value > 0 else ("worse", -1)
-    nearest = sign * (change.low if sign > 0 else change.high)
-    # However wrong the reward model is about unsupported items, it moves DR by at most this.
-    slack = mass * float(highest - lowest)
-    unsold = max(0.0, sign * gains.unsold_stake(ours, theirs))
-    ranked = (ours, theirs) if sign > 0 else (theirs, ours)
-    clicks = _clicks_of_evidence(*ranked)
-    ess = min(ours.found.ess, theirs.found.ess)
-
-    def unsure(reason: str) -> Verdict:
-        shortfalls = MIN_USERS / ours.found.users, MIN_ESS / max(ess, 1e-9)
-        margin = abs(change.value) - slack
-        growth = max(_growth(margin, abs(change.value) - nearest, level), *shortfalls)
-        return Verdict(UNSURE, reason, change, _more_events(ours.found.events, growth))
-
-    if ours.found.users < MIN_USERS:
-        return unsure(f"the log has too few independent users or events ({ours.found.users:.0f})")
-    if ess < MIN_ESS:
-        few = f"the effective sample size is only {ess:.3g}"
-        return unsure(f"{lacking}, and {few}" if mass > NOTABLE_MASS else few)
-
-    rival = " from the logging policy" * (theirs.unseen is None)
-    kind = "confidence sequence of the difference" if sequential else "doubly robust difference"
-    reason = f"the {kind}{rival} is {span(change, level)}"
-    agrees = sign * (snips(ours.feedback).value - snips(theirs.feedback).value) > 0
-    is_binary = bool(np.all((reward == lowest) | (reward == highest)))
-    is_clear = nearest > slack and agrees
-
-    # Resampling knows only the outcomes that occurred. With few, their counts decide instead; with
-    # a moderate number it is still a little too bold, and the counts must agree.
-    can_count = is_binary and agrees and mass <= NOTABLE_MASS and not sequential
-    risk = gains.rare_outcome_risk(*ranked) if can_count and clicks < MANY_CLICKS else math.nan
-    if is_clear and risk > (1 - level) / 2 and ours.events.unit is None:
-        return unsure(f"it looks {verdict}, but a test of the few clicks gives p = {risk:.2g}")
-    if clicks < MIN_CLICKS and not (sequential and is_binary):
-        if risk <= (1 - level) / 2 and not unsold:
-            return Verdict(
-                verdict, f"a test of the few clicks gives p = {risk:.2g}; {reason}", change
-            )
-        if is_clear:
-            return unsure(f"it looks {verdict}, but on only {clicks:.2g} clicks' worth of evidence")
-    elif is_clear and nearest <= slack + unsold:
-        return unsure(
-            f"it looks {verdict}, but that rests on items that have earned nothing yet, "
-            "whose rewards may be rare and large"
-        )
-    elif is_clear:
-        return Verdict(verdict, reason, change)
-    elif mass and theirs.unseen is None and not sequential:
-        worst = gains.worst_case(ours, level)
-        if sign > 0 and worst.low > unsold:
-            gain = f"even if those earn {lowest:g} it gains {span(worst, level)}"
-            return Verdict(verdict, f"{lacking}, but {gain}", change)
-
-    if not nearest > 0:
-        return unsure(f"{reason}, which includes 0" + f", and {lacking}" * (mass > NOTABLE_MASS))
-    if slack >= nearest:
-        return unsure(f"{lacking}, so the difference rests on the reward model")
-    return unsure(f"{reason}, but SNIPS, which uses no reward model, disagrees")
+    contest = _Contest(ours, theirs, measure(ours, theirs, level), level, sequential)
+    if (shortage := contest.shortage()) is not None:
+        is_shown, reason = False, shortage
+    elif contest.clicks < MIN_CLICKS and not (sequential and contest.is_binary):
+        is_shown, reason = contest.by_few_clicks()
+    else:
+        is_shown, reason = contest.by_interval()
+    if is_shown:
+        return Verdict(contest.leaning, reason, contest.change)
+    return Verdict(UNSURE, reason, contest.change, contest.events_needed())
 
 
 def span(change: Estimate, level: float) -> str:
@@ -102,27 +45,117 @@ def span(change: Estimate, level: float) -> str:
     return f"{change.value:+.3g} ({100 * level:.4g}% interval {ends})"
 
 
-def _clicks_of_evidence(winner: Side, loser: Side) -> float:
-    """A policy that met no click looks surely worse, so it must have met enough events for the
-    logging policy to have had some; and the same for one that met no miss."""
-    feedback, reward = winner.feedback, winner.feedback.reward
-    return min(
-        winner.found.effective_clicks,
-        winner.found.ess * float(feedback.mean(reward < reward.max())),
-        loser.found.ess * float(feedback.mean(reward > reward.min())),
-    )
+class _Contest:
+    """The evidence for the side that is ahead. Each `by_` method says if it is enough, and why."""
 
+    def __init__(
+        self, ours: Side, theirs: Side, change: Estimate, level: float, sequential: bool
+    ) -> None:
+        self.ours, self.theirs, self.change, self.level = ours, theirs, change, level
+        self.sequential, is_ahead = sequential, change.value > 0
+        self.leaning, self.sign = ("better", 1) if is_ahead else ("worse", -1)
+        self.winner, self.loser = (ours, theirs) if is_ahead else (theirs, ours)
+        self.least_lead = change.low if is_ahead else -change.high
+        reward = ours.feedback.reward
+        self.lowest, self.highest = float(reward.min()), float(reward.max())
+        self.is_binary = bool(np.all((reward == self.lowest) | (reward == self.highest)))
+        self.ess = min(ours.found.ess, theirs.found.ess)
+        self.unsupported = ours.found.unsupported_mass + theirs.found.unsupported_mass
+        # However wrong the reward model is about unsupported items, it moves DR by at most this.
+        self.slack = self.unsupported * (self.highest - self.lowest)
 
-def _growth(margin: float, half_width: float, level: float) -> float:
-    """How many times the log must grow for an interval of this half width to clear the margin."""
-    if not margin > 1e-6 * half_width or not half_width > 0:
-        return math.inf
-    return (
-        float((1 + special.ndtri(POWER) / special.ndtri((1 + level) / 2)) * half_width / margin)
-        ** 2
-    )
+    @cached_property
+    def clicks(self) -> float:
+        """A policy that met no click looks surely worse, so it must have met enough events for the
+        logging policy to have had some; and the same for one that met no miss."""
+        feedback, reward = self.ours.feedback, self.ours.feedback.reward
+        return min(
+            self.winner.found.effective_clicks,
+            self.winner.found.ess * float(feedback.mean(reward < self.highest)),
+            self.loser.found.ess * float(feedback.mean(reward > self.lowest)),
+        )
 
+    @cached_property
+    def snips_agrees(self) -> bool:
+        return bool(snips(self.winner.feedback).value > snips(self.loser.feedback).value)
 
-def _more_events(events: float, growth: float) -> int | None:
-    """To two digits. None where the interval is not what is lacking."""
-    return int(float(f"{events * (growth - 1):.2g}")) if 1 < growth < math.inf else None
+    @cached_property
+    def unsold(self) -> float:
+        return max(0.0, self.sign * gains.unsold_stake(self.ours, self.theirs))
+
+    @cached_property
+    def count_test(self) -> tuple[bool, str] | None:
+        """The test of the clicks' counts, where it applies."""
+        is_supported = self.unsupported <= NOTABLE_MASS
+        if not (self.is_binary and is_supported and self.snips_agrees) or self.sequential:
+            return None
+        risk = gains.rare_outcome_risk(self.winner, self.loser)
+        return risk <= (1 - self.level) / 2, f"a test of the few clicks gives p = {risk:.2g}"
+
+    def shortage(self) -> str | None:
+        if self.lowest == self.highest:
+            return f"every reward in the log is {self.lowest:g}"
+        if (users := self.ours.found.users) < MIN_USERS:
+            return f"the log has too few independent users or events ({users:.0f})"
+        if self.ess < MIN_ESS:
+            lacking = f"{self._lacking()}, and " * (self.unsupported > NOTABLE_MASS)
+            return f"{lacking}the effective sample size is only {self.ess:.3g}"
+        return None
+
+    def by_few_clicks(self) -> tuple[bool, str]:
+        """Resampling knows only the outcomes that occurred, so here their counts decide."""
+        if self.count_test and self.count_test[0] and not self.unsold:
+            return True, f"{self.count_test[1]}; {self._difference()}"
+        few = f"it looks {self.leaning}, but on only {self.clicks:.2g} clicks' worth of evidence"
+        return False, self._doubt() or few
+
+    def by_interval(self) -> tuple[bool, str]:
+        if (doubt := self._doubt()) is not None:
+            return self._by_worst_case() or (False, doubt)
+        if self.least_lead <= self.slack + self.unsold:
+            cause = "that rests on items that have earned nothing yet, and may earn rarely but much"
+            return False, f"it looks {self.leaning}, but {cause}"
+        # On a moderate number of separate clicks, resampling is still a little too bold.
+        is_moderate = self.clicks < MANY_CLICKS and self.ours.events.unit is None
+        if is_moderate and self.count_test and not self.count_test[0]:
+            return False, f"it looks {self.leaning}, but {self.count_test[1]}"
+        return True, self._difference()
+
+    def events_needed(self) -> int | None:
+        """To two digits. None where more events of this kind would not help."""
+        lead = abs(self.change.value)
+        margin, half_width = lead - self.slack, lead - self.least_lead
+        if not margin > 1e-6 * half_width > 0:
+            return None
+        reach = half_width * (1 + special.ndtri(POWER) / special.ndtri((1 + self.level) / 2))
+        found = self.ours.found
+        growth = max((reach / margin) ** 2, MIN_USERS / found.users, MIN_ESS / max(self.ess, 1e-9))
+        return int(float(f"{found.events * (growth - 1):.2g}")) if growth > 1 else None
+
+    def _doubt(self) -> str | None:
+        """Why the interval does not show the lead."""
+        if not self.least_lead > 0:
+            lacking = f", and {self._lacking()}" * (self.unsupported > NOTABLE_MASS)
+            return f"{self._difference()}, which includes 0{lacking}"
+        if self.least_lead <= self.slack:
+            return f"{self._lacking()}, so the difference rests on the reward model"
+        if not self.snips_agrees:
+            return f"{self._difference()}, but SNIPS, which uses no reward model, disagrees"
+        return None
+
+    def _by_worst_case(self) -> tuple[bool, str] | None:
+        if not (self.unsupported and self.loser.is_logger) or self.sequential:
+            return None
+        if not (worst := gains.worst_case(self.ours, self.level)).low > self.unsold:
+            return None
+        gain = f"even if those earn {self.lowest:g} it gains {span(worst, self.level)}"
+        return True, f"{self._lacking()}, but {gain}"
+
+    def _difference(self) -> str:
+        kind = "sequentially tested" if self.sequential else "doubly robust"
+        rival = " from the logging policy" * self.theirs.is_logger
+        return f"the {kind} difference{rival} is {span(self.change, self.level)}"
+
+    def _lacking(self) -> str:
+        found = max(self.ours.found, self.theirs.found, key=lambda each: each.unsupported_mass)
+        return f"{unsupported_share(found)} of the policy's choices have no support in the log"

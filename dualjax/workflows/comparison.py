@@ -12,7 +12,7 @@ from dualjax.base.errors import InputError
 from dualjax.io import LogSource
 from dualjax.ope.gains import lift
 from dualjax.ope.result import Evaluation, Part, as_html, as_json, as_text, parts_frame
-from dualjax.workflows.evaluation import warn_of
+from dualjax.workflows.evaluation import evaluation_of, warn_of
 from dualjax.workflows.hearing import Questions, hear
 from dualjax.workflows.parts import shared_level
 from dualjax.workflows.targets import TargetSource
@@ -90,7 +90,7 @@ def compare(
     )
     names, asked = [str(name) for name in named], Questions(**options)
     hearing = hear(log, list(named.values()), asked)
-    evaluations = {name: hearing.evaluation(number) for number, name in enumerate(names)}
+    evaluations = {name: evaluation_of(hearing, number) for number, name in enumerate(names)}
     numbers = list(itertools.combinations(range(len(names)), 2))
     level, pairs = shared_level(asked.level, len(numbers)), []
     for theirs, ours in numbers:

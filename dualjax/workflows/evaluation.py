@@ -3,11 +3,19 @@
 import warnings
 from collections.abc import Iterable, Sequence
 
-from dualjax.base.errors import DualjaxWarning
+import numpy as np
+
+from dualjax.base.errors import DualjaxWarning, InputError
 from dualjax.io import LogSource
-from dualjax.ope.result import Evaluation
-from dualjax.workflows.grouping import Groups
-from dualjax.workflows.hearing import Questions, hear
+from dualjax.ope import gains
+from dualjax.ope.feedback import Values
+from dualjax.ope.result import Evaluation, Part
+from dualjax.ope.support import Side, doubts
+from dualjax.ope.verdict import UNSURE, span
+from dualjax.workflows import parts
+from dualjax.workflows.estimating import estimate_all, estimator_names
+from dualjax.workflows.grouping import Groups, group_weights, item_groups
+from dualjax.workflows.hearing import Hearing, Questions, hear
 from dualjax.workflows.targets import TargetSource
 
 
@@ -56,12 +64,81 @@ def evaluate(
     asked = Questions(
         epsilon, estimators, level, estimate_propensity, seed, by, periods, sequential, groups
     )
-    result = hear(log, [policy], asked).evaluation(0)
+    result = evaluation_of(hear(log, [policy], asked), 0)
     warn_of(result.warnings)
     return result
+
+
+def evaluation_of(hearing: Hearing, number: int) -> Evaluation:
+    """All that is reported of one policy against the logger."""
+    asked, trial, level = hearing.asked, hearing.trial, hearing.asked.level
+    names = estimator_names(trial.log, asked.estimators, asked.groups is not None)
+    segments, periods = _splits(hearing)
+    target, group_weight = trial.own(hearing.targets[number]), None
+    if asked.groups is not None:
+        group = item_groups(hearing.found.log, asked.groups)
+        group_weight = group_weights(trial.log, target, group, asked.seed)
+    side, findings = hearing.sides[number], hearing.findings[number]
+    estimates = estimate_all(trial, target, side, names, level, group_weight)
+    verdict, latest = hearing.verdict(number, None, level)
+
+    said = [*map(str, findings), *doubts(side), *_out_of_range(side, estimates.values["dr"].value)]
+    if latest is not None:
+        said.append(f"in the log's latest tenth the difference is {span(latest.difference, level)}")
+    hidden_choice = None
+    if asked.estimate_propensity:
+        said.append("the propensities are estimates, and the intervals leave out their error")
+        hidden_choice = gains.hidden_choice(side, side.logger)
+
+    def upheld(part: Part) -> Part:
+        cause = hearing.objection(number, None, part.verdict)
+        return part if cause is None else part._replace(verdict=UNSURE, reason=cause)
+
+    logged = Values(side.feedback.reward, is_heavy=side.feedback.is_heavy)
+    looks = parts.looks(side, trial.log, level) if asked.sequential else ()
+    return Evaluation(
+        verdict.verdict,
+        verdict.reason,
+        *estimates,
+        logging=trial.events.draws.estimate(logged, level),
+        diagnostics=side.found,
+        warnings=tuple(said),
+        level=level,
+        lift=gains.lift(side, side.logger, level),
+        events_needed=verdict.events_needed,
+        findings=tuple(findings),
+        segments=tuple(map(upheld, parts.judge_each(side, segments, level, asked.sequential))),
+        periods=tuple(map(upheld, parts.judge_each(side, periods, level, asked.sequential))),
+        latest=latest and upheld(latest),
+        sequence=tuple(map(upheld, looks)),
+        hidden_choice=hidden_choice,
+    )
 
 
 def warn_of(messages: Iterable[str]) -> None:
     """For the caller of the caller."""
     for message in dict.fromkeys(messages):
         warnings.warn(message, DualjaxWarning, stacklevel=3)
+
+
+def _splits(hearing: Hearing) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """The rows of each segment, and of each period."""
+    asked, log = hearing.asked, hearing.trial.log
+    if asked.by in hearing.found.leaks:
+        raise InputError(f"by={asked.by!r} is not known before the recommendation")
+    if asked.periods is not None and not hearing.found.is_ordered:
+        raise InputError("the log's rows are not in the order of time; name its time= column")
+    return (
+        {} if asked.by is None else parts.segments(log, asked.by),
+        {} if asked.periods is None else parts.periods(log, asked.periods),
+    )
+
+
+def _out_of_range(side: Side, value: float) -> list[str]:
+    lowest, highest = side.feedback.reward.min(), side.feedback.reward.max()
+    if lowest - 1e-9 <= value <= highest + 1e-9 or lowest == highest:
+        return []
+    return [
+        f"the doubly robust estimate, {value:.3g}, is outside the rewards' range of {lowest:g} to "
+        f"{highest:g}, which heavy weights can cause; snips always stays inside"
+    ]

@@ -7,28 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from dualjax.base.errors import InputError, check_count
+from dualjax.base.errors import check_count
 from dualjax.checks import drift
 from dualjax.checks.examination import Examination, examine
 from dualjax.checks.findings import FALSE_ALARMS
+from dualjax.checks.propensities import check_mean_weight
 from dualjax.data.identities import one_user_per_context
 from dualjax.data.log import Log
 from dualjax.io import LogSource, read_log
 from dualjax.ope import gains
 from dualjax.ope.estimators import dr_difference
-from dualjax.ope.feedback import Values
 from dualjax.ope.intervals import check_level
-from dualjax.ope.result import Evaluation, Finding, Part
-from dualjax.ope.support import Side, doubts
+from dualjax.ope.result import Finding, Part
+from dualjax.ope.support import Side
 from dualjax.ope.verdict import UNSURE, Verdict, judge, span
 from dualjax.serving.policy import Policy
 from dualjax.workflows import parts
-from dualjax.workflows.estimating import estimate_all, estimator_names
-from dualjax.workflows.grouping import Groups, group_weights, item_groups
+from dualjax.workflows.grouping import Groups
 from dualjax.workflows.targets import Target, TargetSource, as_target
 from dualjax.workflows.trial import Trial, fresh_rows, open_trial, with_propensity
-
-ESTIMATED = "the propensities are estimates, and the intervals leave out their error"
 
 
 @dataclass(frozen=True)
@@ -59,7 +56,7 @@ class Hearing:
     found: Examination
     kept: np.ndarray  # [rows] whether to judge on it
     targets: Sequence[Target]
-    findings: Sequence[Sequence[Finding]]  # what concerns only one policy
+    own_findings: Sequence[Sequence[Finding]]  # of each policy's training and features
     asked: Questions
 
     @cached_property
@@ -75,6 +72,16 @@ class Hearing:
         weighting = self.found.weighting
         other = weighting._replace(kind=weighting.rival or weighting.kind, rival=None)
         return replace(self, found=replace(self.found, weighting=other))
+
+    @cached_property
+    def findings(self) -> list[list[Finding]]:
+        """For each policy, all that concerns it."""
+        common, trusted = self.found.findings, set(self.found.log.declared.trusted)
+        is_settled = any(f.blocks for f in common) or {"propensities", "propensity"} & trusted
+        return [
+            [*own, *common, *([] if is_settled else check_mean_weight(side))]
+            for own, side in zip(self.own_findings, self.sides, strict=True)
+        ]
 
     def pair(self, ours: int, theirs: int | None) -> tuple[Side, Side]:
         return self.sides[ours], self.sides[ours].logger if theirs is None else self.sides[theirs]
@@ -111,8 +118,6 @@ class Hearing:
                 is_spared = finding.check == "overlap" and verdict not in (flattered, UNSURE)
                 if finding.blocks and not is_spared:
                     return finding.evidence
-        if blocking := [finding for finding in self.found.findings if finding.blocks]:
-            return blocking[0].evidence
         if self.asked.estimate_propensity and verdict != UNSURE:
             factor = gains.hidden_choice(*self.pair(ours, theirs))
             return (
@@ -120,69 +125,6 @@ class Hearing:
                 f"changed the logger's odds of an item {factor:.3g}-fold, that could undo it"
             )
         return None
-
-    def evaluation(self, number: int) -> Evaluation:
-        asked, trial, level = self.asked, self.trial, self.asked.level
-        names = estimator_names(trial.log, asked.estimators, asked.groups is not None)
-        splits = self._splits()
-        target, weight = trial.own(self.targets[number]), None
-        if asked.groups is not None:
-            group = item_groups(self.found.log, asked.groups)
-            weight = group_weights(trial.log, target, group, asked.seed)
-        side = self.sides[number]
-        estimates = estimate_all(trial, target, side, names, level, weight)
-        verdict, latest = self.verdict(number, None, level)
-        findings = (*self.findings[number], *self.found.findings)
-        said = [
-            *map(str, findings),
-            *doubts(side),
-            *_out_of_range(side, estimates.values["dr"].value),
-        ]
-        if latest is not None:
-            said.append(
-                f"in the log's latest tenth the difference is {span(latest.difference, level)}"
-            )
-        judged = [parts.judge_each(side, rows, level, asked.sequential) for rows in splits]
-        judged.append(parts.looks(side, trial.log, level) if asked.sequential else ())
-        segments, periods, sequence = (
-            tuple(self._upheld(number, p) for p in each) for each in judged
-        )
-        logged = Values(side.feedback.reward, is_heavy=side.feedback.is_heavy)
-        return Evaluation(
-            verdict.verdict,
-            verdict.reason,
-            *estimates,
-            logging=trial.events.draws.estimate(logged, level),
-            diagnostics=side.found,
-            warnings=(*said, *[ESTIMATED] * asked.estimate_propensity),
-            level=level,
-            lift=gains.lift(side, side.logger, level),
-            events_needed=verdict.events_needed,
-            findings=findings,
-            segments=segments,
-            periods=periods,
-            latest=latest and self._upheld(number, latest),
-            sequence=sequence,
-            hidden_choice=gains.hidden_choice(side, side.logger)
-            if asked.estimate_propensity
-            else None,
-        )
-
-    def _upheld(self, number: int, part: Part) -> Part:
-        cause = self.objection(number, None, part.verdict)
-        return part if cause is None else part._replace(verdict=UNSURE, reason=cause)
-
-    def _splits(self) -> list[dict[str, np.ndarray]]:
-        """The rows of each segment, and of each period."""
-        asked, log = self.asked, self.trial.log
-        if asked.by in self.found.leaks:
-            raise InputError(f"by={asked.by!r} is not known before the recommendation")
-        if asked.periods is not None and not self.found.is_ordered:
-            raise InputError("the log's rows are not in the order of time; name its time= column")
-        return [
-            {} if asked.by is None else parts.segments(log, asked.by),
-            {} if asked.periods is None else parts.periods(log, asked.periods),
-        ]
 
     def _latest_rows(self, ours: Side, theirs: Side, change: float) -> np.ndarray | None:
         """Where the logger drifts, or the difference dwindles in the course of the log."""
@@ -194,7 +136,7 @@ class Hearing:
         means = drift.block_means(
             np.asarray(values.numerator + values.base)[order], log.count[order]
         )
-        drifts = any(finding.check == "drift" for finding in self.found.findings)
+        drifts = theirs.is_logger and any(f.check == "drift" for f in self.found.findings)
         if drifts or drift.fall(np.sign(change) * means) < FALSE_ALARMS:
             return order[-(len(log) // drift.LATEST) :]
         return None
@@ -203,15 +145,14 @@ class Hearing:
 def reading_for(policies: Sequence[TargetSource]) -> dict[str, Any]:
     """Options of `read_log`. A table of probabilities needs every row as it is."""
     learnt = [policy for policy in policies if isinstance(policy, Policy)]
-    tables = [policy for policy in policies if not _is_one_row(policy)]
+    tables = [policy for policy in policies if _has_row_per_event(policy)]
     return {"like": learnt[0] if learnt else None, "condense": not tables}
 
 
-def _is_one_row(table: Any) -> bool:
-    """Whether it is anything but a table with a row for each event."""
-    return getattr(table, "ndim", 1) == 1 and not (
-        isinstance(table, list | tuple) and table and np.ndim(table[0])
-    )
+def _has_row_per_event(policy: TargetSource) -> bool:
+    if isinstance(policy, list | tuple):
+        return len(policy) > 0 and np.ndim(policy[0]) > 0
+    return getattr(policy, "ndim", 1) > 1
 
 
 def hear(source: LogSource, policies: Sequence[TargetSource], asked: Questions) -> Hearing:
@@ -239,18 +180,8 @@ def leaks_read(found: Examination, policy: TargetSource) -> list[Finding]:
         names, who = [n for n in found.leaks if n.casefold() in reads], "the policy reads"
         remedy = "fit it again without that column"
     else:
-        names = [] if _is_one_row(policy) else found.leaks
+        names = found.leaks if _has_row_per_event(policy) else []
         who, remedy = "the table may have been made from", "if it was not, name that in ignore="
     late = "which is not known before the recommendation"
     checks = {finding.column: finding.check for finding in found.findings}
     return [Finding(checks[n], n, f"{who} {n!r}, {late}", remedy, blocks=True) for n in names]
-
-
-def _out_of_range(side: Side, value: float) -> list[str]:
-    lowest, highest = side.feedback.reward.min(), side.feedback.reward.max()
-    if lowest - 1e-9 <= value <= highest + 1e-9 or lowest == highest:
-        return []
-    return [
-        f"the doubly robust estimate, {value:.3g}, is outside the rewards' range of {lowest:g} to "
-        f"{highest:g}, which heavy weights can cause; snips always stays inside"
-    ]

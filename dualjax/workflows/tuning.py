@@ -24,7 +24,7 @@ from dualjax.ope.intervals import UNKNOWN, bootstrap
 from dualjax.ope.result import as_json
 from dualjax.serving.policy import Policy
 from dualjax.workflows.estimating import PLAIN
-from dualjax.workflows.evaluation import warn_of
+from dualjax.workflows.evaluation import evaluation_of, warn_of
 from dualjax.workflows.expectations import predict
 from dualjax.workflows.fitting import fit, fit_grid
 from dualjax.workflows.hearing import Hearing, Questions, examined_for_verdict, leaks_read
@@ -178,7 +178,7 @@ def tune(
         [leaks_read(found, chosen)],
         Questions(estimate_propensity=estimate_propensity, seed=seed),
     )
-    warn_of((evaluation := hearing.evaluation(0)).warnings)
+    warn_of((evaluation := evaluation_of(hearing, 0)).warnings)
     policy = fit(whole, method, **settings)
     return Tuning(policy, evaluation, tuple(candidates), estimator, tuple(notes))
 

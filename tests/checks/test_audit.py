@@ -64,6 +64,13 @@ def test_estimated_propensities_or_trust_get_past_wrong_ones():
         audit(read_log(log, trust="propensitees"))
 
 
+def test_a_table_that_peeked_at_the_shown_item():
+    log = shop()
+    table = np.where(log.click.to_numpy()[:, None], np.eye(4)[log["item"]], 0.25)
+    result = evaluate(log, table, estimators=())
+    assert result.verdict == "cannot tell" and "mean weight is 1.3" in result.reason
+
+
 def test_items_that_are_each_shown_once_or_twice_are_no_fault():
     assert found(shop(800, rate=np.full(1000, 0.1))) == []
 

@@ -153,6 +153,15 @@ def test_a_handful_of_clicks_decides_as_in_fishers_test(n_clicks):
     assert [evaluate(log, policy).verdict for policy in ([0, 1], [1, 0])] == expected
 
 
+def test_heavy_events_without_a_click_do_not_make_a_policy_worse():
+    """Its 40 events of weight 1,000 would hold no click nearly half of the time."""
+    n = 40_000
+    action, user = 1 * (np.arange(n) % 1000 == 1), np.arange(n) // 80
+    clicks, propensity = np.arange(n) % 50 == 0, np.where(action, 0.001, 0.999)
+    log = Log.from_arrays(np.zeros((n, 0)), action, clicks, propensity, user=user)
+    assert evaluate(log, [0, 1], estimators=()).verdict == "cannot tell"
+
+
 def test_the_training_log_is_recognised_in_any_order():
     log = shop()
     policy = dualjax.fit(log, "best_item")
