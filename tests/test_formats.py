@@ -95,3 +95,10 @@ def test_sweep_version_2(data):
     }
     table = pd.read_csv(folder / "tuning.csv").set_index(["world_seed", "method", "clip"])
     assert len(found) == 4 and found == pytest.approx(table.ctr.to_dict(), rel=1e-5)
+
+
+def test_policy_version_2_knows_its_training_rows(data):
+    """It was fitted to the first 150 rows of this log, whose `stay` the audit dropped."""
+    policy, log = dualjax.load_policy(data / "v2" / "seen.policy"), data / "v2" / "seen.csv"
+    assert "150 of its 200 rows" in dualjax.audit(log, policy).findings[0].evidence
+    assert policy.scores(dualjax.read_log(log).contexts).shape == (200, 3)

@@ -22,7 +22,7 @@ def is_in_time_order(sample: Sample) -> bool:
     if log.time is not None:
         return bool(log.time.min() < log.time.max())
     levels = [column_values(log, name).codes for name in list(log.schema.categorical)[:20]]  # type: ignore[union-attr]
-    is_merged = sample.is_counted and log.weight is not None
+    is_merged = sample.is_counted and log.count.max() > 1
     return not is_merged and not any(map(_is_sorted, [log.action, sample.rewarded, *levels]))
 
 
@@ -84,5 +84,7 @@ def _habits(log: Log) -> Iterator[tuple[str, np.ndarray]]:
 
 def _is_sorted(codes: np.ndarray) -> bool:
     """Whether equal values stand together far more than in a shuffled log."""
+    if len(codes) < 2:
+        return False
     shares = np.unique(codes, return_counts=True)[1] / len(codes)
     return bool(np.mean(codes[1:] != codes[:-1]) < 0.05 * (1 - shares @ shares))

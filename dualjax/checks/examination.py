@@ -72,6 +72,7 @@ def examine(log: Log, *, for_verdict: bool = True) -> Examination:
     outcomes = {} if subsets is None else leaks.outcomes(sample, subsets)
     facts = {} if subsets is None else leaks.item_facts(sample)
 
+    findings += visitors.check_duplicates(sample) if for_verdict else []
     found = None
     if log.user is None and "visitors" not in trusted:
         found = visitors.find_visitors(sample, {*outcomes, *facts, *trusted})

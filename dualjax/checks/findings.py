@@ -11,6 +11,7 @@ CHECKS = (
     "outcome",
     "item feature",
     "visitors",
+    "duplicates",
     "weight",
     "overlap",
     "drift",

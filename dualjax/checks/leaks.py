@@ -114,7 +114,7 @@ def _bins(values: np.ndarray, rewarded: np.ndarray) -> np.ndarray:
 
 def _telling_values(sample: Sample, subsets: Subsets) -> dict[str, str]:
     """A value, or all values but one, that nearly always comes with a reward; or a rare one that
-    nearly every reward comes with."""
+    every reward comes with."""
     rewarded, rows, count = sample.rewarded, subsets.rows, sample.log.count
     columns = np.column_stack([count * rewarded, count, sample.trials * rewarded])
     totals, inside = columns.sum(axis=0), rows.T @ columns
@@ -122,7 +122,7 @@ def _telling_values(sample: Sample, subsets: Subsets) -> dict[str, str]:
     for is_inside, sums in ((False, totals - inside), (True, inside)):
         hits, size, n_hits = sums.T
         is_sure = (hits >= NEARLY_ALL * size) & (totals[0] - hits < 0.8 * (totals[1] - size))
-        is_needed = (hits >= NEARLY_ALL * totals[0]) & (size <= totals[1] / 3)
+        is_needed = (hits >= 0.999 * totals[0]) & (size <= totals[1] / 3)
         for j in np.flatnonzero(subsets.is_value & (n_hits >= 3) & (is_sure | is_needed))[:1000]:
             members = (rows[:, [j]].toarray()[:, 0] > 0) == is_inside
             chance = rate if is_sure[j] else size[j] / totals[1]

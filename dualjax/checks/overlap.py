@@ -17,6 +17,7 @@ from dualjax.data.sketch import OUTCOME_BITS, Sketch
 from dualjax.ope.result import Finding
 
 RUN_DOUBLINGS = 5  # a run spans 2^5 changes of the reward, which no schedule of items can repeat
+_OUTCOME = np.uint64(2**OUTCOME_BITS - 1)
 
 
 class Overlap(NamedTuple):
@@ -26,25 +27,25 @@ class Overlap(NamedTuple):
 
 def find_overlap(log: Log, hashes: np.ndarray, seen: Sketch) -> Overlap | None:
     """`hashes` are the log's. None if there is no sign of an overlap."""
-    trained = pd.Series(seen.hashes).value_counts()
-    cell = trained.index.get_indexer(hashes)
-    if not len(rows := np.flatnonzero(cell >= 0)):
-        return None
-    # Each training row accounts for one equal row at most.
-    turn = pd.Series(cell[rows]).groupby(cell[rows]).cumcount().to_numpy()
-    matched = np.zeros(len(log), bool)
-    matched[rows[turn < trained.to_numpy()[cell[rows]]]] = True
+    matched = _matched(hashes, seen.hashes)
+    n_known = _known_outcomes(hashes, pd.unique(seen.hashes))
+    is_unlikely = _beats_the_dice(log, pd.Index(hashes).isin(seen.hashes), n_known)
     is_nested = matched.sum() >= 0.99 * min(len(log), len(seen.hashes))
-    n_known = _known_outcomes(hashes, trained.index.to_numpy())
-    is_unlikely = _beats_the_dice(log, cell >= 0, n_known)
-    is_same = matched.all() and len(log) == seen.n_events
-    if is_same or (is_unlikely and (is_nested or matched.sum() >= 0.95 * np.sum(n_known > 0))):
+    if (matched.all() and len(log) == seen.n_events) or (is_unlikely and is_nested):
         return Overlap(matched, seen.is_whole)
-    if (runs := _shared_runs(hashes, seen.hashes)).any():
-        return Overlap(runs, seen.is_whole)
-    if is_nested and seen.is_whole and _too_alike(log, hashes, trained):
+    # Saving a log again may round or fill its features, but leaves its items and rewards.
+    outcomes, their_outcomes = hashes & _OUTCOME, seen.hashes & _OUTCOME
+    if (runs := _shared_runs(outcomes, their_outcomes)).any():
+        is_unique = matched.sum() >= 0.95 * np.count_nonzero(n_known)
+        return Overlap(runs | (matched & is_unique), seen.is_whole)
+    if is_nested and seen.is_whole and _too_alike(log, hashes, seen.hashes):
         return Overlap(matched, True)
-    return Overlap(matched, False) if is_unlikely else None
+    if is_unlikely:  # if the matches are scattered, other rows may differ only in their last digits
+        is_one_block = np.ptp(np.flatnonzero(matched)) < 1.01 * matched.sum()
+        return Overlap(matched, bool(seen.is_whole and is_one_block))
+    is_as_long = seen.is_whole and 0.8 < len(log) / seen.n_events < 1.25
+    is_copy = is_as_long and _too_alike(log, outcomes, their_outcomes)
+    return Overlap(matched, False) if is_copy else None
 
 
 def overlap_finding(found: Overlap, is_left_out: bool) -> Finding:
@@ -57,6 +58,16 @@ def overlap_finding(found: Overlap, is_left_out: bool) -> Finding:
         amount = "some of its rows are in the training log, and not all of those can be told apart"
     evidence = f"the policy was trained on this log, so its estimates are too high: {amount}"
     return Finding("overlap", None, evidence, "evaluate on another log, or use tune", blocks=True)
+
+
+def _matched(hashes: np.ndarray, seen: np.ndarray) -> np.ndarray:
+    """[events] each training row accounts for one equal row at most."""
+    trained = pd.Series(seen).value_counts()
+    cell = trained.index.get_indexer(hashes)
+    rows, matched = np.flatnonzero(cell >= 0), np.zeros(len(hashes), bool)
+    turn = pd.Series(cell[rows]).groupby(cell[rows]).cumcount().to_numpy()
+    matched[rows[turn < trained.to_numpy()[cell[rows]]]] = True
+    return matched
 
 
 def _known_outcomes(hashes: np.ndarray, trained: np.ndarray) -> np.ndarray:
@@ -93,19 +104,20 @@ def _shared_runs(hashes: np.ndarray, seen: np.ndarray) -> np.ndarray:
 def _run_hashes(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rows at which the reward changes, and a hash of the run that starts at each."""
     starts = np.flatnonzero(np.diff(hashes.astype(np.uint8).astype(np.int16), prepend=-1))
-    runs = np.add.reduceat(scramble(hashes), starts)[:-1]
+    runs = np.add.reduceat(scramble(hashes), starts)
     for step in 2 ** np.arange(RUN_DOUBLINGS):
         runs = scramble(runs[:-step]) + runs[step:]
-    return starts, runs
+    return np.append(starts, len(hashes)), runs
 
 
-def _too_alike(log: Log, hashes: np.ndarray, trained: pd.Series) -> bool:
+def _too_alike(log: Log, hashes: np.ndarray, seen: np.ndarray) -> bool:
     """Whether the rarer rewards' counts are closer to the training log's than new ones would be."""
     tested = pd.Series(hashes[log.reward != np.median(log.reward)]).value_counts()
-    theirs = trained.reindex(tested.index, fill_value=0).to_numpy()
+    theirs = pd.Series(seen).value_counts().reindex(tested.index, fill_value=0).to_numpy()
     both = tested.to_numpy() + theirs
-    if len(both) < 3 or not theirs.any():
+    if len(both) < 3 or not theirs.any() or both.mean() < 4:
         return False
     share = theirs.sum() / both.sum()
-    distance = np.sum((theirs - share * both) ** 2 / (both * share * (1 - share)))
-    return bool(both.mean() >= 4 and stats.chi2.cdf(distance, len(both) - 1) < FALSE_ALARMS)
+    # Counts are whole, so even equal ones are only as close as a quarter of an event.
+    distance = np.sum(((theirs - share * both) ** 2 + 1 / 16) / (both * share * (1 - share)))
+    return bool(stats.chi2.cdf(distance, len(both) - 1) < FALSE_ALARMS)

@@ -54,7 +54,7 @@ def check_mean_weight(side: Side) -> list[Finding]:
     if side.found.mean_weight <= ROUNDING:
         return []
     mean = side.events.draws.estimate(Values(side.feedback.weight), 1 - FALSE_ALARMS)
-    if not mean.low > ROUNDING or side.found.ess < MIN_ESS:
+    if not mean.low > 1 or side.found.ess < MIN_ESS:
         return []
     evidence = (
         f"the policy's mean weight is {mean.value:.3g}, and cannot be above 1: the propensities "

@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
+from scipy import sparse, stats
 
+from dualjax.checks.findings import FALSE_ALARMS
 from dualjax.checks.sample import Sample
 from dualjax.data.log import Log
+from dualjax.data.sketch import event_hashes
 from dualjax.ope.result import Finding
 from dualjax.ope.verdict import MIN_USERS
 
@@ -58,6 +60,25 @@ def visitors_finding(found: Clustering) -> Finding:
         f"they have {found.effect:.3g} times the variance of separate events"
     )
     return Finding("visitors", found.column, evidence, "they are resampled together; user= says so")
+
+
+def check_duplicates(sample: Sample) -> list[Finding]:
+    """Rows that repeat only where there is a reward add to it, which no resampling undoes."""
+    log, rewarded = sample.log, sample.rewarded
+    if log.weight is not None or not 0 < rewarded.mean() < 0.5:
+        return []
+    columns = {"row": event_hashes(log, log.schema), "user": log.user, "time": log.time}
+    repeats = pd.DataFrame(columns | dict(enumerate(log.ids.values()))).duplicated().to_numpy()
+    with_reward, without = repeats[rewarded].mean(), repeats[~rewarded].mean()
+    chance = stats.binom.sf(repeats[rewarded].sum() - 1, repeats.sum(), rewarded.mean())
+    if without > 0.05 or with_reward < 3 * without or chance > FALSE_ALARMS / 10:
+        return []
+    evidence = (
+        f"{with_reward:.1%} of the rows with a reward repeat another exactly, and {without:.1%} of "
+        "those without, as when a join multiplies clicks"
+    )
+    remedy = "keep one row for each recommendation"
+    return [Finding("duplicates", None, evidence, remedy, blocks=True)]
 
 
 def cluster_codes(log: Log, name: str) -> tuple[np.ndarray, bool]:

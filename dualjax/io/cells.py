@@ -62,7 +62,10 @@ def labels(cells: pa.ChunkedArray) -> Labels:
         text = distinct.cast(pa.large_string()).to_pandas()
     else:
         text = pd.Series([_spell(value) for value in distinct.to_pylist()], dtype=str)
-    merged = pd.factorize(composed(text).where(text != ""))[0]
+    spelling = composed(text)
+    if is_text(cells) and spelling.equals(pd.Index(text, dtype=str)) and not (text == "").any():
+        return Labels(codes, spelling)
+    merged = pd.factorize(spelling.where(text != ""))[0]
     names = text[(merged >= 0) & ~pd.Index(merged).duplicated()]
     return Labels(np.append(merged, -1).astype(np.int32)[codes], pd.Index(names, dtype=str))
 
@@ -84,7 +87,7 @@ def lookup(known: Iterable[str], names: Iterable[str]) -> np.ndarray:
 
 def near_twins(what: str, names: Iterable[str]) -> list[str]:
     """A note, if two ids look like one that was typed twice. They stay two, as codes may."""
-    some = pd.Index(names, dtype=str)[:100_000]
+    some = pd.Index(names, dtype=str)[:20_000]
     plain = some.str.normalize("NFKC").str.casefold().str.strip(" .")
     if not (twins := plain.duplicated()).any():
         return []
@@ -100,7 +103,9 @@ def _spell(value: object) -> str:
 
 def whole(found: Labels) -> Labels:
     """`7.0` as `7` if all names are like it, as when pandas saves integers that have gaps."""
-    if not np.all(found.names.str.fullmatch(r"-?\d+[.,]0")):
+    if not all(
+        np.all(some.str.fullmatch(r"-?\d+[.,]0")) for some in (found.names[:1], found.names)
+    ):
         return found
     merged, names = pd.factorize(found.names.str[:-2])
     return Labels(found.spread(merged.astype(np.int32), -1), names)
@@ -127,9 +132,8 @@ def try_numbers(
     cells = sheet[column]
     if is_number(cells) or (is_text(cells) and sheet.decimal != ","):
         try:
-            filled = pc.if_else(pc.equal(cells, ""), None, cells) if is_text(cells) else cells
-            filled[:100].cast(pa.float64(), safe=False)  # failing on a whole column is slow
-            return filled.cast(pa.float64(), safe=False).to_numpy(), np.zeros(len(cells), bool)
+            cells[:100].cast(pa.float64(), safe=False)  # failing on a whole column is slow
+            return cells.cast(pa.float64(), safe=False).to_numpy(), np.zeros(len(cells), bool)
         except pa.ArrowException:
             pass  # not plain numbers: look at each distinct spelling
     found = labels(cells)

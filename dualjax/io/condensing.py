@@ -13,9 +13,11 @@ import numpy as np
 import pyarrow as pa
 
 from dualjax.data.arrays import own_random
+from dualjax.data.log import Log
 from dualjax.io import roles
 from dualjax.io.containers.opening import aligned, stacked
-from dualjax.io.roles import Roles
+from dualjax.io.layouts.table import read_table
+from dualjax.io.roles import ReadOptions, Roles
 from dualjax.io.sheet import Sheet
 
 WHOLE_CELLS, HELD_CELLS = 400_000_000, 180_000_000  # what is read whole; what is held of more
@@ -45,7 +47,22 @@ def n_cells(sheet: Sheet) -> int:
     return sheet.n_rows * (len(sheet.columns) + ROW_CELLS)
 
 
-def condensed(
+def read_condensed(
+    first: Sheet, batches: Iterable[Sheet], options: ReadOptions, advance: Callable[[int], object]
+) -> Log:
+    """`first` is also among the batches. `advance` is told of each one's rows."""
+    parts = roles.assign(first, options, stream=False)
+    roles.require(first, parts, "action", "reward")
+    sheet, weight, is_exact = _condensed(first, batches, parts, advance)
+    log = read_table(sheet, options, weight)
+    del sheet
+    pa.default_memory_pool().release_unused()
+    exact_kind = None if "weight" in parts else "count"  # the audit reads a table's own weights
+    kind = exact_kind if is_exact else "sampling"
+    return replace(log, declared=replace(log.declared, weight_kind=kind))
+
+
+def _condensed(
     first: Sheet, batches: Iterable[Sheet], parts: Roles, advance: Callable[[int], object]
 ) -> tuple[Sheet, np.ndarray, bool]:
     """The rows that are kept, their weights, and whether those are exact counts."""

@@ -158,8 +158,10 @@ def finite(sheet: Sheet, column: str, numbers: np.ndarray) -> np.ndarray:
 
 def in_range(sheet: Sheet, column: str, numbers: np.ndarray) -> np.ndarray:
     """As float32. A gap stays NaN."""
-    sheet.refuse(np.abs(numbers) > np.finfo(np.float32).max, "is infinite or too large", column)
-    return numbers.astype(np.float32)
+    with np.errstate(over="ignore"):
+        values = numbers.astype(np.float32)
+    sheet.refuse(np.isinf(values), "is infinite or too large", column)
+    return values
 
 
 def category(sheet: Sheet, column: str) -> Labels:

@@ -6,14 +6,13 @@ from itertools import chain
 from typing import Any, TypeAlias
 
 import pandas as pd
-import pyarrow as pa
 from tqdm.auto import tqdm
 
 from dualjax.base.aliases import FilePath
 from dualjax.base.errors import InputError, check_choice
 from dualjax.data.declared import WEIGHT_KINDS
 from dualjax.data.log import MAX_EVENTS, Log
-from dualjax.io import condensing, roles
+from dualjax.io import condensing
 from dualjax.io.containers.opening import (
     as_sheet,
     hints_for,
@@ -131,39 +130,29 @@ def _read_parts(
     first = next(parts)
     if isinstance(first, Text):
         return read_vw(all_text([first, *parts]), name, options)
-    held, rest = [first], map(as_sheet, parts)
-    # Parquet tells its size without being read. Text is held only while it may all fit.
-    while (
-        (is_small := sum(map(condensing.n_cells, held)) <= condensing.WHOLE_CELLS)
-        or not condense
-        or held[-1].format == "Parquet"
-    ):
-        if (sheet := next(rest, None)) is None:
-            break
+    rest = map(as_sheet, parts)
+    held, n_cells = [first], condensing.n_cells(first)
+    for sheet in rest:
         held.append(sheet)
-    n_rows = sum(sheet.n_rows for sheet in held)
-    is_whole = is_small or not condense or len(held) == 1
-    if n_rows > (limit := MAX_EVENTS if is_whole else MAX_CONDENSED):
-        raise InputError(f"{name}: {n_rows:,} rows are more than the limit of {limit:,}")
+        n_cells += condensing.n_cells(sheet)
+        # Parquet tells its size without being read. Text is held only while it may all fit.
+        if condense and n_cells > condensing.WHOLE_CELLS and sheet.format != "Parquet":
+            break
     first = next((sheet for sheet in held if sheet.n_rows), first)
-    if is_whole or stream_roles(first, options):  # a stream needs all of each user's history
+    is_large = condense and n_cells > condensing.WHOLE_CELLS and len(held) > 1
+    is_whole = not is_large or stream_roles(first, options)  # which needs all of a user's history
+    n_rows, limit = sum(sheet.n_rows for sheet in held), MAX_EVENTS if is_whole else MAX_CONDENSED
+    if n_rows > limit:
+        raise InputError(f"{name}: {n_rows:,} rows are more than the limit of {limit:,}")
+    if is_whole:
         sheet = joined([*held, *rest], name)
         found = stream_roles(sheet, options)
         return read_table(sheet, options) if found is None else read_stream(sheet, found, options)
-    found = roles.assign(first, options, stream=False)
-    roles.require(first, found, "action", "reward")
-    batches = chain((held.pop(0) for _ in range(len(held))), rest)
-    total, hidden = (
-        n_rows if first.format == "Parquet" else None,
-        None if progress is None else not progress,
-    )
-    with tqdm(total=total, desc=name, unit=" rows", unit_scale=True, disable=hidden) as bar:
-        sheet, weight, is_exact = condensing.condensed(first, batches, found, bar.update)
-    log = read_table(replace(sheet, name=name), options, weight)
-    del sheet
-    pa.default_memory_pool().release_unused()
-    kind = "sampling" if not is_exact else None if "weight" in found else "count"
-    return replace(log, declared=replace(log.declared, weight_kind=kind))
+    batches = chain((held.pop(0) for _ in range(len(held))), rest)  # lets go of each in turn
+    total = n_rows if first.format == "Parquet" else None
+    is_hidden = None if progress is None else not progress
+    with tqdm(total=total, desc=name, unit=" rows", unit_scale=True, disable=is_hidden) as bar:
+        return condensing.read_condensed(replace(first, name=name), batches, options, bar.update)
 
 
 def _names(given: Any) -> tuple[str, ...]:

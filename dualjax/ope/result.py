@@ -19,8 +19,8 @@ class Finding(NamedTuple):
     """Something in a log that could mislead. It prints as one sentence.
 
     Attributes:
-        check: `propensities`, `outcome`, `item feature`, `visitors`, `weight`, `overlap`, `drift`
-            or `heavy tails`.
+        check: `propensities`, `outcome`, `item feature`, `visitors`, `duplicates`, `weight`,
+            `overlap`, `drift` or `heavy tails`.
         column: The column concerned, or None.
         evidence: What the data show.
         remedy: What was done about it, and the argument that settles it.

@@ -195,6 +195,22 @@ def repeated_rows(random: Generator) -> Case:
     return Case(log.loc[log.index.repeat(random.integers(2, 7, len(log)))], first(rate), rate[0])
 
 
+def repeated_clicks(random: Generator) -> Case:
+    """A join with purchases has doubled the first item's clicked rows."""
+    rate = level(random)
+    log = shop(random, size(random), rate)
+    return Case(pd.concat([log, log[(log["item"] == 0) & (log.click > 0)]]), first(rate))
+
+
+def resaved_rows(random: Generator) -> Case:
+    """The test log is the training log with its numbers rounded, and perhaps shuffled."""
+    log = shop(random, 3000, np.full(10, 0.1))
+    saved = log.round(random.choice([1, 3]))
+    return Case(
+        saved.sample(frac=1, random_state=random) if random.random() < 0.5 else saved, learn(log)
+    )
+
+
 def counted_rows(random: Generator) -> Case:
     """A row for each item, device and outcome, with its count."""
     rate = level(random)
@@ -291,6 +307,8 @@ NULLS: tuple[Callable[[Generator], Case], ...] = (
     hidden_score,
     few_explored_clicks,
     repeated_rows,
+    repeated_clicks,
+    resaved_rows,
     counted_rows,
     averaged_rows,
     fallback_traffic,

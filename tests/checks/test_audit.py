@@ -227,6 +227,14 @@ def test_sorted_rows_are_not_drift(column):
     assert found(log) == [] and evaluate(log, BEST, estimators=()).verdict == "better"
 
 
+def test_innocent_columns():
+    log = shop().assign(weight=1, since=lambda f: pd.to_timedelta(f.age, "D"))
+    log.loc[(log.age < 45) & (log.index % 40 > 0), "click"] = 0
+    log = read_log(log.assign(member=log.age >= 45))
+    assert (found(log), log.time) == ([], None) and found(shop(1)) == []
+    assert len(evaluate(log, BEST, periods=2, estimators=()).periods) == 2
+
+
 def test_an_audit_prints_and_gives_json():
     result = audit(shop().assign(click=lambda f: f.click * np.exp(f.age / 5)))
     assert "Heavy tails" in repr(result) and "Heavy tails" in result._repr_html_()

@@ -159,6 +159,14 @@ def test_shift_jis_and_a_named_encoding(tmp_path):
             read_log(path, encoding=encoding)
 
 
+@pytest.mark.parametrize(("item", "codec"), [("Größe", "cp1252"), ("é\x1f\x1bb", "utf-8")])
+def test_one_odd_id_among_much_ascii(tmp_path, item, codec):
+    (path := tmp_path / "log").write_bytes(
+        ("item,click\n" + "a,1\n" * 3000 + item + ",0\n").encode(codec)
+    )
+    assert read_log(path).items.tolist() == sorted(["a", item])
+
+
 def test_size_limits(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MAX_TEXT_BYTES", 5000)
     for content in (CLEAN * 100, gzip.compress(CLEAN.encode() * 100)):

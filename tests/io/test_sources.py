@@ -38,10 +38,10 @@ def test_parts_are_one_log(tmp_path):
     frame[:20].to_parquet(tmp_path / "day1.parquet")
     frame[20:40][frame.columns[::-1]].rename(columns=str.upper).to_csv(tmp_path / "day2.csv")
     frame[:0].to_csv(tmp_path / "day3.csv")
-    frame[40:].to_json(tmp_path / "day4.jsonl", orient="records", lines=True)
+    frame[40:].to_json(tmp_path / "day10.jsonl", orient="records", lines=True)
     for name in ("_SUCCESS", ".day1.crc"):
         (tmp_path / name).write_text("1")
-    files = sorted(tmp_path.glob("day*"))
+    files = [next(tmp_path.glob(f"day{day}.*")) for day in (1, 2, 3, 10)]
     for source in (tmp_path, f"{tmp_path}/day*", files, [frame[:7], pl.from_pandas(frame[7:])]):
         assert content(read_log(source)) == content(read_log(frame))
     frame[20:40].assign(propensity=[0.5, 3] * 10).to_csv(files[1])
@@ -55,7 +55,8 @@ def test_parts_are_one_log(tmp_path):
 def test_a_partitioned_folder_keeps_its_column(tmp_path):
     frame = shop().sort_values("device", kind="stable")
     frame.to_parquet(tmp_path / "log", partition_cols=["device"], index=False)
-    assert content(read_log(tmp_path / "log")) == content(read_log(frame))
+    for source in (tmp_path / "log", f"{tmp_path}/log/*/*.parquet"):
+        assert content(read_log(source)) == content(read_log(frame))
 
 
 def test_standard_input_and_several_files(tmp_path, capsys):

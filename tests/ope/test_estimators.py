@@ -157,3 +157,14 @@ def test_slope_stops_before_the_first_disagreement():
 def test_bad_arrays_are_refused(call):
     with pytest.raises(InputError):
         call()
+
+
+@given(st.integers(0, 1000), st.sampled_from([0.5, 2, 1e9]))
+def test_cab_errs_only_by_the_models_error_on_what_it_clips(seed, clip):
+    """By enumeration: one event for each item, counted by its propensity."""
+    random = np.random.default_rng(seed)
+    (logger, target), (truth, model) = random.dirichlet([1] * 5, 2), random.random((2, 5))
+    kept = np.minimum(clip * logger / target, 1)
+    remainder = np.full(5, np.maximum(target - clip * logger, 0) @ model)
+    found = ope.cab(Feedback(truth, logger, target, count=logger), clip, remainder).value
+    assert found - target @ truth == pytest.approx((target * (1 - kept)) @ (model - truth))

@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from dualjax.base.errors import InputError
@@ -70,6 +71,7 @@ def from_frame(frame: Any, name: str = "DataFrame") -> Sheet:
 
 def to_arrow(values: pd.Series) -> pa.ChunkedArray:
     """The column as it is or, if it mixes types, as text."""
+    values = values.sparse.to_dense() if isinstance(values.dtype, pd.SparseDtype) else values
     try:
         array = pa.array(values, from_pandas=True)
     except (pa.ArrowException, OverflowError, TypeError, ValueError):
@@ -91,6 +93,8 @@ def plain(cells: pa.ChunkedArray) -> pa.ChunkedArray:
         return to_arrow(values.astype(object).map(str, na_action="ignore"))
     if isinstance(kind, pa.BaseExtensionType):
         return plain(pa.chunked_array([chunk.storage for chunk in cells.chunks], kind.storage_type))
+    if pa.types.is_run_end_encoded(kind):
+        return pc.run_end_decode(cells)
     if "_view" in str(kind):  # Polars' strings, at any depth
         return cells.cast(_without_views(kind))
     return cells

@@ -115,7 +115,7 @@ def _fast(text: Text, delimiter: str, skip: int, width: int) -> list[pa.ChunkedA
     """Arrow's reading, or None if the rows are irregular."""
     data = text.data
     start = sum(len(line.encode()) for line in islice(text.lines(), skip))
-    quotes = data.count(b'"', start)
+    quotes = data.count(b'"', start) if data.find(b'"', start) >= 0 else 0  # finding is faster
     if quotes % 2 or (quotes and data.find(f'{delimiter} "'.encode(), start) >= 0):
         return None
     names = [str(j) for j in range(width)]
@@ -124,7 +124,12 @@ def _fast(text: Text, delimiter: str, skip: int, width: int) -> list[pa.ChunkedA
             pa.BufferReader(pa.py_buffer(data)[start:]),
             pyarrow.csv.ReadOptions(column_names=names, block_size=2**24),
             pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=quotes > 0),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.string()),
+                null_values=[""],
+                strings_can_be_null=True,
+                check_utf8=False,
+            ),
         )
     except pa.ArrowInvalid:
         return None
@@ -136,10 +141,22 @@ def _fast(text: Text, delimiter: str, skip: int, width: int) -> list[pa.ChunkedA
     del table
     blank = np.ones(len(columns[0]), bool)
     for j, cells in enumerate(columns):
-        columns[j] = pc.utf8_trim_whitespace(cells)
+        columns[j] = pa.chunked_array([*map(_trimmed, cells.chunks)], pa.string())
         if blank.any():
-            blank &= pc.equal(columns[j], "").to_numpy()
+            blank &= columns[j].is_null().to_numpy()
     return [cells.filter(~blank) for cells in columns] if blank.any() else columns
+
+
+def _trimmed(cells: pa.Array) -> pa.Array:
+    """Without spaces at the ends, and null where empty. Most columns hold no space at all."""
+    if np.frombuffer(cells.buffers()[2] or b"", np.int8).min(initial=127) > ord(" "):
+        return cells
+    cells = pc.utf8_trim_whitespace(cells)
+    return (
+        pc.if_else(is_empty, None, cells)
+        if pc.any(is_empty := pc.equal(cells, "")).as_py()
+        else cells
+    )
 
 
 def _careful(text: Text, delimiter: str, skip: int, header: list[str]) -> list[pa.ChunkedArray]:
@@ -169,7 +186,7 @@ def _columns(rows: Iterable[list[str]], width: int) -> list[pa.ChunkedArray]:
     chunks: list[list[pa.Array]] = [[] for _ in range(width)]
     while block := list(islice(rows, 1 + 1_000_000 // width)):
         for chunk, cells in zip(chunks, zip(*block, strict=True), strict=True):
-            chunk.append(pa.array(cells, pa.string()))
+            chunk.append(pa.array([cell or None for cell in cells], pa.string()))
     return [pa.chunked_array(chunk, pa.string()) for chunk in chunks]
 
 
@@ -178,5 +195,5 @@ def _decimal(cells: list[pa.ChunkedArray], delimiter: str) -> str:
     if delimiter == ",":
         return ""
     sample = [chunk for column in cells[:200] for chunk in column[:1000].chunks]
-    text = pd.Series(pa.chunked_array(sample, pa.string()).to_pandas(), dtype=str)
+    text = pd.Series(pa.chunked_array(sample, pa.string()).drop_null().to_pandas(), dtype=str)
     return decimal_mark(text)

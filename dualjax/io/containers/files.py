@@ -17,12 +17,12 @@ from dualjax.base.errors import InputError
 from dualjax.io.containers.columnar import read_parquet
 from dualjax.io.containers.delimited import count_known, read_delimited
 from dualjax.io.containers.records import read_json
-from dualjax.io.sheet import Sheet, Text, key, listing, short_message
+from dualjax.io.sheet import Sheet, Text, listing, short_message
 
 MAX_TEXT_BYTES = 2_000_000_000  # text is held in memory whole; Parquet has no such limit
 FILE_FORMATS = ("csv", "tsv", "json", "parquet", "excel")
-# Other code pages of one byte a letter cannot be told from Windows-1252, and need `encoding=`.
-ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "cp932", "gb18030", "cp949")
+# With more code pages to choose from, a little Windows-1252 gets mistaken for one of them.
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "cp932")
 _PACKED = {
     b"\x1f\x8b": "gzip",
     b"BZh": "bz2",
@@ -31,7 +31,7 @@ _PACKED = {
     b'\x04"M\x18': "lz4",
 }
 _PICKLE = rb"\x80[\x02-\x05]|\(dp0\n|ccopy_reg\n"
-_VW_START = rb"\s*((shared|ccb|slates|ca)\b[^|\n,;]*|\d+[: ][^|\n;]*|'?[^\s|,;]* *)?\|[^\r\n]*"
+_VW_START = rb"\s*((shared\b|ccb |slates |ca )[^|\n,;]*|\d+[: ][^|\n;]*|'\S* *)?\|[^\r\n]*"
 _VW_BELOW = rb"([^|\n]*\n){1,5}(shared|\d+:\S+:\S+) \|"
 
 
@@ -82,34 +82,34 @@ def content(name: str, reopen: Callable[[], Any]) -> bytes:
 def decode(name: str, data: bytes, encoding: str | None = None) -> Text:
     if re.match(_PICKLE, data):
         raise InputError(f"{name}: this is a pickle, which can run code; save it as CSV or Parquet")
-    data = data.removesuffix(b"\x1a")  # DOS tools end a file with Ctrl-Z
-    codec = (
-        encoding
-        or chardet.detect(
-            data, max_bytes=len(data) + 1, include_encodings=ENCODINGS, no_match_encoding=None
-        )["encoding"]
-    )
-    if codec is None:
-        raise InputError(f"{name}: this is a binary file, or text that needs its encoding= named")
-    try:
-        data = data.decode(codec).removeprefix("\ufeff").encode()
-    except LookupError:
-        raise InputError(f"{name}: encoding={codec!r} is not the name of one") from None
-    except UnicodeDecodeError as error:
-        line = data[: error.start].decode(codec, "replace").count("\n") + 1
-        cause = f"this is not {codec}: the file is cut off or damaged, or needs another encoding="
-        raise InputError(f"{name}, line {line}: {cause}") from None
-    is_sure = encoding or codec.lower().startswith("utf")
-    text = Text(
-        name, data, () if is_sure else (f"read as {codec}; if that is wrong, give encoding=",)
-    )
+    text = Text(name, data.removesuffix(b"\x1a"))  # DOS tools end a file with Ctrl-Z
+    if encoding or not data.isascii():  # ASCII is UTF-8 already
+        text = _in_utf8(text, encoding)
+    data = text.data
     if not re.search(rb"[^\s,;]", data):
         raise text.error("the file is empty")
     if (zero := data.find(b"\0")) >= 0:
         raise text.error(
-            "a zero byte; the file is binary or damaged", data.count(b"\n", 0, zero) + 1
+            "a zero byte; the file is binary or damaged, or needs encoding=",
+            data.count(b"\n", 0, zero) + 1,
         )
     return text
+
+
+def _in_utf8(text: Text, encoding: str | None) -> Text:
+    among = {"include_encodings": ENCODINGS, "no_match_encoding": None}
+    codec = encoding or chardet.detect(text.data, max_bytes=len(text.data), **among)["encoding"]  # type: ignore[arg-type]
+    codec = codec or "utf-8"  # chardet takes text with control characters for binary
+    try:
+        data = text.data.decode(codec).removeprefix("\ufeff").encode()
+    except LookupError:
+        raise text.error(f"encoding={codec!r} is not the name of one") from None
+    except UnicodeDecodeError as error:
+        line = text.data[: error.start].decode(codec, "replace").count("\n") + 1
+        cause = f"not {codec}: the file is binary, cut off or damaged, or needs another encoding="
+        raise text.error(cause, line) from None
+    is_sure = encoding or codec.lower().startswith("utf")
+    return Text(text.name, data, () if is_sure else (f"read as {codec}; else give encoding=",))
 
 
 def _by_content(text: Text, hints: Hints) -> Sheet | Text:
@@ -118,9 +118,8 @@ def _by_content(text: Text, hints: Hints) -> Sheet | Text:
     if hints.format == "json" or (is_json and hints.format is None):
         return read_json(text)
     first = re.match(_VW_START, text.data)
-    names = first[0].decode().split("|") if first else []  # a header may have bars, too
-    is_vw = first and (not names[0].strip() or ":" in names[0] or " " in first[0].decode())
-    is_vw = is_vw and sum(key(name) in hints.known for name in names) < 2
+    # A header of names with bars between may begin with a bar, too.
+    is_vw = first and count_known(first[0].decode().split("|"), hints.known) < 2
     if hints.format is None and (is_vw or re.match(_VW_BELOW, text.data[:2000])):
         return text
     is_table = hints.format in (None, *FILE_FORMATS)

@@ -3,6 +3,7 @@
 import glob
 import io
 import os
+import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -150,17 +151,26 @@ def _folder(name: str, path: Path, hints: Hints) -> Iterator[Sheet | Text]:
     """The files in or under a folder, or those that match. A subfolder `day=3` is a column."""
     found = path.rglob("*") if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))
     inner = {file: file.relative_to(path) if path.is_dir() else Path(file.name) for file in found}
-    files = sorted(
+    files = [
         f for f in inner if is_data_file(inner[f].as_posix()) and (f.is_file() or not path.is_dir())
-    )
+    ]
     if not files:
         raise InputError(f"{name}: no data file is in this directory, or matches this pattern")
-    for file in files:
+    depth = (
+        next((j for j, part in enumerate(path.parts) if glob.has_magic(part)), len(path.parts)) - 1
+    )
+    for file in sorted(files, key=_day_2_before_day_10):
         values = dict(
-            unquote(part).split("=", 1) for part in inner[file].parent.parts if "=" in part
+            unquote(part).split("=", 1)
+            for part in file.parent.parts[max(depth, 0) :]
+            if "=" in part
         )
         for part in open_parts(file, hints):
             yield part if isinstance(part, Text) else _with_constants(part, values)
+
+
+def _day_2_before_day_10(file: Path) -> str:
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(20), str(file))
 
 
 def _with_constants(sheet: Sheet, values: dict[str, str]) -> Sheet:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from dualjax.base.errors import InputError
 from dualjax.data.log import Log
@@ -89,9 +90,10 @@ def _time(sheet: Sheet, parts: Roles, stamps: list[str]) -> np.ndarray | None:
     """[rows] by `time=`, a timestamp of a usual name, or the only one. `parts` gains it."""
     if "time" in parts:
         return cells.times(sheet, parts["time"])
+    stamps = [n for n in stamps if n in sheet.columns and not pa.types.is_duration(sheet[n].type)]
     usual = [name for name in stamps if key(name) in map(key, roles.STREAM_NAMES["time"])]
     for column in usual or stamps[: len(stamps) == 1]:
-        with suppress(InputError, KeyError):  # nobody asked for it, so it is no reason to refuse
+        with suppress(InputError):  # nobody asked for it, so it is no reason to refuse
             time, parts["time"] = cells.times(sheet, column), column
             return time
     return None
@@ -104,7 +106,7 @@ def _repeating_ids(sheet: Sheet, columns: list[str]) -> dict[str, pd.Categorical
         values = sheet[column]
         some = np.unique(np.random.default_rng(0).integers(len(values), size=100_000))
         if len(cells.labels(values.take(some)).names) < 0.999 * len(some):
-            ids[column] = pd.Categorical.from_codes(*cells.labels(values))
+            ids[column] = pd.Categorical.from_codes(*cells.labels(values), validate=False)
     return ids
 
 
