@@ -53,60 +53,47 @@ class Examination:
 
 def examine(log: Log, *, for_verdict: bool = True) -> Examination:
     """A fit needs fewer of the checks than a verdict does."""
-    trusted = log.declared.trusted
-    columns = [name for name, _ in log.schema.columns] if trusted else []
-    parts = ["propensity", log.declared.weight_column, log.declared.time_column, *log.ids]
-    for name in trusted:
-        check_choice("check or column in trust=", name, dict.fromkeys([*CHECKS, *parts, *columns]))
-
-    sample = draw_sample(log)
+    trusted, sample = _trusted(log), draw_sample(log)
     weighting = read_weights(log, sample)
-    if {"weight", log.declared.weight_column} & set(trusted):
+    if {"weight", log.declared.weight_column} & trusted:
         weighting = Weighting(log.declared.weight_kind or "count")
     kept = sample.log.weight if weighting.kind != "feature" else None
     sample = Sample(replace(sample.log, weight=kept), sample.share, weighting.kind == "count")
-    findings, notes = weight_findings(log, weighting), []
-
-    # A stream's features are counts of earlier views, which the reader made itself.
-    subsets = None if log.schema.kind == "views" else leaks.feature_subsets(sample)
-    outcomes = {} if subsets is None else leaks.outcomes(sample, subsets)
-    facts = {} if subsets is None else leaks.item_facts(sample)
-
+    findings = weight_findings(log, weighting)
     findings += visitors.check_duplicates(sample) if for_verdict else []
-    found = None
+    notes = ["there are no propensities to check"] * (log.propensity is None)
+
+    # Visitors come before the tests that need them, but a leak must not be taken for one.
+    suspects, cluster = leaks.suspects(sample), None
     if log.user is None and "visitors" not in trusted:
-        found = visitors.find_visitors(sample, {*outcomes, *facts, *trusted})
-    if found is not None:
-        user = visitors.cluster_codes(sample.log, found.column)[0]
+        cluster = visitors.find_visitors(sample, {*suspects.outcomes, *suspects.facts, *trusted})
+    if cluster is not None:
+        user = visitors.cluster_codes(sample.log, cluster.column)[0]
         sample = replace(sample, log=replace(sample.log, user=user))
-        finding = visitors.visitors_finding(found)
-        if visitors.is_clear(found) and found.column not in log.schema.categorical:
-            findings.append(finding)
+        if visitors.is_clear(cluster) and cluster.column not in log.schema.categorical:
+            findings.append(visitors.visitors_finding(cluster))
         else:
-            notes.append(f"events with the same {found.column!r} are resampled together")
+            notes.append(f"events with the same {cluster.column!r} are resampled together")
 
     findings += (wrong := check_propensities(sample))
-    if log.propensity is None:
-        notes.append("there are no propensities to check")
-    elif subsets is not None and not any(finding.blocks for finding in wrong):
-        unbalanced = leaks.imbalances(sample, subsets)
-        # A page's category also fixes what is shown on it, but then the propensities agree.
-        facts = {name: evidence for name, evidence in facts.items() if name in unbalanced}
-        unclear = [name for name in unbalanced if name not in outcomes | facts]
-        findings += [leaks.imbalance_finding(name, unbalanced[name]) for name in unclear[:3]]
-    for check, named in (("outcome", outcomes), ("item feature", facts)):
-        findings += [
-            leaks.leak_finding(check, name, evidence, name in log.declared.guessed)
-            for name, evidence in named.items()
-        ]
-
+    are_sound = log.propensity is not None and not any(finding.blocks for finding in wrong)
+    findings += leaks.leak_findings(sample, suspects, are_sound)
     is_ordered = for_verdict and is_in_time_order(sample)
     findings += check_drift(sample) if is_ordered else []
     findings += _heavy_tails(sample) if for_verdict else []
-    standing = [f for f in findings if f.check not in trusted and f.column not in trusted]
+    standing = tuple(f for f in findings if not {f.check, f.column} & trusted)
     return Examination(
-        log, tuple(standing), tuple(notes), weighting, found and found.column, is_ordered
+        log, standing, tuple(notes), weighting, cluster and cluster.column, is_ordered
     )
+
+
+def _trusted(log: Log) -> set[str]:
+    told = log.declared
+    for name in told.trusted:
+        parts = "propensity", told.weight_column, told.time_column
+        columns = [*parts, *log.ids, *log.schema.numeric, *log.schema.categorical]
+        check_choice("check or column in trust=", name, dict.fromkeys([*CHECKS, *columns]))
+    return set(told.trusted)
 
 
 def _heavy_tails(sample: Sample) -> list[Finding]:

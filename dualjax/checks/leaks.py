@@ -14,6 +14,10 @@ from dualjax.ope.result import Finding
 NEARLY_ALL = 0.98
 EXPLAINED = 0.9  # of a column's variance, from which it counts as a fact about the item
 IMBALANCE = 1.1  # the least excess among a feature's events that counts
+_NOT_USED = "it is not used; ignore= says so, or trust= if it is known before the item is chosen"
+_ASKED_FOR = "leave it out of the features, or name it in trust= if it is known beforehand"
+_UNCLEAR = "comes after the item was chosen, or the propensities leave out that the logger read it"
+_EITHER_REMEDY = "use ignore= in the first case, and estimate_propensity=True in the second"
 
 
 class Subsets(NamedTuple):
@@ -24,7 +28,45 @@ class Subsets(NamedTuple):
     is_value: np.ndarray  # [subsets] whether it is one value, and not a range
 
 
-def feature_subsets(sample: Sample) -> Subsets:
+class Suspects(NamedTuple):
+    """Features by name, each with the evidence."""
+
+    outcomes: dict[str, str]  # they give the reward away, whatever the item
+    facts: dict[str, str]  # the shown item all but fixes them
+    subsets: Subsets | None
+
+
+def suspects(sample: Sample) -> Suspects:
+    if sample.log.schema.kind == "views":  # the reader itself counted only the earlier ones
+        return Suspects({}, {}, None)
+    subsets, varies = _feature_subsets(sample), 0 < sample.rewarded.mean() < 1
+    outcomes = _separating(sample) | _telling_values(sample, subsets) if varies else {}
+    return Suspects(outcomes, _item_facts(sample), subsets)
+
+
+def leak_findings(sample: Sample, found: Suspects, has_propensities: bool) -> list[Finding]:
+    """Sound propensities confirm the facts about items, and show subtler ones."""
+    outcomes, facts, subsets = found
+    findings = []
+    if has_propensities and subsets is not None:
+        unbalanced = _imbalances(sample, subsets)
+        # A page's category also fixes what is shown on it, but then the propensities agree.
+        facts = {name: evidence for name, evidence in facts.items() if name in unbalanced}
+        for name in [name for name in unbalanced if name not in outcomes | facts][:3]:
+            evidence = f"{name!r} {_UNCLEAR}: {unbalanced[name]}"
+            findings.append(Finding("item feature", name, evidence, _EITHER_REMEDY, blocks=True))
+    kinds = (
+        ("outcome", "is an outcome", outcomes),
+        ("item feature", "follows from the shown item", facts),
+    )
+    for check, what, named in kinds:
+        for name, evidence in named.items():
+            remedy = _NOT_USED if name in sample.log.declared.guessed else _ASKED_FOR
+            findings.append(Finding(check, name, f"{name!r} {what}: {evidence}", remedy))
+    return findings
+
+
+def _feature_subsets(sample: Sample) -> Subsets:
     """Each level or word; and of a number its usual value, its gaps and its four quarters."""
     log, (n_rows, n_numbers) = sample.log, sample.numbers.shape
     names = np.array([name for name, _ in log.schema.columns], object)
@@ -41,14 +83,7 @@ def feature_subsets(sample: Sample) -> Subsets:
     )
 
 
-def outcomes(sample: Sample, subsets: Subsets) -> dict[str, str]:
-    """The features that give the reward away whatever the item, each with the evidence."""
-    if not 0 < sample.rewarded.mean() < 1:
-        return {}
-    return _separating(sample) | _telling_values(sample, subsets)
-
-
-def item_facts(sample: Sample) -> dict[str, str]:
+def _item_facts(sample: Sample) -> dict[str, str]:
     """The features whose value the shown item all but fixes, each with the evidence."""
     log = sample.log
     shown = np.bincount(log.action, minlength=log.n_items)
@@ -72,7 +107,7 @@ def item_facts(sample: Sample) -> dict[str, str]:
     }
 
 
-def imbalances(sample: Sample, subsets: Subsets) -> dict[str, str]:
+def _imbalances(sample: Sample, subsets: Subsets) -> dict[str, str]:
     """The features that tell more of the shown item than the propensities allow."""
     ratio, item = excess(sample, subsets.rows, IMBALANCE)
     found = {}
@@ -83,22 +118,6 @@ def imbalances(sample: Sample, subsets: Subsets) -> dict[str, str]:
             "propensities say"
         )
     return found
-
-
-def leak_finding(check: str, name: str, evidence: str, is_guessed: bool) -> Finding:
-    what = "is an outcome" if check == "outcome" else "follows from the shown item"
-    remedy = (
-        "it is not used; ignore= says so, or trust= if it is known before the item is chosen"
-        if is_guessed
-        else "leave it out of the features, or name it in trust= if it is known beforehand"
-    )
-    return Finding(check, name, f"{name!r} {what}: {evidence}", remedy)
-
-
-def imbalance_finding(name: str, evidence: str) -> Finding:
-    cause = "comes after the item was chosen, or the propensities leave out that the logger read it"
-    remedy = "name it in ignore= in the first case, and use estimate_propensity=True in the second"
-    return Finding("item feature", name, f"{name!r} {cause}: {evidence}", remedy, blocks=True)
 
 
 def _bins(values: np.ndarray, rewarded: np.ndarray) -> np.ndarray:

@@ -11,11 +11,12 @@ from dualjax.checks.findings import FALSE_ALARMS
 from dualjax.checks.sample import Sample
 from dualjax.data.log import Log
 from dualjax.data.sketch import event_hashes
+from dualjax.ope.intervals import FEW_USERS
 from dualjax.ope.result import Finding
 from dualjax.ope.verdict import MIN_USERS
 
 MIN_FEATURE_VALUES = 30  # a feature with fewer is a kind of visitor, and not one visitor
-CLEAR_Z = 4.0
+HINT_Z, CLEAR_Z = 2.0, 4.0
 NOTABLE_EFFECT = 1.2
 
 
@@ -26,8 +27,8 @@ class Clustering(NamedTuple):
 
 
 def find_visitors(sample: Sample, leaks: Collection[str]) -> Clustering | None:
-    """The column whose clusters add most variance. A repeating id needs no proof, as resampling by
-    it costs nothing; a feature or a timestamp does."""
+    """The column whose clusters add most variance. A feature or a timestamp needs clear evidence,
+    and an id only a hint; or none if it has so many values that resampling by it costs nothing."""
     log, found = sample.log, []
     residual = log.reward - _item_means(log)[log.action]
     features = [name for name in _features(sample) if name not in leaks]
@@ -45,7 +46,9 @@ def find_visitors(sample: Sample, leaks: Collection[str]) -> Clustering | None:
                 )
             effect = 1 + alike.product / (residual @ residual + 1e-300) / sample.share
             scores.append(Clustering(name, effect, alike.product / alike.noise))
-        found += [score for score in scores if name in log.ids or is_clear(score)]
+        sizes = np.bincount(group)
+        least_z = -np.inf if len(log) ** 2 >= FEW_USERS * (sizes @ sizes) else HINT_Z
+        found += [s for s in scores if is_clear(s) or (name in log.ids and s.z > least_z)]
     # A feature that visitors share, such as their city, must not stand in for their ids.
     return max(found, key=lambda c: (is_clear(c), c.column in log.ids, c.effect), default=None)
 

@@ -15,7 +15,7 @@ import pyarrow as pa
 from dualjax.data.arrays import own_random
 from dualjax.data.log import Log
 from dualjax.io import roles
-from dualjax.io.containers.opening import aligned, stacked
+from dualjax.io.containers.joining import aligned, stacked
 from dualjax.io.layouts.table import read_table
 from dualjax.io.roles import ReadOptions, Roles
 from dualjax.io.sheet import Sheet
@@ -101,9 +101,8 @@ def _condensed(
 
 
 def _rewards(sheet: Sheet, parts: Roles) -> np.ndarray:
-    reward = roles.event_values(sheet, {p: parts[p] for p in ("reward", "cost") if p in parts})[
-        "reward"
-    ]
+    outcome: Roles = {part: parts[part] for part in ("reward", "cost") if part in parts}
+    reward = roles.event_values(sheet, outcome)["reward"]
     sheet.refuse(~np.isfinite(reward), "reward is missing, NaN or infinite")
     return reward
 

@@ -17,7 +17,8 @@ from dualjax.data.views import Views
 from dualjax.io import cells, features, roles
 from dualjax.io.cells import Labels
 from dualjax.io.containers.delimited import HEADERLESS
-from dualjax.io.containers.opening import hints_for, joined, open_parts, reading, source_name
+from dualjax.io.containers.joining import joined
+from dualjax.io.containers.opening import hints_for, open_parts, reading, source_name
 from dualjax.io.features import Feature
 from dualjax.io.items import item_lists
 from dualjax.io.layouts import stream, vw

@@ -13,14 +13,8 @@ from dualjax.base.errors import InputError, check_choice
 from dualjax.data.declared import WEIGHT_KINDS
 from dualjax.data.log import MAX_EVENTS, Log
 from dualjax.io import condensing
-from dualjax.io.containers.opening import (
-    as_sheet,
-    hints_for,
-    joined,
-    open_parts,
-    reading,
-    source_name,
-)
+from dualjax.io.containers.joining import as_sheet, joined
+from dualjax.io.containers.opening import hints_for, open_parts, reading, source_name
 from dualjax.io.layouts.obp import is_feedback, read_feedback
 from dualjax.io.layouts.stream import read_stream, stream_roles
 from dualjax.io.layouts.table import read_table

@@ -230,7 +230,8 @@ def test_sorted_rows_are_not_drift(column):
 def test_innocent_columns():
     log = shop().assign(weight=1, since=lambda f: pd.to_timedelta(f.age, "D"))
     log.loc[(log.age < 45) & (log.index % 40 > 0), "click"] = 0
-    log = read_log(log.assign(member=log.age >= 45))
+    log = read_log(log.assign(member=log.age >= 45, store_id=log.index % 23))
+    assert audit(log).notes == ()
     assert (found(log), log.time) == ([], None) and found(shop(1)) == []
     assert len(evaluate(log, BEST, periods=2, estimators=()).periods) == 2
 

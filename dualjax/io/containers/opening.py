@@ -1,26 +1,27 @@
-"""The parts of a frame, a file, a folder, a pattern or a list; and their join."""
+"""The parts of a frame, a file, a folder, a pattern or a list."""
 
 import glob
 import io
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
-import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from dualjax.base.errors import InputError
 from dualjax.io.containers.columnar import from_frame
 from dualjax.io.containers.files import MAX_TEXT_BYTES, Hints, is_data_file, open_file
+from dualjax.io.containers.joining import joined
 from dualjax.io.roles import usual_names
-from dualjax.io.sheet import Sheet, Text, is_unnamed, key, listing, short_message
+from dualjax.io.sheet import Sheet, Text, key, short_message
 
 
 def hints_for(wanted: Iterable[str], *rest: Any) -> Hints:
@@ -54,12 +55,8 @@ def open_parts(source: Any, hints: Hints) -> Iterator[Sheet | Text]:
     elif source != "-" and (path.is_dir() or (not path.exists() and glob.has_magic(str(path)))):
         yield from _folder(source_name(source), path, hints)
     else:  # a pipe can be read only once
-        with (
-            reading(source),
-            open(
-                sys.stdin.fileno() if source == "-" else path, "rb", closefd=source != "-"
-            ) as file,
-        ):
+        place = sys.stdin.fileno() if source == "-" else path
+        with reading(source), open(place, "rb", closefd=source != "-") as file:
             data = file.read(MAX_TEXT_BYTES + 1)
         yield from open_file(source_name(source), lambda: io.BytesIO(data), hints)
 
@@ -67,62 +64,6 @@ def open_parts(source: Any, hints: Hints) -> Iterator[Sheet | Text]:
 def is_frame(source: Any) -> bool:
     """A series has Arrow's interface too, but one axis."""
     return hasattr(source, "__arrow_c_stream__") and len(getattr(source, "shape", "..")) == 2
-
-
-def joined(parts: Sequence[Sheet | Text], name: str) -> Sheet:
-    """One below the other. Their columns may differ in order, in spelling and in type."""
-    sheets = [as_sheet(part) for part in parts]
-    sheets = [sheet for sheet in sheets if sheet.n_rows] or sheets[:1]
-    if len(sheets) == 1:
-        return sheets[0]
-    sheets = [aligned(sheet, sheets[0]) for sheet in sheets]
-    starts = np.cumsum([0, *(sheet.n_rows for sheet in sheets)])
-
-    def place(row: int) -> str:
-        number = int(np.searchsorted(starts, row, "right")) - 1
-        return sheets[number].place(int(row - starts[number]))
-
-    marks, n_files = {sheet.decimal for sheet in sheets} - {""}, len({s.name for s in sheets})
-    notes = [f"joined {n_files:,} files"] * (n_files > 1) + [n for s in sheets for n in s.notes]
-    return replace(
-        sheets[0],
-        name=name,
-        n_rows=int(starts[-1]),
-        fetch=lambda j: stacked([sheet.fetch(j) for sheet in sheets]),
-        place=place,
-        decimal=marks.pop() if len(marks) == 1 else "",
-        notes=tuple(dict.fromkeys(notes)),
-    )
-
-
-def as_sheet(part: Sheet | Text) -> Sheet:
-    if isinstance(part, Text):
-        raise part.error("this is Vowpal Wabbit text, where a table is needed")
-    return part
-
-
-def aligned(sheet: Sheet, first: Sheet) -> Sheet:
-    """With the named columns of the first part, in their order."""
-    names = [name for name in first.columns if not is_unnamed(name)] or first.columns
-    if sheet.columns == tuple(names):
-        return sheet
-    own = [sheet.find(name) for name in names]
-    odd = [name for name, found in zip(names, own, strict=True) if found is None]
-    if odd := odd + [name for name in sheet.columns if name not in own and not is_unnamed(name)]:
-        raise sheet.error(f"its columns differ from those of {first.name} in {listing(odd)}")
-    return replace(sheet, columns=tuple(names), fetch=lambda j: sheet[own[j] or ""])
-
-
-def stacked(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
-    """In a type that holds them all, or else as text."""
-    try:
-        tables = [pa.table({"cells": cells}) for cells in columns]
-        return pa.concat_tables(tables, promote_options="permissive")["cells"]
-    except pa.ArrowException:
-        texts = (cells.cast(pa.large_string()) for cells in columns)
-        return pa.chunked_array(
-            [chunk for text in texts for chunk in text.chunks], pa.large_string()
-        )
 
 
 def source_name(source: Any) -> str:
@@ -156,15 +97,10 @@ def _folder(name: str, path: Path, hints: Hints) -> Iterator[Sheet | Text]:
     ]
     if not files:
         raise InputError(f"{name}: no data file is in this directory, or matches this pattern")
-    depth = (
-        next((j for j, part in enumerate(path.parts) if glob.has_magic(part)), len(path.parts)) - 1
-    )
+    n_fixed = len(list(takewhile(lambda part: not glob.has_magic(part), path.parts)))
     for file in sorted(files, key=_day_2_before_day_10):
-        values = dict(
-            unquote(part).split("=", 1)
-            for part in file.parent.parts[max(depth, 0) :]
-            if "=" in part
-        )
+        folders = file.parent.parts[max(n_fixed - 1, 0) :]
+        values = dict(unquote(folder).split("=", 1) for folder in folders if "=" in folder)
         for part in open_parts(file, hints):
             yield part if isinstance(part, Text) else _with_constants(part, values)
 

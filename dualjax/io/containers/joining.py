@@ -1,0 +1,65 @@
+"""Several sheets as one."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+
+from dualjax.io.sheet import Sheet, Text, is_unnamed, listing
+
+
+def joined(parts: Sequence[Sheet | Text], name: str) -> Sheet:
+    """One below the other. Their columns may differ in order, in spelling and in type."""
+    sheets = [as_sheet(part) for part in parts]
+    sheets = [sheet for sheet in sheets if sheet.n_rows] or sheets[:1]
+    if len(sheets) == 1:
+        return sheets[0]
+    sheets = [aligned(sheet, sheets[0]) for sheet in sheets]
+    starts = np.cumsum([0, *(sheet.n_rows for sheet in sheets)])
+
+    def place(row: int) -> str:
+        number = int(np.searchsorted(starts, row, "right")) - 1
+        return sheets[number].place(int(row - starts[number]))
+
+    marks, n_files = {sheet.decimal for sheet in sheets} - {""}, len({s.name for s in sheets})
+    notes = [f"joined {n_files:,} files"] * (n_files > 1) + [n for s in sheets for n in s.notes]
+    return replace(
+        sheets[0],
+        name=name,
+        n_rows=int(starts[-1]),
+        fetch=lambda j: stacked([sheet.fetch(j) for sheet in sheets]),
+        place=place,
+        decimal=marks.pop() if len(marks) == 1 else "",
+        notes=tuple(dict.fromkeys(notes)),
+    )
+
+
+def as_sheet(part: Sheet | Text) -> Sheet:
+    if isinstance(part, Text):
+        raise part.error("this is Vowpal Wabbit text, where a table is needed")
+    return part
+
+
+def aligned(sheet: Sheet, first: Sheet) -> Sheet:
+    """With the named columns of the first part, in their order."""
+    names = [name for name in first.columns if not is_unnamed(name)] or first.columns
+    if sheet.columns == tuple(names):
+        return sheet
+    own = [sheet.find(name) for name in names]
+    odd = [name for name, found in zip(names, own, strict=True) if found is None]
+    if odd := odd + [name for name in sheet.columns if name not in own and not is_unnamed(name)]:
+        raise sheet.error(f"its columns differ from those of {first.name} in {listing(odd)}")
+    return replace(sheet, columns=tuple(names), fetch=lambda j: sheet[own[j] or ""])
+
+
+def stacked(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
+    """In a type that holds them all, or else as text."""
+    try:
+        tables = [pa.table({"cells": cells}) for cells in columns]
+        return pa.concat_tables(tables, promote_options="permissive")["cells"]
+    except pa.ArrowException:
+        texts = (cells.cast(pa.large_string()) for cells in columns)
+        return pa.chunked_array(
+            [chunk for text in texts for chunk in text.chunks], pa.large_string()
+        )
