@@ -69,6 +69,8 @@ def main(argv: list[str] | None = None) -> None:
         runs = {"fit": measure("fit", log, "--method", flags.method, "--out", policy)}
         write(log, flags.rows, seed=2)  # a policy is not judged on its own training log
         runs["evaluate"] = measure("evaluate", log, "--policy", policy, "--json")
+        runs["audit"] = measure("audit", log, "--policy", policy)
+        runs["inspect"] = measure("inspect", log)  # reading alone
     print(f"{flags.rows:,} rows, {N_ITEMS} items, {N_FEATURES} features, method {flags.method}")
     for name, (seconds, peak, _) in runs.items():
         print(f"{name:<9}{seconds:7.1f} s{peak:7.2f} GB")
