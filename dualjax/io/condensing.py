@@ -54,6 +54,7 @@ def read_condensed(
     parts = roles.assign(first, options, stream=False)
     roles.require(first, parts, "action", "reward")
     sheet, weight, is_exact = _condensed(first, batches, parts, advance)
+    pa.default_memory_pool().release_unused()
     log = read_table(sheet, options, weight)
     del sheet
     pa.default_memory_pool().release_unused()
@@ -67,7 +68,7 @@ def _condensed(
 ) -> tuple[Sheet, np.ndarray, bool]:
     """The rows that are kept, their weights, and whether those are exact counts."""
     first, random = aligned(first, first), own_random()
-    room, reward = HELD_CELLS // (len(first.columns) + ROW_CELLS), _rewards(first, parts)
+    room, reward = _room(first), _rewards(first, parts)
     mean, floor = reward.mean(), 0.1 * reward.std() or 1.0
     places: list[Callable[[int], str]] = []
     held, threshold, n_rows = [], 0.0, 0
@@ -85,6 +86,7 @@ def _condensed(
             threshold = max(threshold, _threshold(held, room))
             for j, each in enumerate(held):  # one at a time, so that none is held twice
                 held[j] = each.above(threshold)
+            pa.default_memory_pool().release_unused()
         advance(batch.n_rows)
     kept = _concatenated(held if threshold else _merged(held))
     weight, is_drawn = kept.count * np.maximum(1, threshold / kept.size), kept.size < threshold
@@ -98,6 +100,12 @@ def _condensed(
     note = f"too large to hold whole: {n_rows:,} rows were {how}, to {len(weight):,} with weights"
     sheet = replace(first, n_rows=len(weight), fetch=kept.columns.__getitem__, place=place)
     return replace(sheet, notes=(*first.notes, note)), weight, not threshold
+
+
+def _room(sheet: Sheet) -> int:
+    """How many such rows to hold. A cell of more than 4 bytes counts for more."""
+    n_bytes = sum(sheet.fetch(j).nbytes for j in range(len(sheet.columns)))
+    return int(HELD_CELLS / (max(len(sheet.columns), n_bytes / sheet.n_rows / 4) + ROW_CELLS))
 
 
 def _rewards(sheet: Sheet, parts: Roles) -> np.ndarray:
