@@ -102,7 +102,7 @@ def column_values(log: Log, name: str) -> np.ndarray | pd.Categorical:
         return log.time
     block = log.contexts[:, places[0] : places[-1] + 1]
     if name in log.schema.categorical:
-        codes = (block @ np.arange(1.0, len(places) + 1)).astype(np.int32) - 1
+        codes = ((block != 0) @ np.arange(1, len(places) + 1)).clip(max=len(places)) - 1
         return pd.Categorical.from_codes(codes[log.context], log.schema.categorical[name])
     return (block.toarray() if sparse.issparse(block) else block)[log.context, 0]
 

@@ -103,6 +103,7 @@ def test_few_clicks_are_found_about_as_often_as_by_fishers_test():
     assert ours >= two_sided - 0.1 > 0.6
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning:estimators")
 def test_a_sequence_is_seldom_ever_wrong_and_beats_vowpal_wabbits():
     pytest.importorskip("estimators.bandits.cs")
     wrong, width, theirs = power.watched(8, 3000, 0.05, 10).values()
