@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -42,12 +41,6 @@ def write(folder: Path, n_rows: int, seed: int) -> None:
         pq.write_table(pa.concat_tables(blocks), path, use_dictionary=False, row_group_size=10**6)
 
 
-def write_apart(folder: Path, n_rows: int, seed: int) -> None:
-    """In another process, since Linux counts a parent's peak memory in its children's."""
-    with ProcessPoolExecutor(1) as pool:
-        pool.submit(write, folder, n_rows, seed).result()
-
-
 def measure(*arguments: str | Path) -> tuple[float, float, str]:
     """The seconds, peak GB and output of one `dualjax` command."""
     start = time.perf_counter()
@@ -72,9 +65,9 @@ def main(argv: list[str] | None = None) -> None:
         parser.error("--rows must be at least 1")
     with tempfile.TemporaryDirectory() as folder:
         log, policy = Path(folder, "log"), Path(folder, "policy")
-        write_apart(log, flags.rows, seed=1)
+        write(log, flags.rows, seed=1)
         runs = {"fit": measure("fit", log, "--method", flags.method, "--out", policy)}
-        write_apart(log, flags.rows, seed=2)  # a policy is not judged on its own training log
+        write(log, flags.rows, seed=2)  # a policy is not judged on its own training log
         runs["evaluate"] = measure("evaluate", log, "--policy", policy, "--json")
         runs["audit"] = measure("audit", log, "--policy", policy)
         runs["inspect"] = measure("inspect", log)  # reading alone
