@@ -2,6 +2,7 @@
 
 import difflib
 import numbers
+import warnings
 from collections.abc import Iterable
 
 
@@ -34,6 +35,12 @@ class DualjaxWarning(UserWarning):
         >>> with warnings.catch_warnings(action="ignore", category=dualjax.DualjaxWarning):
         ...     _ = dualjax.evaluate(log, policy)
     """
+
+
+def warn_of(messages: Iterable[str], depth: int = 1) -> None:
+    """Each message once, as from the line `depth` calls above the caller."""
+    for message in dict.fromkeys(messages):
+        warnings.warn(message, DualjaxWarning, stacklevel=2 + depth)
 
 
 def check_choice(what: str, value: object, choices: Iterable[str]) -> None:

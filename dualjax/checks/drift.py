@@ -7,7 +7,7 @@ from scipy import stats
 
 from dualjax.checks.findings import FALSE_ALARMS
 from dualjax.checks.sample import Sample
-from dualjax.checks.visitors import column_values
+from dualjax.data.columns import column_values
 from dualjax.data.log import Log
 from dualjax.ope.result import Finding
 

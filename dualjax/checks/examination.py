@@ -36,8 +36,8 @@ class Examination:
     def unasked_leaks(self) -> set[str]:
         return set(self.leaks) & set(self.log.declared.guessed)
 
-    def settled(self) -> Log:
-        """For a fit: without a weight that is none, and with an id's events in one fold."""
+    def for_fitting(self) -> Log:
+        """The log without a weight that is really a feature, and with found visitors as users."""
         log = self.log
         changes: dict[str, Any] = {"weight": None} if self.weighting.kind == "feature" else {}
         if self.cluster in log.ids:

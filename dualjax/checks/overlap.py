@@ -1,7 +1,7 @@
 """Which of a log's rows did a policy learn from?
 
-Equal rows prove nothing where rows take few values. What does is a match that the logger's own
-dice make unlikely, a long run of equal rows, or counts that agree better than chance allows.
+Equal rows prove nothing where rows take few values. What does is more matches than a random
+logger would give, a long run of equal rows, or counts that agree better than chance allows.
 """
 
 from typing import NamedTuple
@@ -29,7 +29,7 @@ def find_overlap(log: Log, hashes: np.ndarray, seen: Sketch) -> Overlap | None:
     """`hashes` are the log's. None if there is no sign of an overlap."""
     matched = _matched(hashes, seen.hashes)
     n_known = _known_outcomes(hashes, pd.unique(seen.hashes))
-    is_unlikely = _beats_the_dice(log, pd.Index(hashes).isin(seen.hashes), n_known)
+    is_unlikely = _matches_too_often(log, pd.Index(hashes).isin(seen.hashes), n_known)
     is_nested = matched.sum() >= 0.99 * min(len(log), len(seen.hashes))
     if (matched.all() and len(log) == seen.n_events) or (is_unlikely and is_nested):
         return Overlap(matched, seen.is_whole)
@@ -76,7 +76,7 @@ def _known_outcomes(hashes: np.ndarray, trained: np.ndarray) -> np.ndarray:
     return np.append(per_context, 0)[per_context.index.get_indexer(hashes >> OUTCOME_BITS)]
 
 
-def _beats_the_dice(log: Log, is_found: np.ndarray, n_known: np.ndarray) -> bool:
+def _matches_too_often(log: Log, is_found: np.ndarray, n_known: np.ndarray) -> bool:
     """In a new log, a match divided by its propensity averages at most `n_known`."""
     rows = np.flatnonzero((n_known > 0) & (n_known <= 4))
     if log.propensity is None:
@@ -118,6 +118,6 @@ def _too_alike(log: Log, hashes: np.ndarray, seen: np.ndarray) -> bool:
     if len(both) < 3 or not theirs.any() or both.mean() < 4:
         return False
     share = theirs.sum() / both.sum()
-    # Counts are whole, so even equal ones are only as close as a quarter of an event.
+    # Whole counts can be equal by chance, so each is taken to be off by a quarter at least.
     distance = np.sum(((theirs - share * both) ** 2 + 1 / 16) / (both * share * (1 - share)))
     return bool(stats.chi2.cdf(distance, len(both) - 1) < FALSE_ALARMS)

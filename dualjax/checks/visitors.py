@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import sparse, stats
+from scipy import stats
 
 from dualjax.checks.findings import FALSE_ALARMS
 from dualjax.checks.sample import Sample
+from dualjax.data.arrays import gaps_apart
+from dualjax.data.columns import column_values
 from dualjax.data.log import Log
 from dualjax.data.sketch import event_hashes
 from dualjax.ope.intervals import FEW_USERS
@@ -89,22 +91,7 @@ def cluster_codes(log: Log, name: str) -> tuple[np.ndarray, bool]:
     is_ordered = name not in log.ids and name not in log.schema.categorical
     values = column_values(log, name)
     codes = pd.factorize(values, sort=is_ordered)[0]
-    return np.where(codes < 0, codes.max() + np.cumsum(codes < 0), codes), is_ordered
-
-
-def column_values(log: Log, name: str) -> np.ndarray | pd.Categorical:
-    """[events] an id, a feature, or the time."""
-    if name in log.ids:
-        return log.ids[name]
-    places = [j for j, (column, _) in enumerate(log.schema.columns) if column == name]
-    if not places:
-        assert log.time is not None
-        return log.time
-    block = log.contexts[:, places[0] : places[-1] + 1]
-    if name in log.schema.categorical:
-        codes = ((block != 0) @ np.arange(1, len(places) + 1)).clip(max=len(places)) - 1
-        return pd.Categorical.from_codes(codes[log.context], log.schema.categorical[name])
-    return (block.toarray() if sparse.issparse(block) else block)[log.context, 0]
+    return gaps_apart(codes), is_ordered
 
 
 class _Pairs(NamedTuple):

@@ -9,8 +9,7 @@ import pandas as pd
 from dualjax.checks.propensities import check_propensities
 from dualjax.checks.sample import Sample
 from dualjax.data.log import Log
-from dualjax.data.merge import scramble
-from dualjax.data.sketch import weighted_bits
+from dualjax.data.merge import equal_rows, row_hashes
 from dualjax.ope.result import Finding
 
 SMALL_COUNT = 5  # the mean weight of an event, up to which named whole weights pass for counts
@@ -75,26 +74,17 @@ def _by_outcome(sample: Sample) -> tuple[float, float] | None:
 def _rows_are_cells(log: Log) -> bool:
     """Counting leaves no two rows equal, and spreads a context's events over items as the logger
     does. Other weights pile them on the one item that their row has."""
-    factors = scramble(np.arange(1, log.n_features + 1, dtype=np.uint64)) | np.uint64(1)
-    others = [log.user, log.time, log.position, *(ids.codes for ids in log.ids.values())]
-    keys = [weighted_bits(log.contexts, factors)[log.context], *others]
-    context, count = _numbered([key for key in keys if key is not None]), log.count
+    time = None if log.time is None else pd.factorize(log.time)[0]
+    keys = [row_hashes(log.contexts)[log.context], log.user, time, log.position]
+    keys += [ids.codes for ids in log.ids.values()]
+    context, count = equal_rows([key for key in keys if key is not None])[0], log.count
     p = log.propensity
     if p is None:
         p = np.maximum(np.bincount(log.action, count) / count.sum(), 1e-12)[log.action]
-    cell = _numbered([context, log.action])
-    if _numbered([cell, log.reward, p]).max() + 1 < 0.9 * len(log):
+    cell = equal_rows([context, log.action])[0]
+    if len(equal_rows([cell, log.reward, p])[1]) < 0.9 * len(log):
         return False
     # Pairs of events in one context that have the same item, beyond what the propensities explain.
     in_cell, in_context = np.bincount(cell, count), np.bincount(context, count)
     piled = (in_cell - 1) @ np.bincount(cell, count / p) - in_context @ (in_context - 1)
     return bool(piled <= 0.5 * (count * (count - 1)) @ (1 / p - 1))
-
-
-def _numbered(columns: list[np.ndarray]) -> np.ndarray:
-    """[rows] a code from 0 for each combination of values."""
-    codes = np.zeros(len(columns[0]), np.int64)
-    for column in columns:
-        level, values = pd.factorize(column)
-        codes = pd.factorize(codes * (len(values) + 1) + level)[0]
-    return codes

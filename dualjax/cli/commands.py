@@ -27,7 +27,7 @@ from dualjax.learners.built_in import METHODS
 from dualjax.ope.result import as_json
 from dualjax.serving.policy import Policy, ranked
 from dualjax.sim.policies import LOGGERS, Actable
-from dualjax.workflows.hearing import reading_for
+from dualjax.workflows.judging import reading_for
 from dualjax.workflows.targets import TargetSource
 
 TABLES = (".csv", ".tsv", ".txt", ".parquet", ".json", ".jsonl", ".xlsx")
@@ -57,7 +57,7 @@ def tune(flags: Namespace) -> None:
         tuning.policy.save(flags.out)
     _save(flags.report, page)
     _describe_run(flags.log, log, flags.out or "chosen", tuning.policy)
-    show(tuning, flags.json)
+    show(tuning, flags.json, spell_as_flags=False)  # its table lists settings, and is no advice
 
 
 def audit(flags: Namespace) -> None:

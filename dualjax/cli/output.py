@@ -14,7 +14,6 @@ import numpy as np
 from dualjax.base.errors import InputError
 from dualjax.cli.settings import OPTIONS
 from dualjax.serving.ranking import Ranking
-from dualjax.workflows.tuning import Tuning
 
 _OPTION = re.compile(rf"(?<![\w'\"/.-])({'|'.join(OPTIONS)})=(?:True\b|'(\w+)'|(\d+)|(?![\w'\"]))")
 _PLAIN_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
@@ -31,12 +30,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else " " for c in text)
 
 
-def show(result: Any, as_json: bool) -> None:
+def show(result: Any, as_json: bool, spell_as_flags: bool = True) -> None:
     if as_json:
         print(json.dumps(result.to_dict(), indent=2, allow_nan=False))
     else:
-        # A tuning's table lists settings, which are not advice on flags.
-        text = str(result) if isinstance(result, Tuning) else _with_flags(str(result))
+        text = _with_flags(str(result)) if spell_as_flags else str(result)
         print(*map(printable, text.split("\n")), sep="\n")
 
 

@@ -10,7 +10,7 @@ from dualjax.base.errors import InputError, check_choice
 from dualjax.base.options import SCALES, SOLVERS
 from dualjax.learners.built_in import METHODS
 from dualjax.sim import World
-from dualjax.workflows.hearing import Questions
+from dualjax.workflows.judging import EvaluateOptions
 from dualjax.workflows.tuning import DEFAULT_METHODS, default_grid
 
 Flag: TypeAlias = tuple[Callable[[str], object], str]  # its type and its help
@@ -80,7 +80,7 @@ WORLD: dict[str, Flag] = {
     )
     for field in fields(World)
 }
-VERDICT = tuple(field.name for field in fields(Questions))
+VERDICT = tuple(field.name for field in fields(EvaluateOptions))
 # What the library's messages may name as `option=`.
 OPTIONS = (*READER, *FIT, *VERDICT, "item_features", "checkpoint")
 

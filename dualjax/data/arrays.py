@@ -55,6 +55,11 @@ def pick(array: Any, rows: ArrayLike | slice) -> Any:
     return None if array is None else array[rows]
 
 
+def gaps_apart(codes: np.ndarray) -> np.ndarray:
+    """Each -1, which marks a gap, gets a new code of its own."""
+    return np.where(codes < 0, codes.max() + np.cumsum(codes < 0), codes)
+
+
 def own_random(seed: int = 0) -> np.random.Generator:
     """For sampling a log. A simulated one may itself have been drawn with a plain small seed."""
     return np.random.default_rng([seed, *b"dualjax"])

@@ -16,7 +16,7 @@ def merge_events(examples: Examples) -> Examples:
     examples = merge_contexts(replace(examples, user=None))
     pair = examples.context.astype(np.int64) * examples.n_items + examples.action
     columns = [c for c in (pair, examples.reward, examples.propensity) if c is not None]
-    group, first = _groups([c.astype(np.float64, copy=False).view(np.uint64) for c in columns])
+    group, first = equal_rows(columns)
     return replace(examples.rows(first), count=np.bincount(group, examples.count))
 
 
@@ -24,21 +24,24 @@ def merge_contexts(examples: Examples) -> Examples:
     """The same rows, with equal contexts as one."""
     predicted = examples.predicted and examples.predicted.left
     tables = examples.inputs, examples.allowed, examples.logging, predicted
-    context, kept = _groups([_row_hashes(table) for table in tables if table is not None])
+    context, kept = equal_rows([row_hashes(table) for table in tables if table is not None])
     return examples.contexts(kept, context[examples.context])
 
 
 def content_digest(log: Log) -> str:
     """Differs between logs that differ in anything a fit reads, but not by the order of rows."""
-    tables = [_row_hashes(t) for t in (log.contexts, log.allowed, log.logging) if t is not None]
+    tables = [row_hashes(t) for t in (log.contexts, log.allowed, log.logging) if t is not None]
     columns = [c for c in (log.action, log.reward, log.propensity, log.count) if c is not None]
     bits = [c.astype(np.float32).view(np.uint32).astype(np.uint64) for c in columns]
     return f"{_hashes([_hashes(tables)[log.context], *bits]).sum():016x}"
 
 
-def _groups(columns: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's group and each group's first row, by a 64-bit hash of the columns."""
-    group = pd.factorize(_hashes(columns))[0].astype(np.int32)  # numbered by first appearance
+def equal_rows(columns: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's group and each group's first row, by a 64-bit hash of columns of any numbers."""
+    bits = [
+        c if c.dtype == np.uint64 else c.astype(float, copy=False).view(np.uint64) for c in columns
+    ]
+    group = pd.factorize(_hashes(bits))[0].astype(np.int32)  # numbered by first appearance
     return group, np.flatnonzero(np.diff(np.maximum.accumulate(group), prepend=-1))
 
 
@@ -49,7 +52,7 @@ def _hashes(columns: list[np.ndarray]) -> np.ndarray:
     return key
 
 
-def _row_hashes(matrix: HostMatrix) -> np.ndarray:
+def row_hashes(matrix: HostMatrix) -> np.ndarray:
     def entries(column: np.ndarray | np.integer, value: np.ndarray) -> np.ndarray:
         bits = column.astype(np.uint64) << 32 | value.astype(np.float32).view(np.uint32)
         return scramble(bits) * (value != 0)  # so that dense and sparse rows agree

@@ -44,7 +44,7 @@ def event_hashes(log: Log, schema: Schema) -> np.ndarray:
     known = {(name.casefold(), level) for name, level in schema.columns if name != schema.user}
     columns = [(name.casefold(), level) for name, level in log.schema.columns]
     factors = np.array([_name_hash(c) if c in known else 0 for c in columns], np.uint64)
-    context = scramble(weighted_bits(log.contexts, factors))[log.context]
+    context = scramble(_weighted_bits(log.contexts, factors))[log.context]
     outcome = np.array([_name_hash((str(item), None)) for item in log.items], np.uint64)[log.action]
     reward = scramble(_bits(log.reward))
     count = np.ones(1) if log.declared.weight_kind == "sampling" else log.count
@@ -52,7 +52,7 @@ def event_hashes(log: Log, schema: Schema) -> np.ndarray:
     return context << OUTCOME_BITS | outcome >> 48 << 8 | reward >> 56
 
 
-def weighted_bits(matrix: HostMatrix, factors: np.ndarray) -> np.ndarray:
+def _weighted_bits(matrix: HostMatrix, factors: np.ndarray) -> np.ndarray:
     """[rows] a linear hash, to which a 0 adds nothing, so that dense and sparse rows agree."""
     if sparse.issparse(matrix):
         entries = _bits(matrix.data) * factors[matrix.indices]

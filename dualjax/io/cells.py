@@ -86,7 +86,7 @@ def lookup(known: Iterable[str], names: Iterable[str]) -> np.ndarray:
 
 
 def near_twins(what: str, names: Iterable[str]) -> list[str]:
-    """A note, if two ids look like one that was typed twice. They stay two, as codes may."""
+    """A note, if two ids differ only in case or width. They stay two, as real codes do."""
     some = pd.Index(names, dtype=str)[:20_000]
     plain = some.str.normalize("NFKC").str.casefold().str.strip(" .")
     if not (twins := plain.duplicated()).any():

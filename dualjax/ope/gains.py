@@ -12,7 +12,7 @@ from dualjax.ope.intervals import UNKNOWN, Estimate
 from dualjax.ope.support import Side
 
 UNSEEN_PRICE = 100  # times the largest reward in the log: what an item that never sold may cost
-CLICK_PRIOR = 0.3  # added to both counts; 0 is exact but timid, and 0.5 errs too often
+CLICK_PRIOR = 0.3  # of a click, in the leader's favour: 0 is the exact test, 0.5 Jeffreys' prior
 
 
 def difference(ours: Side, theirs: Side, level: float) -> Estimate:
@@ -37,8 +37,8 @@ def lift(ours: Side, theirs: Side, level: float) -> Estimate:
 
 
 def anytime_difference(ours: Side, theirs: Side, level: float) -> Estimate:
-    """A confidence sequence. Where users have several events, an event counts as much less as
-    resampling shows, so the guarantee is then approximate."""
+    """A confidence sequence. Where users have several events, the counts are divided by the
+    variance that this adds, so the guarantee is then approximate."""
     feedback, events = ours.feedback, ours.events
     weight, rewards = feedback.weight - theirs.feedback.weight, sequences.reward_range(feedback)
     theirs_most = 1.0 if theirs.is_logger else sequences.weight_bound(theirs.feedback)
@@ -84,7 +84,7 @@ def rare_outcome_risk(ours: Side, theirs: Side) -> float:
     return float(stats.beta.cdf(odds, *shapes))
 
 
-def unsold_stake(ours: Side, theirs: Side) -> float:
+def gain_from_unsold(ours: Side, theirs: Side) -> float:
     """How much of our gain may rest on items that have earned nothing yet, where rewards have no
     known size: such an item may sell rarely and dearly. Negative if we favour those items."""
     feedback, events = ours.feedback, ours.events

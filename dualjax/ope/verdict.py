@@ -28,16 +28,16 @@ class Verdict(NamedTuple):
 def judge(ours: Side, theirs: Side, level: float, sequential: bool = False) -> Verdict:
     """The verdict on our policy against theirs, which may be the logger."""
     measure = gains.anytime_difference if sequential else gains.difference
-    contest = _Contest(ours, theirs, measure(ours, theirs, level), level, sequential)
-    if (shortage := contest.shortage()) is not None:
+    lead = _Lead(ours, theirs, measure(ours, theirs, level), level, sequential)
+    if (shortage := lead.shortage()) is not None:
         is_shown, reason = False, shortage
-    elif contest.clicks < MIN_CLICKS and not (sequential and contest.is_binary):
-        is_shown, reason = contest.by_few_clicks()
+    elif lead.clicks < MIN_CLICKS and not (sequential and lead.is_binary):
+        is_shown, reason = lead.by_few_clicks()
     else:
-        is_shown, reason = contest.by_interval()
+        is_shown, reason = lead.by_interval()
     if is_shown:
-        return Verdict(contest.leaning, reason, contest.change)
-    return Verdict(UNSURE, reason, contest.change, contest.events_needed())
+        return Verdict(lead.leaning, reason, lead.change)
+    return Verdict(UNSURE, reason, lead.change, lead.events_needed())
 
 
 def span(change: Estimate, level: float) -> str:
@@ -45,7 +45,7 @@ def span(change: Estimate, level: float) -> str:
     return f"{change.value:+.3g} ({100 * level:.4g}% interval {ends})"
 
 
-class _Contest:
+class _Lead:
     """The evidence for the side that is ahead. Each `by_` method says if it is enough, and why."""
 
     def __init__(
@@ -81,7 +81,7 @@ class _Contest:
 
     @cached_property
     def unsold(self) -> float:
-        return max(0.0, self.sign * gains.unsold_stake(self.ours, self.theirs))
+        return max(0.0, self.sign * gains.gain_from_unsold(self.ours, self.theirs))
 
     @cached_property
     def count_test(self) -> tuple[bool, str] | None:

@@ -1,16 +1,15 @@
 """The audit of a log, on its own and before a fit."""
 
-import warnings
 from collections.abc import Sequence
 
-from dualjax.base.errors import DualjaxWarning
+from dualjax.base.errors import warn_of
 from dualjax.checks.examination import examine
 from dualjax.checks.findings import Audit
 from dualjax.data.log import Log
 from dualjax.data.splitting import without_features
 from dualjax.io import LogSource, read_log
 from dualjax.serving.policy import Policy
-from dualjax.workflows.trial import fresh_rows
+from dualjax.workflows.judged_log import fresh_rows
 
 FIT_CHECKS = ("propensities", "outcome", "item feature", "weight")
 
@@ -34,15 +33,14 @@ def audit(log: LogSource, policy: Policy | None = None) -> Audit:
         [('outcome', 'dwell')]
     """
     found = examine(read_log(log, like=policy, condense=True))
-    return Audit((*fresh_rows(found.settled(), [policy])[1][0], *found.findings), found.notes)
+    return Audit((*fresh_rows(found.for_fitting(), [policy])[1][0], *found.findings), found.notes)
 
 
 def screened(logs: Sequence[Log]) -> list[Log]:
-    """The logs as fits should see them, all with the same features. Warns the caller's caller."""
+    """The logs as fits should see them, all with the same features."""
     found = [None if log.declared.screened else examine(log, for_verdict=False) for log in logs]
     findings = (f for each in found if each for f in each.findings if f.check in FIT_CHECKS)
-    for message in dict.fromkeys(map(str, findings)):
-        warnings.warn(message, DualjaxWarning, stacklevel=3)
+    warn_of(map(str, findings), depth=2)
     unused = {name for each in found if each for name in each.unasked_leaks}
-    settled = [each.settled() if each else log for each, log in zip(found, logs, strict=True)]
+    settled = [each.for_fitting() if each else log for each, log in zip(found, logs, strict=True)]
     return [without_features(log, unused) for log in settled]

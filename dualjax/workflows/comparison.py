@@ -8,12 +8,12 @@ from typing import Any
 import pandas as pd
 
 from dualjax.base.display import Table
-from dualjax.base.errors import InputError
+from dualjax.base.errors import InputError, warn_of
 from dualjax.io import LogSource
 from dualjax.ope.gains import lift
 from dualjax.ope.result import Evaluation, Part, as_html, as_json, as_text, parts_frame
-from dualjax.workflows.evaluation import evaluation_of, warn_of
-from dualjax.workflows.hearing import Questions, hear
+from dualjax.workflows.evaluation import evaluation_of
+from dualjax.workflows.judging import EvaluateOptions, start_judging
 from dualjax.workflows.parts import shared_level
 from dualjax.workflows.targets import TargetSource
 
@@ -88,13 +88,13 @@ def compare(
         if isinstance(policies, Mapping)
         else dict(zip("abcdefghij", policies, strict=False))
     )
-    names, asked = [str(name) for name in named], Questions(**options)
-    hearing = hear(log, list(named.values()), asked)
-    evaluations = {name: evaluation_of(hearing, number) for number, name in enumerate(names)}
+    names, asked = [str(name) for name in named], EvaluateOptions(**options)
+    judging = start_judging(log, list(named.values()), asked)
+    evaluations = {name: evaluation_of(judging, number) for number, name in enumerate(names)}
     numbers = list(itertools.combinations(range(len(names)), 2))
     level, pairs = shared_level(asked.level, len(numbers)), []
     for theirs, ours in numbers:
-        found, sides = hearing.verdict(ours, theirs, level)[0], hearing.pair(ours, theirs)
+        found, sides = judging.verdict(ours, theirs, level)[0], judging.pair(ours, theirs)
         name, events = f"{names[ours]} against {names[theirs]}", sides[0].found.events
         pairs.append(Part(name, events, found.difference, lift(*sides, level), *found[:2]))
     warn_of(message for result in evaluations.values() for message in result.warnings)

@@ -13,8 +13,8 @@ from dualjax.ope.feedback import Feedback, Values
 from dualjax.ope.intervals import Estimate, slope
 from dualjax.ope.support import Side
 from dualjax.workflows.expectations import remainders
+from dualjax.workflows.judged_log import JudgedLog
 from dualjax.workflows.targets import Target
-from dualjax.workflows.trial import Trial
 
 ALWAYS = ("ips", "snips", "dm", "dr")
 PLAIN: dict[str, Callable[[Feedback], Values]] = {
@@ -57,14 +57,14 @@ def estimator_names(log: Log, wanted: Sequence[str] | None, has_groups: bool) ->
 
 
 def estimate_all(
-    trial: Trial,
+    judged: JudgedLog,
     target: Target,
     side: Side,
     names: Sequence[str],
     level: float,
     group_weight: np.ndarray | None,
 ) -> Estimates:
-    feedback, draws = side.feedback, trial.events.draws
+    feedback, draws = side.feedback, judged.events.draws
     caps = np.unique(np.geomspace(1, max(side.found.max_weight, 1), 6))[::-1].tolist()
 
     def candidates(name: str) -> Iterator[tuple[float | None, Values]]:
@@ -74,9 +74,9 @@ def estimate_all(
             assert group_weight is not None
             yield None, GROUPED[name](feedback, group_weight)
         elif name == "mrdr":
-            yield None, formulas.dr(trial.feedback(target, _mrdr_model(trial, feedback)))
+            yield None, formulas.dr(judged.feedback(target, _mrdr_model(judged, feedback)))
         elif name == "cab":
-            cut_off = remainders(trial.log, target, trial.model, caps).T
+            cut_off = remainders(judged.log, target, judged.model, caps).T
             for cap, remainder in zip(caps, cut_off, strict=True):
                 yield cap, formulas.cab(feedback, cap, remainder)
         else:
@@ -104,11 +104,11 @@ def estimate_all(
     return found
 
 
-def _mrdr_model(trial: Trial, feedback: Feedback) -> CrossFit:
+def _mrdr_model(judged: JudgedLog, feedback: Feedback) -> CrossFit:
     """Fitted under the event weights pi (1 - p) / p^2 (Farajtabar et al. 2018)."""
     emphasis = np.asarray(feedback.weight * (1 - feedback.propensity) / feedback.propensity)
     if not (mean := feedback.mean(emphasis)):
-        return trial.model
+        return judged.model
     # Scaled to add up to their effective number, so that the prior keeps its proper say.
     emphasis = emphasis * float(mean / feedback.mean(emphasis**2))
-    return cross_fit(trial.design, trial.seed, trial.fold, emphasis)
+    return cross_fit(judged.design, judged.seed, judged.fold, emphasis)

@@ -1,11 +1,10 @@
 """From a log and a policy to estimates and a verdict."""
 
-import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from dualjax.base.errors import DualjaxWarning, InputError
+from dualjax.base.errors import InputError, warn_of
 from dualjax.io import LogSource
 from dualjax.ope import gains
 from dualjax.ope.feedback import Values
@@ -15,7 +14,7 @@ from dualjax.ope.verdict import UNSURE, span
 from dualjax.workflows import parts
 from dualjax.workflows.estimating import estimate_all, estimator_names
 from dualjax.workflows.grouping import Groups, group_weights, item_groups
-from dualjax.workflows.hearing import Hearing, Questions, hear
+from dualjax.workflows.judging import EvaluateOptions, Judging, start_judging
 from dualjax.workflows.targets import TargetSource
 
 
@@ -61,26 +60,26 @@ def evaluate(
         >>> result.verdict, round(result.estimates["snips"].value, 3)
         ('better', 0.9)
     """
-    asked = Questions(
+    asked = EvaluateOptions(
         epsilon, estimators, level, estimate_propensity, seed, by, periods, sequential, groups
     )
-    result = evaluation_of(hear(log, [policy], asked), 0)
+    result = evaluation_of(start_judging(log, [policy], asked), 0)
     warn_of(result.warnings)
     return result
 
 
-def evaluation_of(hearing: Hearing, number: int) -> Evaluation:
+def evaluation_of(judging: Judging, number: int) -> Evaluation:
     """All that is reported of one policy against the logger."""
-    asked, trial, level = hearing.asked, hearing.trial, hearing.asked.level
-    names = estimator_names(trial.log, asked.estimators, asked.groups is not None)
-    segments, periods = _splits(hearing)
-    target, group_weight = trial.own(hearing.targets[number]), None
+    asked, judged, level = judging.asked, judging.judged, judging.asked.level
+    names = estimator_names(judged.log, asked.estimators, asked.groups is not None)
+    segments, periods = _splits(judging)
+    target, group_weight = judged.on_its_rows(judging.targets[number]), None
     if asked.groups is not None:
-        group = item_groups(hearing.found.log, asked.groups)
-        group_weight = group_weights(trial.log, target, group, asked.seed)
-    side, findings = hearing.sides[number], hearing.findings[number]
-    estimates = estimate_all(trial, target, side, names, level, group_weight)
-    verdict, latest = hearing.verdict(number, None, level)
+        group = item_groups(judging.found.log, asked.groups)
+        group_weight = group_weights(judged.log, target, group, asked.seed)
+    side, findings = judging.sides[number], judging.findings[number]
+    estimates = estimate_all(judged, target, side, names, level, group_weight)
+    verdict, latest = judging.verdict(number, None, level)
 
     said = [*map(str, findings), *doubts(side), *_out_of_range(side, estimates.values["dr"].value)]
     if latest is not None:
@@ -90,43 +89,37 @@ def evaluation_of(hearing: Hearing, number: int) -> Evaluation:
         said.append("the propensities are estimates, and the intervals leave out their error")
         hidden_choice = gains.hidden_choice(side, side.logger)
 
-    def upheld(part: Part) -> Part:
-        cause = hearing.objection(number, None, part.verdict)
+    def audited(part: Part) -> Part:
+        cause = judging.objection(number, None, part.verdict)
         return part if cause is None else part._replace(verdict=UNSURE, reason=cause)
 
     logged = Values(side.feedback.reward, is_heavy=side.feedback.is_heavy)
-    looks = parts.looks(side, trial.log, level) if asked.sequential else ()
+    looks = parts.looks(side, judged.log, level) if asked.sequential else ()
     return Evaluation(
         verdict.verdict,
         verdict.reason,
         *estimates,
-        logging=trial.events.draws.estimate(logged, level),
+        logging=judged.events.draws.estimate(logged, level),
         diagnostics=side.found,
         warnings=tuple(said),
         level=level,
         lift=gains.lift(side, side.logger, level),
         events_needed=verdict.events_needed,
         findings=tuple(findings),
-        segments=tuple(map(upheld, parts.judge_each(side, segments, level, asked.sequential))),
-        periods=tuple(map(upheld, parts.judge_each(side, periods, level, asked.sequential))),
-        latest=latest and upheld(latest),
-        sequence=tuple(map(upheld, looks)),
+        segments=tuple(map(audited, parts.judge_each(side, segments, level, asked.sequential))),
+        periods=tuple(map(audited, parts.judge_each(side, periods, level, asked.sequential))),
+        latest=latest and audited(latest),
+        sequence=tuple(map(audited, looks)),
         hidden_choice=hidden_choice,
     )
 
 
-def warn_of(messages: Iterable[str]) -> None:
-    """For the caller of the caller."""
-    for message in dict.fromkeys(messages):
-        warnings.warn(message, DualjaxWarning, stacklevel=3)
-
-
-def _splits(hearing: Hearing) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+def _splits(judging: Judging) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """The rows of each segment, and of each period."""
-    asked, log = hearing.asked, hearing.trial.log
-    if asked.by in hearing.found.leaks:
+    asked, log = judging.asked, judging.judged.log
+    if asked.by in judging.found.leaks:
         raise InputError(f"by={asked.by!r} is not known before the recommendation")
-    if asked.periods is not None and not hearing.found.is_ordered:
+    if asked.periods is not None and not judging.found.is_ordered:
         raise InputError("the log's rows are not in the order of time; name its time= column")
     return (
         {} if asked.by is None else parts.segments(log, asked.by),

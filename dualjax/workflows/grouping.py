@@ -11,6 +11,7 @@ from scipy import sparse
 
 from dualjax.base.errors import InputError
 from dualjax.checks.propensities import depends_on_item_alone
+from dualjax.data.arrays import gaps_apart
 from dualjax.data.log import Log
 from dualjax.learners.propensity import with_estimated_propensity
 from dualjax.serving.policy import SCORES_PER_BLOCK
@@ -39,8 +40,7 @@ def item_groups(log: Log, groups: Groups) -> np.ndarray:
         labels = pd.Series(np.asarray(groups))
     else:
         raise InputError(f"groups= has shape {np.shape(groups)}, for {log.n_items:,} items")
-    codes = pd.factorize(labels)[0]
-    return np.where(codes < 0, codes.max() + np.cumsum(codes < 0), codes)
+    return gaps_apart(pd.factorize(labels)[0])
 
 
 def group_weights(log: Log, target: Target, group: np.ndarray, seed: int) -> np.ndarray:

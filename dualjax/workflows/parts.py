@@ -7,7 +7,7 @@ import pandas as pd
 
 from dualjax.base.errors import InputError, check_choice
 from dualjax.checks.drift import in_time_order
-from dualjax.checks.visitors import column_values
+from dualjax.data.columns import column_values
 from dualjax.data.log import Log
 from dualjax.io.sheet import key
 from dualjax.ope.gains import lift

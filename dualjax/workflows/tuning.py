@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from dualjax.base.display import Table
-from dualjax.base.errors import InputError, check_choice, check_count, check_fraction
+from dualjax.base.errors import InputError, check_choice, check_count, check_fraction, warn_of
 from dualjax.data.arrays import pick
 from dualjax.data.identities import one_user_per_context
 from dualjax.data.log import Log
@@ -24,10 +24,10 @@ from dualjax.ope.intervals import UNKNOWN, bootstrap
 from dualjax.ope.result import as_json
 from dualjax.serving.policy import Policy
 from dualjax.workflows.estimating import PLAIN
-from dualjax.workflows.evaluation import evaluation_of, warn_of
+from dualjax.workflows.evaluation import evaluation_of
 from dualjax.workflows.expectations import predict
 from dualjax.workflows.fitting import fit, fit_grid
-from dualjax.workflows.hearing import Hearing, Questions, examined_for_verdict, leaks_read
+from dualjax.workflows.judging import EvaluateOptions, Judging, examined_for_verdict, leaks_read
 from dualjax.workflows.targets import as_target, choices
 
 Settings: TypeAlias = dict[str, Any]
@@ -156,7 +156,7 @@ def tune(
     found = examined_for_verdict(
         one_user_per_context(read_log(log, condense=True)), estimate_propensity, seed
     )
-    whole = without_features(found.settled(), found.unasked_leaks)
+    whole = without_features(found.for_fitting(), found.unasked_leaks)
     if estimator == "log_smoothing" and whole.reward.min() < 0:
         raise InputError("log_smoothing takes no negative rewards; use dr or snips")
     is_counted = found.weighting.kind == "count"
@@ -171,14 +171,14 @@ def tune(
     method, settings = candidates[0].method, {"seed": seed} | candidates[0].settings
     chosen = fit(known, method, **settings)
     unseen = replace(found.log.select(rows[part == 0]), weight=pick(split.weight, part == 0))
-    hearing = Hearing(
+    judging = Judging(
         replace(found, log=unseen),
         np.ones(len(unseen), bool),
         [as_target(unseen, chosen)],
         [leaks_read(found, chosen)],
-        Questions(estimate_propensity=estimate_propensity, seed=seed),
+        EvaluateOptions(estimate_propensity=estimate_propensity, seed=seed),
     )
-    warn_of((evaluation := evaluation_of(hearing, 0)).warnings)
+    warn_of((evaluation := evaluation_of(judging, 0)).warnings)
     policy = fit(whole, method, **settings)
     return Tuning(policy, evaluation, tuple(candidates), estimator, tuple(notes))
 

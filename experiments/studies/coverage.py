@@ -60,6 +60,7 @@ def coverage(
     row: dict[str, Any] = {"logger": logger, "truth": truth}
     row["logged"] = np.mean([result.logging.value for result in results])
     row["unsupported"] = np.mean([result.diagnostics.unsupported_mass for result in results])
+    row["findings"] = sum(bool(result.findings) for result in results)
     for name in COVERED:
         value, low, high = np.array([result.estimates[name] for result in results]).T
         row[name] = np.mean((low <= truth) & (truth <= high))

@@ -173,9 +173,9 @@ def test_a_large_log_is_sampled_without_bias(small_memory, tmp_path, capsys):
     assert result.estimates["dr"].low < whole.estimates["dr"].value < result.estimates["dr"].high
     policy = dualjax.fit(path, "best_item")
     assert "trained on" in dualjax.evaluate(path, policy, estimators=()).reason
-    frame.loc[57_000:, "propensity"] = 0
+    frame.loc[57_000, ["click", "propensity"]] = 100, 0  # so large a reward is surely kept
     frame.to_parquet(path, row_group_size=5000)
-    with pytest.raises(InputError, match=r"row 570\d\d: propensity 0"):
+    with pytest.raises(InputError, match="row 57001: propensity 0"):
         dualjax.fit(path)
 
 

@@ -109,7 +109,7 @@ def _in_utf8(text: Text, encoding: str | None) -> Text:
         cause = f"not {codec}: the file is binary, cut off or damaged, or needs another encoding="
         raise text.error(cause, line) from None
     is_sure = encoding or codec.lower().startswith("utf")
-    return Text(text.name, data, () if is_sure else (f"read as {codec}; else give encoding=",))
+    return Text(text.name, data, () if is_sure else (f"read as {codec}; encoding= names another",))
 
 
 def _by_content(text: Text, hints: Hints) -> Sheet | Text:
@@ -137,7 +137,7 @@ def _archive(name: str, reopen: Callable[[], Any], hints: Hints) -> Iterator[She
             if archive is None or {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
                 yield _workbook(name, file, hints)
                 return
-            if not (members := sorted(filter(is_data_file, archive.namelist()))):
+            if not (members := sorted(filter(is_data_file, archive.namelist()), key=natural_order)):
                 raise InputError(f"{name}: the zip file holds no data file")
             for member in members:
                 if (data := archive.read(member)).startswith(b"PK\x03\x04"):
@@ -175,6 +175,11 @@ def _workbook(name: str, file: Any, hints: Hints) -> Sheet:
 def is_data_file(path: str) -> bool:
     """Spark's markers, checksums and hidden files are not."""
     return not re.search(r"(^|/)[._]|/$|(^|/)(?i:readme[^/]*|thumbs\.db)$", path)
+
+
+def natural_order(path: object) -> str:
+    """A sorting key that puts day2 before day10."""
+    return re.sub(r"[0-9]+", lambda number: number[0].zfill(20), str(path))
 
 
 def _check_size(name: str, n_bytes: int) -> None:

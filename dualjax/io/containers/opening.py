@@ -3,7 +3,6 @@
 import glob
 import io
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,7 +17,13 @@ import pyarrow as pa
 
 from dualjax.base.errors import InputError
 from dualjax.io.containers.columnar import from_frame
-from dualjax.io.containers.files import MAX_TEXT_BYTES, Hints, is_data_file, open_file
+from dualjax.io.containers.files import (
+    MAX_TEXT_BYTES,
+    Hints,
+    is_data_file,
+    natural_order,
+    open_file,
+)
 from dualjax.io.containers.joining import joined
 from dualjax.io.roles import usual_names
 from dualjax.io.sheet import Sheet, Text, key, short_message
@@ -98,15 +103,11 @@ def _folder(name: str, path: Path, hints: Hints) -> Iterator[Sheet | Text]:
     if not files:
         raise InputError(f"{name}: no data file is in this directory, or matches this pattern")
     n_fixed = len(list(takewhile(lambda part: not glob.has_magic(part), path.parts)))
-    for file in sorted(files, key=_day_2_before_day_10):
+    for file in sorted(files, key=natural_order):
         folders = file.parent.parts[max(n_fixed - 1, 0) :]
         values = dict(unquote(folder).split("=", 1) for folder in folders if "=" in folder)
         for part in open_parts(file, hints):
             yield part if isinstance(part, Text) else _with_constants(part, values)
-
-
-def _day_2_before_day_10(file: Path) -> str:
-    return re.sub(r"[0-9]+", lambda number: number[0].zfill(20), str(file))
 
 
 def _with_constants(sheet: Sheet, values: dict[str, str]) -> Sheet:

@@ -8,6 +8,7 @@ import pandas as pd
 import pyarrow as pa
 
 from dualjax.base.errors import InputError
+from dualjax.data.arrays import gaps_apart, own_random
 from dualjax.data.log import Log
 from dualjax.io import cells, features, items, roles
 from dualjax.io.features import Feature
@@ -18,7 +19,7 @@ _OPEN_BANDIT = {"action": "itemid", "reward": "click", "propensity": "propensity
 
 
 def read_table(sheet: Sheet, options: ReadOptions, stands_for: np.ndarray | None = None) -> Log:
-    """`stands_for` says for how many of the source's rows each does, if those were condensed."""
+    """`stands_for` is each row's weight, if the source was condensed."""
     parts = roles.assign(sheet, options, stream=False)
     roles.refuse_event_types(sheet, parts, options)
     roles.require(sheet, parts, "action", "reward")
@@ -104,7 +105,7 @@ def _repeating_ids(sheet: Sheet, columns: list[str]) -> dict[str, pd.Categorical
     ids = {}
     for column in filter(sheet.columns.__contains__, columns):
         values = sheet[column]
-        some = np.unique(np.random.default_rng(0).integers(len(values), size=100_000))
+        some = np.unique(own_random().integers(len(values), size=100_000))
         if len(cells.labels(values.take(some)).names) < 0.999 * len(some):
             ids[column] = pd.Categorical.from_codes(*cells.labels(values), validate=False)
     return ids
@@ -117,7 +118,7 @@ def left_out(left: dict[str, list[str]]) -> list[str]:
 def _users(sheet: Sheet, column: str) -> tuple[np.ndarray, pd.Index]:
     """[rows] codes, and their ids. Each row without an id is a user of its own."""
     codes, ids = cells.whole(cells.labels(sheet[column]))
-    return np.where(codes < 0, len(ids) - 1 + np.cumsum(codes < 0), codes), ids
+    return gaps_apart(codes), ids
 
 
 def _position(sheet: Sheet, column: str) -> np.ndarray | None:

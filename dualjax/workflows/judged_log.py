@@ -27,7 +27,7 @@ MIN_FRESH = 0.02  # the least share of a log that is worth judging on after its 
 
 
 @dataclass(frozen=True, eq=False)
-class Trial:
+class JudgedLog:
     log: Log  # with no leaks, and with whatever is resampled as one for its users
     rows: np.ndarray | None  # [events] their rows in the given log; None if they are the same
     fold: np.ndarray | None  # [events] for the reward model; None for folds of users
@@ -45,8 +45,8 @@ class Trial:
     def model(self) -> CrossFit:
         return cross_fit(self.design, self.seed, self.fold)
 
-    def own(self, target: Target) -> Target:
-        """A target of the given log, on the trial's events."""
+    def on_its_rows(self, target: Target) -> Target:
+        """A target of the given log, on these events."""
         if (rows := self.rows) is None:
             return target
         return Target(target.probability[rows], lambda e: target.rows(rows[e]), target.by_context)
@@ -64,7 +64,7 @@ class Trial:
         return Side(self.events, feedback, unseen, self.log.logging is not None)
 
 
-def open_trial(found: Examination, kept: np.ndarray, weights: str, seed: int) -> Trial:
+def log_to_judge(found: Examination, kept: np.ndarray, weights: str, seed: int) -> JudgedLog:
     """`kept` masks the rows to judge on, and `weights` says how to read their weights."""
     log = replace(without_features(found.log, found.leaks), user=found.units(), views=None)
     if weights == "feature":
@@ -79,9 +79,9 @@ def open_trial(found: Examination, kept: np.ndarray, weights: str, seed: int) ->
     rows = None if kept.all() else np.flatnonzero(kept)
     log = log if rows is None else log.select(rows)
     if log.user is not None or log.weight is None:
-        return Trial(log, rows, None, seed)
+        return JudgedLog(log, rows, None, seed)
     dealt = deal_counts(log, [0.5, 0.5], seed)
-    return Trial(dealt.log, dealt.rows if rows is None else rows[dealt.rows], dealt.fold, seed)
+    return JudgedLog(dealt.log, dealt.rows if rows is None else rows[dealt.rows], dealt.fold, seed)
 
 
 def with_propensity(found: Examination, estimate: bool, seed: int) -> Examination:

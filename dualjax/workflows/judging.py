@@ -1,4 +1,4 @@
-"""Verdicts on policies, held to what the audit found."""
+"""Verdicts on policies, less those that a finding of the audit rules out."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -24,12 +24,12 @@ from dualjax.ope.verdict import UNSURE, Verdict, judge, span
 from dualjax.serving.policy import Policy
 from dualjax.workflows import parts
 from dualjax.workflows.grouping import Groups
+from dualjax.workflows.judged_log import JudgedLog, fresh_rows, log_to_judge, with_propensity
 from dualjax.workflows.targets import Target, TargetSource, as_target
-from dualjax.workflows.trial import Trial, fresh_rows, open_trial, with_propensity
 
 
 @dataclass(frozen=True)
-class Questions:
+class EvaluateOptions:
     """The keyword arguments of `evaluate`."""
 
     epsilon: float = 0.0
@@ -50,25 +50,25 @@ class Questions:
 
 
 @dataclass(frozen=True, eq=False)
-class Hearing:
+class Judging:
     """Some policies on one log. They are known by their numbers, and the logger by None."""
 
     found: Examination
     kept: np.ndarray  # [rows] whether to judge on it
     targets: Sequence[Target]
     own_findings: Sequence[Sequence[Finding]]  # of each policy's training and features
-    asked: Questions
+    asked: EvaluateOptions
 
     @cached_property
-    def trial(self) -> Trial:
-        return open_trial(self.found, self.kept, self.found.weighting.kind, self.asked.seed)
+    def judged(self) -> JudgedLog:
+        return log_to_judge(self.found, self.kept, self.found.weighting.kind, self.asked.seed)
 
     @cached_property
     def sides(self) -> list[Side]:
-        return [self.trial.side(self.trial.own(target)) for target in self.targets]
+        return [self.judged.side(self.judged.on_its_rows(target)) for target in self.targets]
 
     @cached_property
-    def _second_reading(self) -> "Hearing":
+    def _second_reading(self) -> "Judging":
         weighting = self.found.weighting
         other = weighting._replace(kind=weighting.rival or weighting.kind, rival=None)
         return replace(self, found=replace(self.found, weighting=other))
@@ -91,7 +91,7 @@ class Hearing:
         sides, sequential = self.pair(ours, theirs), self.asked.sequential
         found, latest = judge(*sides, level, sequential), None
         if (rows := self._latest_rows(*sides, found.difference.value)) is not None:
-            events = self.trial.events.take(rows)
+            events = self.judged.events.take(rows)
             one, other = (side.take(rows, events) for side in sides)
             latest = parts.compare_sides("the latest tenth", one, other, level, sequential)
         if cause := self.objection(ours, theirs, found.verdict):
@@ -128,7 +128,7 @@ class Hearing:
 
     def _latest_rows(self, ours: Side, theirs: Side, change: float) -> np.ndarray | None:
         """Where the logger drifts, or the difference dwindles in the course of the log."""
-        log = self.trial.log
+        log = self.judged.log
         is_trusted = "drift" in log.declared.trusted
         if is_trusted or not self.found.is_ordered or len(log) < drift.MIN_DRIFT_EVENTS:
             return None
@@ -155,16 +155,18 @@ def _has_row_per_event(policy: TargetSource) -> bool:
     return getattr(policy, "ndim", 1) > 1
 
 
-def hear(source: LogSource, policies: Sequence[TargetSource], asked: Questions) -> Hearing:
+def start_judging(
+    source: LogSource, policies: Sequence[TargetSource], asked: EvaluateOptions
+) -> Judging:
     log = one_user_per_context(read_log(source, **reading_for(policies)))
     found = examined_for_verdict(log, asked.estimate_propensity, asked.seed)
     is_learnt = [isinstance(policy, Policy) for policy in policies]
     epsilons = [asked.epsilon * (learnt or not any(is_learnt)) for learnt in is_learnt]
     targets = [as_target(log, *each) for each in zip(policies, epsilons, strict=True)]
-    kept, findings = fresh_rows(found.settled(), policies)
+    kept, findings = fresh_rows(found.for_fitting(), policies)
     for policy, own in zip(policies, findings, strict=True):
         own += leaks_read(found, policy)
-    return Hearing(found, kept, targets, findings, asked)
+    return Judging(found, kept, targets, findings, asked)
 
 
 def examined_for_verdict(log: Log, estimate_propensity: bool, seed: int) -> Examination:
