@@ -9,6 +9,7 @@ from dualjax.learners.blending import blend
 from dualjax.learners.encoders import kernel_features, scaling
 from dualjax.learners.evidence import regression
 from dualjax.learners.laplace import with_posterior
+from dualjax.learners.pair_regression import pair_regression
 from dualjax.learners.paths import Member, walk
 from dualjax.learners.posing import Posed, pose
 from dualjax.learners.returning import with_users
@@ -18,6 +19,7 @@ __all__ = [
     "Posed",
     "blend",
     "kernel_features",
+    "pair_regression",
     "pose",
     "regression",
     "scaling",

@@ -4,8 +4,9 @@ import os
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from dualjax.base.aliases import Array
+from dualjax.base.aliases import Array, Scalar
 
 
 def on_cpu() -> bool:
@@ -22,3 +23,10 @@ def cores() -> int:
 def matmul(left: Array, right: Array) -> jax.Array:
     """A full float32 product: GPUs would otherwise round the factors to 10 bits."""
     return jnp.matmul(left, right, precision=jax.lax.Precision.HIGHEST)
+
+
+def take(array: Scalar, index: Array) -> jax.Array:
+    """`array[index]` for indices that the host has checked; bounds checks would double the cost."""
+    if isinstance(array, np.ndarray) and isinstance(index, np.ndarray):
+        return array.take(index, axis=0)  # type: ignore[return-value]
+    return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)

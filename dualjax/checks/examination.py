@@ -48,7 +48,7 @@ class Examination:
         """[events] codes of what is resampled as one, or None if that is each event."""
         if self.cluster is not None:
             return visitors.cluster_codes(self.log, self.cluster)[0].astype(np.int32)
-        return self.log.user
+        return self.log.unit
 
 
 def examine(log: Log, *, for_verdict: bool = True) -> Examination:
@@ -75,8 +75,11 @@ def examine(log: Log, *, for_verdict: bool = True) -> Examination:
         else:
             notes.append(f"events with the same {cluster.column!r} are resampled together")
 
-    findings += (wrong := check_propensities(sample))
-    are_sound = log.propensity is not None and not any(finding.blocks for finding in wrong)
+    elif log.user is None and log.page is not None:
+        sample = replace(sample, log=replace(sample.log, user=sample.log.page))
+    is_checked = log.propensity is not None and log.declared.propensity_kind != "list"
+    findings += (wrong := check_propensities(sample) if is_checked else [])
+    are_sound = is_checked and not any(finding.blocks for finding in wrong)
     findings += leaks.leak_findings(sample, suspects, are_sound)
     is_ordered = for_verdict and is_in_time_order(sample)
     findings += check_drift(sample) if is_ordered else []

@@ -26,6 +26,7 @@ from dualjax.io.layouts.probabilities import read_groups, read_probabilities
 from dualjax.learners.built_in import METHODS
 from dualjax.ope.result import as_json
 from dualjax.serving.policy import Policy, ranked
+from dualjax.serving.requests import as_requests
 from dualjax.sim.policies import LOGGERS, Actable
 from dualjax.workflows.judging import reading_for
 from dualjax.workflows.targets import TargetSource
@@ -94,10 +95,15 @@ def recommend(flags: Namespace) -> None:
     check_count("k", flags.k)
     if flags.seed is not None:
         check_count("seed", flags.seed, 0, 2**63 - 1)
-    k = min(flags.k, policy.n_items)
-    contexts = read_contexts(flags.contexts, policy.schema, policy.items, **given(flags, FILE))
-    ranking = ranked(policy, contexts, k, flags.epsilon or 0.0, None, flags.seed)
-    print_ranking(ranking, policy.items, flags.epsilon is not None)
+    how: dict[str, Any] = given(flags, FILE) | {
+        "encoder": policy.encoder,
+        "sides": (flags.items, flags.candidates),
+    }
+    contexts = read_contexts(flags.contexts, policy.schema, policy.items, **how)
+    requests = as_requests(policy.origin, contexts)
+    items = requests.assortment.items
+    ranking = ranked(policy, requests, min(flags.k, len(items)), flags.epsilon or 0.0, flags.seed)
+    print_ranking(ranking, items, flags.epsilon is not None)
 
 
 def simulate(flags: Namespace) -> None:

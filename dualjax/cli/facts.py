@@ -36,6 +36,11 @@ def policy_facts(policy: Policy) -> dict[str, Any]:
         "status": policy.status,
         "items": policy.items.tolist(),
         "features": [*policy.schema.numeric, *policy.schema.categorical],
+        **(
+            {}
+            if policy.position_bias is None
+            else {"position_bias": policy.position_bias.round(3).tolist()}
+        ),
         "notes": policy.notes,
     }
 

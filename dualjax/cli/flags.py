@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from dualjax.base.errors import InputError
 from dualjax.cli import commands
-from dualjax.cli.settings import FILE, FIT, READER, WORLD, Flag
+from dualjax.cli.settings import FILE, FIT, READER, SIDE_TABLES, WORLD, Flag
 from dualjax.io.containers.opening import source_name
 from dualjax.learners.built_in import METHODS
 from dualjax.sim.policies import LOGGERS
@@ -116,7 +116,7 @@ def _recommend(command: argparse.ArgumentParser) -> None:
     _add(command, "k", int, "items for each row (default 1)", default=1)
     _add(command, "epsilon", float, "the share of rows that get random items; adds propensities")
     _add(command, "seed", int, "of the exploration (default: different on every run)")
-    _group(command, "reading the contexts", FILE)
+    _group(command, "reading the contexts", SIDE_TABLES | FILE)
     _own_model(command)
 
 

@@ -17,6 +17,7 @@ from dualjax.serving.ranking import Ranking
 
 _OPTION = re.compile(rf"(?<![\w'\"/.-])({'|'.join(OPTIONS)})=(?:True\b|'(\w+)'|(\d+)|(?![\w'\"]))")
 _PLAIN_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+INPUT_FLAGS = "files", "policy", "item_features", "groups", "items", "candidates"
 ROWS_AT_A_TIME = 50_000
 
 
@@ -48,7 +49,7 @@ def _with_flags(text: str) -> str:
 
 def check_outputs(flags: argparse.Namespace) -> None:
     """Refuses, before any work, a file that cannot be written or that the command also needs."""
-    given = (getattr(flags, name, None) for name in ("files", "policy", "item_features", "groups"))
+    given = (getattr(flags, name, None) for name in INPUT_FLAGS)
     inputs = (name for each in given for name in (each if isinstance(each, list) else [each]))
     taken = [Path(name) for name in inputs if name and os.path.exists(name)]
     for option in ("out", "report", "checkpoint"):

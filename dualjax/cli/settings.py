@@ -17,9 +17,17 @@ Flag: TypeAlias = tuple[Callable[[str], object], str]  # its type and its help
 
 FILE: dict[str, Flag] = {
     "encoding": (str, "of a text file, where it cannot be told from the bytes"),
-    "format": (str, "csv, tsv, json, parquet or excel; or Vowpal Wabbit's cb, cb_eval or cb_adf"),
+    "format": (
+        str,
+        "csv, tsv, json, parquet or excel; or Vowpal Wabbit's cb, cb_eval, cb_adf or ccb",
+    ),
+}
+SIDE_TABLES: dict[str, Flag] = {
+    "items": (str, "a file with a row for each item_id, and its features"),
+    "candidates": (str, "a file with a row for each request_id and item_id that may be shown"),
 }
 READER: dict[str, Flag] = {
+    **SIDE_TABLES,
     "action": (str, "the column of shown items"),
     "reward": (str, "the column of clicks or rewards"),
     "cost": (str, "the column of an outcome to minimise, in place of a reward"),
@@ -28,6 +36,10 @@ READER: dict[str, Flag] = {
     "weight": (str, "the column of how many events a row stands for"),
     "allowed": (str, "the column of items that could have been shown"),
     "view": (str, "the column of viewed items, in a stream"),
+    "request": (str, "the column of request ids"),
+    "position": (str, "the column of slots on a page"),
+    "page_reward": (str, "the column of a page's one reward, in place of each slot's"),
+    "propensity_kind": (str, "on pages: marginal (the default), conditional or list"),
     "features": (list, "the feature columns (default: all others but ids and timestamps)"),
     "ignore": (list, "columns to leave out"),
     "categorical": (list, "features whose values are names, even if they look like numbers"),

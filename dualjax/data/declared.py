@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 WEIGHT_KINDS = ("count", "sampling")
+PROPENSITY_KINDS = ("marginal", "conditional", "list")
 
 
 @dataclass(frozen=True)
@@ -15,3 +16,5 @@ class Declared:
     time_column: str = "time"
     trusted: tuple[str, ...] = ()  # columns and checks on which the user overrules the audit
     screened: bool = False  # the audit has been applied already, so a nested fit need not
+    propensity_kind: str = "marginal"  # of the item in its slot; given the slots above; of the list
+    reward_per_page: bool = False  # each row then holds an equal share of its page's one reward

@@ -1,20 +1,24 @@
 """What a model learns from: encoded inputs, and the events that refer to them."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dualjax.base.aliases import Array
 from dualjax.data.arrays import HostMatrix, pick
 from dualjax.data.log import Log, deal_users
+from dualjax.data.pages import covered_events, joint_propensity
+from dualjax.data.pair_encoder import PairSource
+
+FEW_ITEMS = 64  # up to which a mask over the catalogue is as cheap as a table of candidates
 
 
 class Predicted(NamedTuple):
     """A reward model's prediction for every context and item, in factors: link(left @ right)."""
 
     left: Array  # [contexts, k]
-    right: Array  # [k, items]
+    right: Array | None  # [k, items]; None if `left` is the table of each context's candidates
     logistic: Array | np.bool_  # whether the link is the logistic function, or none
 
 
@@ -36,22 +40,42 @@ class Examples:
     allowed: HostMatrix | None = None  # [contexts, items]
     logging: HostMatrix | None = None  # [contexts, items]
     predicted: Predicted | None = None
+    by_candidates: bool = False  # whether tables have a column for each candidate, not each item
+    source: PairSource | None = None  # for a model of pairs, whose `inputs` are still raw
+    pair: HostMatrix | None = None  # [contexts, items] as in `Log`
+    position: np.ndarray | None = None  # [rows] where a term of position bias is to read it
+    listed: np.ndarray | None = None  # [rows, slots] the items of its page that count, else -1
+    is_joint: bool = False  # whether `propensity` is that of all listed items, or of the last
 
     @classmethod
     def of(cls, log: Log, inputs: HostMatrix | None = None) -> "Examples":
         """`inputs` has a row for each of the log's contexts, which it defaults to."""
-        shared = (
-            "context",
-            "action",
-            "reward",
-            "propensity",
-            "user",
-            "allowed",
-            "logging",
-        )
-        columns = {name: getattr(log, name) for name in shared}
+        shared = "context", "action", "reward", "propensity", "allowed", "logging"
+        columns: dict[str, Any] = {name: getattr(log, name) for name in shared} | {"user": log.unit}
+        is_long = log.catalogue is not None and log.n_items > FEW_ITEMS
+        columns["by_candidates"] = is_long and log.allowed is not None
         count = np.broadcast_to(1.0, len(log)) if log.weight is None else log.weight  # no memory
         return cls(log.contexts if inputs is None else inputs, log.n_items, count=count, **columns)
+
+    @classmethod
+    def of_pairs(cls, log: Log, source: PairSource) -> "Examples":
+        return replace(cls.of(log), by_candidates=True, source=source, pair=log.pair)
+
+    def as_lists(self, log: Log) -> "Examples":
+        """With what a list policy and position bias read, if this log of theirs has pages."""
+        if log.page is None:
+            return self
+        kind, per_page = log.declared.propensity_kind, log.declared.reward_per_page
+        whole, is_joint = kind == "list" or (per_page and kind != "marginal"), kind != "marginal"
+        events = covered_events(log, whole)
+        is_known = is_joint and log.propensity is not None
+        return replace(
+            self,
+            position=None if per_page else log.position,
+            listed=np.where(events < 0, -1, log.action[events]),
+            is_joint=is_joint,
+            propensity=joint_propensity(log, whole).clip(1e-30) if is_known else log.propensity,
+        )
 
     def __len__(self) -> int:
         return len(self.action)
@@ -63,6 +87,13 @@ class Examples:
     @property
     def n_inputs(self) -> int:
         return self.inputs.shape[1]
+
+    @property
+    def n_columns(self) -> int:
+        """Of a table of scores."""
+        if not self.by_candidates or self.allowed is None:
+            return self.n_items
+        return int(np.diff(self.allowed.indptr).max())
 
     @property
     def n_users(self) -> int:
@@ -78,13 +109,22 @@ class Examples:
 
     def rows(self, rows: np.ndarray) -> "Examples":
         """Some rows, with all of the contexts, which are not copied."""
-        per_row = ("context", "action", "reward", "count", "propensity", "user")
+        per_row = (
+            "context",
+            "action",
+            "reward",
+            "count",
+            "propensity",
+            "user",
+            "position",
+            "listed",
+        )
         return replace(self, **{name: pick(getattr(self, name), rows) for name in per_row})
 
     def contexts(self, kept: np.ndarray, context: np.ndarray) -> "Examples":
         """The same rows, each now referring to place `context` among the `kept` contexts."""
         predicted = self.predicted and self.predicted._replace(left=self.predicted.left[kept])
-        tables = {n: pick(getattr(self, n), kept) for n in ("inputs", "allowed", "logging")}
+        tables = {n: pick(getattr(self, n), kept) for n in ("inputs", "allowed", "logging", "pair")}
         return replace(self, context=context.astype(np.int32), predicted=predicted, **tables)
 
     def select(self, rows: np.ndarray) -> "Examples":

@@ -8,7 +8,7 @@ import pandas as pd
 from scipy import sparse
 
 from dualjax.data.arrays import pick
-from dualjax.data.log import Log
+from dualjax.data.log import CONTEXT_TABLES, Log
 
 
 def ids_of(log: Log, users: np.ndarray) -> list[str]:
@@ -46,7 +46,5 @@ def one_user_per_context(log: Log) -> Log:
         return log
     pair = log.user.astype(np.int64) * len(owner) + log.context
     _, first, context = np.unique(pair, return_index=True, return_inverse=True)
-    tables = {
-        n: pick(getattr(log, n), log.context[first]) for n in ("contexts", "allowed", "logging")
-    }
+    tables = {n: pick(getattr(log, n), log.context[first]) for n in CONTEXT_TABLES}
     return replace(log, context=context.astype(np.int32), **tables)

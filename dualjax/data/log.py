@@ -22,12 +22,14 @@ from dualjax.data.arrays import (
     pick,
     refuse,
 )
+from dualjax.data.catalogue import Catalogue
 from dualjax.data.declared import Declared
 from dualjax.data.schema import Schema
 from dualjax.data.views import Views
 
 MAX_ITEMS = 1_000_000
 MAX_EVENTS = 200_000_000
+CONTEXT_TABLES = ("contexts", "allowed", "logging", "pair")  # the fields with a row for each
 MIN_PROPENSITY = 1e-30  # its inverse, times a count, must stay finite in float32
 
 
@@ -44,21 +46,22 @@ class Log:
         user: [events] codes from 0; or None if events are independent.
         weight: [events] how many events each row stands for; or None.
         position: [events] the slot on the page, from 0; or None.
+        page: [events] codes from 0, equal for the slots of one list; or None.
         allowed: [contexts, items] sparse: the items that could have been shown; or None.
         logging: [contexts, items] sparse: the logger's whole distribution; or None.
         items: [items] the ids as the user wrote them, integers or strings.
         notes: What the reader used, skipped or assumed.
         n_items: The size of the catalogue.
         n_features: The width of a context.
-        n_users: The users, or the events if there are none.
+        n_users: The users; if there are none, the pages or else the events.
         mean_reward: Over the events.
 
     Example:
         >>> log.n_items, log.contexts[log.context].shape == (len(log), log.n_features)
         (10, True)
 
-    Internal: `count`, `declared`, `fingerprint`, `ids`, `schema`, `time`, `user_column`,
-    `user_ids`, `views`.
+    Internal: `catalogue`, `count`, `declared`, `fingerprint`, `ids`, `pair`, `schema`, `time`,
+    `unit`, `user_column`, `user_ids`, `views`.
     """
 
     contexts: HostMatrix  # [contexts, features] float32, raw
@@ -80,6 +83,9 @@ class Log:
     time: np.ndarray | None = None  # [events] numbers or datetime64
     ids: Mapping[str, pd.Categorical] = field(default_factory=dict)  # id columns that repeat
     declared: Declared = field(default_factory=Declared)
+    catalogue: Catalogue | None = None  # if features of items, or candidates, were given
+    pair: HostMatrix | None = None  # as `allowed`, with 1 + each pair's row of features
+    page: np.ndarray | None = None
 
     @classmethod
     def from_arrays(
@@ -180,7 +186,12 @@ class Log:
 
     @property
     def n_users(self) -> int:
-        return len(self) if self.user is None else int(np.count_nonzero(np.bincount(self.user)))
+        return len(self) if self.unit is None else int(np.count_nonzero(np.bincount(self.unit)))
+
+    @property
+    def unit(self) -> np.ndarray | None:
+        """[events] codes of what is independent: the users, or else the pages, or else None."""
+        return self.page if self.user is None else self.user
 
     @property
     def count(self) -> np.ndarray:
@@ -221,18 +232,18 @@ class Log:
             before = np.concatenate([[0], np.cumsum(kept)])
             start, stop = before[views.start[rows]], before[views.stop[rows]]
             views = Views(views.user[kept], views.item[kept], start, stop)
-        per_event = ("action", "reward", "propensity", "user", "weight", "position", "time")
+        per_event = "action", "reward", "propensity", "user", "weight", "position", "time", "page"
         return replace(
             self,
             context=context.astype(np.int32),
             views=views,
             ids={name: pick(values, events) for name, values in self.ids.items()},
             **{name: pick(getattr(self, name), events) for name in per_event},
-            **{n: pick(getattr(self, n), rows) for n in ("contexts", "allowed", "logging")},
+            **{n: pick(getattr(self, n), rows) for n in CONTEXT_TABLES},
         )
 
     def folds(self, n_folds: int, seed: int = 0) -> np.ndarray:
-        """[events] a random fold for each event, the same for all events of one user.
+        """[events] a random fold for each event, the same for all events of one user or page.
 
         Args:
             n_folds: How many there are.
@@ -243,7 +254,7 @@ class Log:
             >>> abs(5 * held_out.n_users - log.n_users) < 5
             True
         """
-        return deal_users(np.arange(len(self)) if self.user is None else self.user, n_folds, seed)
+        return deal_users(np.arange(len(self)) if self.unit is None else self.unit, n_folds, seed)
 
 
 def deal_users(user: np.ndarray, n_folds: int, seed: int) -> np.ndarray:

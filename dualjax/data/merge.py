@@ -16,6 +16,8 @@ def merge_events(examples: Examples) -> Examples:
     examples = merge_contexts(replace(examples, user=None))
     pair = examples.context.astype(np.int64) * examples.n_items + examples.action
     columns = [c for c in (pair, examples.reward, examples.propensity) if c is not None]
+    columns += [] if examples.position is None else [examples.position]
+    columns += [] if examples.listed is None else [row_hashes(examples.listed + 1)]
     group, first = equal_rows(columns)
     return replace(examples.rows(first), count=np.bincount(group, examples.count))
 
@@ -23,7 +25,7 @@ def merge_events(examples: Examples) -> Examples:
 def merge_contexts(examples: Examples) -> Examples:
     """The same rows, with equal contexts as one."""
     predicted = examples.predicted and examples.predicted.left
-    tables = examples.inputs, examples.allowed, examples.logging, predicted
+    tables = examples.inputs, examples.allowed, examples.logging, examples.pair, predicted
     context, kept = equal_rows([row_hashes(table) for table in tables if table is not None])
     return examples.contexts(kept, context[examples.context])
 
@@ -33,6 +35,9 @@ def content_digest(log: Log) -> str:
     tables = [row_hashes(t) for t in (log.contexts, log.allowed, log.logging) if t is not None]
     columns = [c for c in (log.action, log.reward, log.propensity, log.count) if c is not None]
     bits = [c.astype(np.float32).view(np.uint32).astype(np.uint64) for c in columns]
+    if log.catalogue is not None:
+        items, pairs = (row_hashes(each.values).sum(keepdims=True) for each in log.catalogue[:2])
+        bits.append(items ^ pairs)
     return f"{_hashes([_hashes(tables)[log.context], *bits]).sum():016x}"
 
 

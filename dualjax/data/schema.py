@@ -14,8 +14,8 @@ class Schema:
             `categorical` column. `tokens`: named sparse features, where absent means 0.
         user: The name of the last categorical column, if that holds the ids of returning users.
             A request may do without it.
-        dropped: The places of the training log's columns that the audit took out. A bare array
-            may still hold them.
+        dropped: The places of the training log's columns that the fit took out: leaks, and the
+            position of a list. A bare array may still hold them.
     """
 
     kind: Literal["views", "table", "tokens"]

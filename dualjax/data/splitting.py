@@ -15,11 +15,12 @@ def without_features(log: Log, names: Collection[str]) -> Log:
     gone = np.array([name in names for name, _ in schema.columns], bool)
     if not gone.any():
         return log
+    original = np.delete(np.arange(len(gone) + len(schema.dropped)), list(schema.dropped))
     schema = replace(
         schema,
         numeric=tuple(name for name in schema.numeric if name not in names),
         categorical={n: levels for n, levels in schema.categorical.items() if n not in names},
-        dropped=tuple(np.flatnonzero(gone).tolist()),
+        dropped=tuple(sorted([*schema.dropped, *original[gone].tolist()])),
     )
     return replace(log, contexts=log.contexts[:, ~gone], schema=schema)
 

@@ -8,13 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from scipy import sparse
 
 from dualjax.base.errors import DualjaxWarning
 from dualjax.data.arrays import HostMatrix
+from dualjax.data.catalogue import Described, Keys, Offered
+from dualjax.data.pair_encoder import PairEncoder
 from dualjax.data.schema import Schema
 from dualjax.data.views import Views
-from dualjax.io import cells, features, roles
+from dualjax.io import cells, features, joins, roles
 from dualjax.io.cells import Labels
 from dualjax.io.containers.delimited import HEADERLESS
 from dualjax.io.containers.joining import joined
@@ -23,6 +26,7 @@ from dualjax.io.features import Feature
 from dualjax.io.items import item_lists
 from dualjax.io.layouts import stream, vw
 from dualjax.io.layouts.obp import feedback_sheet, is_feedback
+from dualjax.io.layouts.vw_text import VW_MODES, known_format
 from dualjax.io.roles import ReadOptions, Roles
 from dualjax.io.sheet import Sheet, Text, is_unnamed, key, listing
 
@@ -35,20 +39,30 @@ class Contexts(NamedTuple):
     matrix: HostMatrix  # [rows, schema.width] float32, raw
     allowed: HostMatrix | None  # [rows, items] sparse bool
     views: Views | None  # the views behind `matrix`, where the source was a stream
+    offered: Offered | None = None  # where items or candidates came with them
+    request: np.ndarray | None = None  # [rows] the request ids, as written, if there are any
 
 
 Unknown = dict[str, Sequence[str]]  # what the policy never saw in training, by where it stood
 
 
 def read_contexts(
-    source: Any, schema: Schema, items: Any, encoding: str | None = None, format: str | None = None
+    source: Any,
+    schema: Schema,
+    items: Any,
+    encoding: str | None = None,
+    format: str | None = None,
+    *,
+    encoder: object = None,
+    sides: tuple[Any, Any] = (None, None),
 ) -> Contexts:
     """Reads the rows to recommend for, from anything that a log could be read from.
 
-    `schema` and `items` are those of the training log. What that log did not hold (a category,
-    a token, an item) is passed over, with one warning for the whole call.
+    `schema`, `items` and `encoder` are the policy's, and `sides` any tables of items and of
+    candidates. What training did not hold (a category, a token, an item that cannot be scored) is
+    passed over, with one warning for the whole call.
     """
-    items, name, format = np.asarray(items), source_name(source), vw.known_format(format)
+    items, name, format = np.asarray(items), source_name(source), known_format(format)
     names = () if schema.kind == "tokens" else (*schema.numeric, *schema.categorical)
     is_header = partial(_is_header, ids=schema.numeric) if schema.kind == "views" else bool
     hints = hints_for(
@@ -57,23 +71,65 @@ def read_contexts(
     with reading(source):
         parts = [feedback_sheet(source)] if is_feedback(source) else list(open_parts(source, hints))
         if schema.kind == "tokens":
-            contexts, unknown = _from_vw(vw.all_text(parts), schema, items, format)
+            contexts, unknown = _from_vw(vw.all_text(parts), schema, items, format, encoder)
+            sheet = unnamed_requests(contexts.matrix.shape[0])
         else:
             (sheet := joined(parts, name)).require_rows()
             read = _from_table if schema.kind == "table" else _from_views
             contexts, unknown = read(sheet, schema, items)
+        if contexts.views is None and (column := sheet.find(keys_of(encoder).request)):
+            codes, ids = cells.whole(cells.labels(sheet[column]))
+            contexts = contexts._replace(request=np.append(ids.to_numpy(object), "")[codes])
+    _warn_of_unknown(name, unknown)
+    if sides[0] is None and sides[1] is None:
+        return contexts
+    sheet = sheet if contexts.views is None else unnamed_requests(contexts.matrix.shape[0])
+    return contexts._replace(offered=read_sides(sheet, *sides, encoder))
+
+
+def unnamed_requests(n_rows: int) -> Sheet:
+    """What stands for contexts that have no ids, so that all rows get the same candidates."""
+    return Sheet("contexts", "array", (), n_rows, pa.chunked_array, lambda r: f"contexts, row {r}")
+
+
+def keys_of(encoder: object) -> Keys:
+    return encoder.keys if isinstance(encoder, PairEncoder) else Keys()
+
+
+def read_sides(requests: Sheet, items: Any, candidates: Any, encoder: object) -> Offered:
+    """The tables of items and of candidates, in the columns that the encoder reads."""
+
+    def read_like(schema: Schema, sheet: Sheet, _: list[str]) -> Described:
+        matrix, unknown = _features_like(sheet, schema)
+        _warn_of_unknown(sheet.name, unknown)
+        return Described(matrix, schema)
+
+    schemas = encoder.side_schemas if isinstance(encoder, PairEncoder) else (Schema("table"),) * 2
+    names, keys = [name for schema in schemas for name, _ in schema.columns[:100]], keys_of(encoder)
+    tables = (
+        joins.open_side(items, "items", names),
+        joins.open_side(candidates, "candidates", names),
+    )
+    readers = (partial(read_like, schema) for schema in schemas)
+    with reading("items" if candidates is None else "candidates"):
+        return joins.read_offered(requests, *tables, keys, *readers, is_whole=False)[0]
+
+
+def _warn_of_unknown(name: str, unknown: Unknown) -> None:
     if found := [f"{where} {listing(names, 3)}" for where, names in unknown.items() if len(names)]:
         message = f"{name}: passed over what training never saw: {'; '.join(found)}"
-        warnings.warn(message, DualjaxWarning, stacklevel=2)
-    return contexts
+        warnings.warn(message, DualjaxWarning, stacklevel=3)
 
 
 def _from_vw(
-    texts: list[Text], schema: Schema, items: np.ndarray, format: str | None
+    texts: list[Text], schema: Schema, items: np.ndarray, format: str | None, encoder: object
 ) -> tuple[Contexts, Unknown]:
-    mode = vw.VW_MODES.get(format or "", "cb" if items.dtype.kind in "iu" else "cb_adf")
-    examples, _ = vw.read_examples(texts, mode)
+    mode = VW_MODES.get(format or "", "cb" if items.dtype.kind in "iu" else "cb_adf")
+    examples = [example for example in vw.read_examples(texts, mode)[0] if not example.slot]
     matrix, tokens = vw.token_matrix(examples, schema.numeric)
+    if isinstance(encoder, PairEncoder) and encoder.item_schema.kind == "tokens":
+        offered, more = vw.offered_actions(examples, encoder.item_schema)
+        return Contexts(matrix, None, None, offered), {"features": tokens + more}
     allowed, ids = vw.allowed_matrix(examples, items)
     if allowed is not None and (empty := np.diff(allowed.indptr) == 0).any():
         raise examples[empty.argmax()].line.error("the policy knows none of these items")
@@ -94,11 +150,17 @@ def _allowed(
 
 
 def _from_table(sheet: Sheet, schema: Schema, items: np.ndarray) -> tuple[Contexts, Unknown]:
-    found: dict[str, Feature] = {}
     unnamed = schema.unnamed
     if unnamed and len(unnamed) == len(sheet.columns) and not sheet.find(*unnamed):
         sheet = sheet.renamed(unnamed)  # the policy was trained on this frame as an array
-    allowed, unknown = _allowed(sheet, schema, items)
+    allowed, unlisted = _allowed(sheet, schema, items)
+    matrix, unknown = _features_like(sheet, schema)
+    return Contexts(matrix, allowed, None), unlisted | unknown
+
+
+def _features_like(sheet: Sheet, schema: Schema) -> tuple[HostMatrix, Unknown]:
+    found: dict[str, Feature] = {}
+    unknown: Unknown = {}
     leaves = _feature_columns(sheet, [*schema.numeric, *schema.categorical])
     if schema.user and schema.user not in leaves:  # it may go by another of its usual names
         spelt = sheet.find(*roles.NAMES["user"])
@@ -124,7 +186,7 @@ def _from_table(sheet: Sheet, schema: Schema, items: np.ndarray) -> tuple[Contex
         found[name] = Labels(codes, levels)
         empty = ["(empty)"] if (codes[given.codes < 0] < 0).any() else []
         unknown[f"{name} ="] = [] if name == schema.user else [*given.names[level < 0], *empty]
-    return Contexts(features.to_matrix(found, schema, sheet.n_rows), allowed, None), unknown
+    return features.to_matrix(found, schema, sheet.n_rows), unknown
 
 
 def _feature_columns(sheet: Sheet, names: list[str]) -> dict[str, tuple[Sheet, str]]:

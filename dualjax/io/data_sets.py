@@ -70,8 +70,10 @@ def _jester20(folder: Path) -> tuple[People, People]:
 
 def _ratings(folder: Path) -> np.ndarray:
     """[people, jokes] of those who rated all of the most rated jokes."""
-    sheets = [path for n in (1, 2, 3) if (path := _find(folder / f"jester-data-{n}.csv")).exists()]
-    if (dense := _find(folder / "dense40.csv")).exists() or not sheets:
+    sheets = [
+        path for n in (1, 2, 3) if (path := find_file(folder / f"jester-data-{n}.csv")).exists()
+    ]
+    if (dense := find_file(folder / "dense40.csv")).exists() or not sheets:
         return _jokes(dense, N_JOKES, has_header=True)
     ratings = np.vstack([_jokes(path, 100, has_header=False) for path in sheets])
     ratings = ratings[:, _busiest((ratings != UNRATED).sum(axis=0), N_JOKES)]
@@ -96,7 +98,7 @@ def _jokes(path: Path, n_jokes: int, has_header: bool) -> np.ndarray:
 
 def _msweb(folder: Path) -> tuple[People, People]:
     """A random half of a person's visits is the context, and the rest are rewarded."""
-    visits = _visits(_find(folder / "msweb" / "anonymous-msweb.data"))
+    visits = _visits(find_file(folder / "msweb" / "anonymous-msweb.data"))
     visited = visits[:, _busiest(visits.sum(axis=0), N_AREAS)].toarray()
     visited = visited[visited.sum(axis=1) >= MIN_VISITS]
     lots = np.where(visited, np.random.default_rng(0).random(visited.shape), np.inf)
@@ -108,11 +110,11 @@ def _msweb(folder: Path) -> tuple[People, People]:
 def _visits(path: Path) -> sparse.csr_array:
     """[people, areas]: a `C` line starts a person, and each `V` line after it is a visit."""
     people, areas, n_people = [], [], 0
-    for number, line in _lines(path):
+    for number, line in read_lines(path):
         kind, _, rest = line.partition(",")
         n_people += kind == "C"
         if kind == "V":
-            with _at(path, number):
+            with at_line(path, number):
                 if not n_people:
                     raise ValueError("a visit comes before the first person's `C` line")
                 people.append(n_people - 1)
@@ -124,7 +126,7 @@ def _visits(path: Path) -> sparse.csr_array:
 
 
 def _mulan(name: str, n_labels: int, folder: Path) -> tuple[People, People]:
-    paths = [_find(folder / "mulan" / f"{name}-{part}.arff") for part in ("train", "test")]
+    paths = [find_file(folder / "mulan" / f"{name}-{part}.arff") for part in ("train", "test")]
     train, test = (_labelled(path, n_labels) for path in paths)
     if (width := test.contexts.shape[1]) != (wanted := train.contexts.shape[1]):
         raise InputError(f"{paths[1]}: {width} features, but the training file has {wanted}")
@@ -134,7 +136,7 @@ def _mulan(name: str, n_labels: int, folder: Path) -> tuple[People, People]:
 
 def _labelled(path: Path, n_labels: int) -> People:
     """An ARFF file of numbers, whose last columns are labels."""
-    lines = [(number, line) for number, line in _lines(path) if not line.startswith("%")]
+    lines = [(number, line) for number, line in read_lines(path) if not line.startswith("%")]
     words = [line.split(maxsplit=1)[0].lower() for _, line in lines]
     if "@data" not in words[:-1]:
         raise InputError(f"{path}: no `@data` line with rows after it")
@@ -151,7 +153,7 @@ def _labelled(path: Path, n_labels: int) -> People:
 def _table(path: Path, lines: Lines, width: int) -> np.ndarray:
     table = np.empty((len(lines), width), np.float32)
     for row, (number, line) in enumerate(lines):
-        with _at(path, number):
+        with at_line(path, number):
             if len(cells := line.split(",")) != width:
                 raise ValueError(f"expected {width} values, found {len(cells)}")
             table[row] = [_number(cell) for cell in cells]
@@ -162,7 +164,7 @@ def _sparse_table(path: Path, lines: Lines, width: int) -> sparse.csr_array:
     entries: list[tuple[int, float]] = []
     ends = [0]
     for number, line in lines:
-        with _at(path, number):
+        with at_line(path, number):
             if not (line.startswith("{") and line.endswith("}")):
                 raise ValueError("expected a row like `{3 1,17 1}`")
             entries += [_entry(cell, width) for cell in line[1:-1].split(",") if cell.strip()]
@@ -200,7 +202,7 @@ def _split(people: People, n_test: int) -> tuple[People, People]:
     return people.select(train), people.select(test)
 
 
-def _find(path: Path) -> Path:
+def find_file(path: Path) -> Path:
     packed = path.with_name(path.name + ".gz")
     return packed if packed.exists() and not path.exists() else path
 
@@ -213,7 +215,7 @@ def _existing(path: Path) -> Path:
     return path
 
 
-def _lines(path: Path) -> Lines:
+def read_lines(path: Path) -> Lines:
     """Those that are not blank."""
     with reading(_existing(path)):
         text = decode(str(path), content(str(path), lambda: path.open("rb")))
@@ -221,7 +223,7 @@ def _lines(path: Path) -> Lines:
 
 
 @contextmanager
-def _at(path: Path, number: int) -> Iterator[None]:
+def at_line(path: Path, number: int) -> Iterator[None]:
     try:
         yield
     except ValueError as error:

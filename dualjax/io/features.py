@@ -98,6 +98,10 @@ def choose(
     return features, left
 
 
+def is_named_as_id(name: str) -> bool:
+    return _suspect_name(name) == "id"
+
+
 def _suspect_name(name: str) -> str | None:
     if is_unnamed(name):
         return "unnamed index"

@@ -15,10 +15,12 @@ from dualjax.data.log import MAX_EVENTS, Log
 from dualjax.io import condensing
 from dualjax.io.containers.joining import as_sheet, joined
 from dualjax.io.containers.opening import hints_for, open_parts, reading, source_name
+from dualjax.io.joins import open_side
 from dualjax.io.layouts.obp import is_feedback, read_feedback
 from dualjax.io.layouts.stream import read_stream, stream_roles
 from dualjax.io.layouts.table import read_table
-from dualjax.io.layouts.vw import all_text, known_format, read_vw
+from dualjax.io.layouts.vw import all_text, read_vw
+from dualjax.io.layouts.vw_text import known_format
 from dualjax.io.roles import ReadOptions
 from dualjax.io.sheet import Sheet, Text
 
@@ -29,6 +31,8 @@ MAX_CONDENSED = 10_000_000_000  # rows
 def read_log(
     source: LogSource,
     *,
+    items: Any = None,
+    candidates: Any = None,
     action: str | None = None,
     reward: str | None = None,
     propensity: str | None = None,
@@ -47,6 +51,10 @@ def read_log(
     cost: str | None = None,
     encoding: str | None = None,
     format: str | None = None,
+    request: str | None = None,
+    position: str | None = None,
+    page_reward: str | None = None,
+    propensity_kind: str | None = None,
     like: Any = None,
     condense: bool = False,
     progress: bool | None = None,
@@ -57,8 +65,15 @@ def read_log(
         source: A file, a folder or a pattern of files, a list of those, `"-"` for standard input,
             any frame with Arrow's interface, a dict of columns, or Open Bandit Pipeline's feedback
             dict; or a `Log`, to which only `weight_kind` and `trust` apply.
-        action, reward, propensity, user, weight, allowed: The names of these columns, where
-            they are not the usual ones.
+        items: A table or file with a row for each `item_id`, and its features.
+        candidates: One with a row for each `request_id` and `item_id` that could have been shown,
+            and features of that pair. `features`, `ignore` and `categorical` reach both tables.
+        action, reward, propensity, user, weight, allowed, request, position: The names of these
+            columns, where they are not the usual ones. Rows with one request and different
+            positions are a page.
+        page_reward: The column of a page's one reward, in place of a reward for each slot.
+        propensity_kind: For pages: `marginal`, the default, if a propensity is that of the item in
+            its slot; `conditional` on the slots above; or `list`, that of the whole page.
         view: The column of viewed items, in a stream of views and recommendations.
         features: The feature columns. By default all others, except ids and timestamps.
         ignore: Columns to leave out.
@@ -71,7 +86,8 @@ def read_log(
         trust: Columns, or names of the audit's checks, whose findings you overrule.
         cost: The column of an outcome to minimise, in place of a reward.
         encoding: Of a text file, where it cannot be told from the bytes.
-        format: csv, tsv, json, parquet or excel; or Vowpal Wabbit's cb, cb_eval or cb_adf.
+        format: csv, tsv, json, parquet or excel; or Vowpal Wabbit's cb, cb_eval, cb_adf, ccb
+            or dsjson.
         like: A `Policy`. Its features are read as the numbers or names that it has them as.
         condense: Hold a table of over some 10 million rows as fewer rows with weights, as `fit`,
             `evaluate` and `tune` do.
@@ -87,6 +103,7 @@ def read_log(
     """
     given = {"action": action, "reward": reward, "propensity": propensity, "user": user}
     given |= {"weight": weight, "allowed": allowed, "view": view, "time": time, "cost": cost}
+    given |= {"request": request, "position": position, "page_reward": page_reward}
     columns: dict[str, Any] = {part: str(name) for part, name in given.items() if name is not None}
     options = ReadOptions(
         **columns,
@@ -97,6 +114,10 @@ def read_log(
         item_labels=bool(item_labels),
         format=known_format(format),
         like=getattr(like, "schema", None),
+        like_sides=getattr(getattr(like, "encoder", None), "side_schemas", None),
+        items=open_side(items, "items", list(columns.values())),
+        candidates=open_side(candidates, "candidates", list(columns.values())),
+        propensity_kind=propensity_kind,
     )
     told: dict[str, Any] = {} if trust is None else {"trusted": _names(trust)}
     if weight_kind is not None:
@@ -105,6 +126,9 @@ def read_log(
     wanted = [*columns.values(), *(options.features or ()), *options.categorical]
     with reading(source):
         if isinstance(source, Log):
+            for name in ("items", "candidates", "propensity_kind"):
+                if getattr(options, name) is not None:
+                    raise InputError(f"{name}= applies when a log is read, and this one has been")
             log = source
         elif is_feedback(source):
             log = read_feedback(source, options)  # type: ignore[arg-type]
@@ -125,6 +149,9 @@ def _read_parts(
     if isinstance(first, Text):
         return read_vw(all_text([first, *parts]), name, options)
     rest = map(as_sheet, parts)
+    # Rows are condensed one by one, which would tear apart pages that are needed whole.
+    condense = condense and options.propensity_kind in (None, "marginal")
+    condense = condense and not (options.page_reward or first.find("page_reward"))
     held, n_cells = [first], condensing.n_cells(first)
     for sheet in rest:
         held.append(sheet)
@@ -141,7 +168,12 @@ def _read_parts(
     if is_whole:
         sheet = joined([*held, *rest], name)
         found = stream_roles(sheet, options)
-        return read_table(sheet, options) if found is None else read_stream(sheet, found, options)
+        if found is None:
+            return read_table(sheet, options)
+        for option in ("items", "candidates", "request", "page_reward", "propensity_kind"):
+            if getattr(options, option) is not None:
+                raise InputError(f"{name}: {option}= does not apply to a stream of views")
+        return read_stream(sheet, found, options)
     batches = chain((held.pop(0) for _ in range(len(held))), rest)  # lets go of each in turn
     total = n_rows if first.format == "Parquet" else None
     is_hidden = None if progress is None else not progress

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from dualjax.base.errors import InputError, check_count
-from dualjax.data.declared import Declared
+from dualjax.base.errors import InputError, check_choice, check_count
+from dualjax.data.declared import PROPENSITY_KINDS, Declared
 from dualjax.data.log import MAX_ITEMS
 from dualjax.data.schema import Schema
 from dualjax.io import cells
@@ -28,6 +28,7 @@ NAMES = {  # in order of preference
     "weight": ("weight", "sample_weight", "row_weight"),
     "allowed": ("allowed", "allowed_items", "allowed_actions", "candidates"),
     "position": ("position",),
+    "request": ("request_id",),
 }
 STREAM_NAMES = {
     "view": ("view", "viewed", "viewed_item", "v"),
@@ -36,6 +37,7 @@ STREAM_NAMES = {
     "logging": ("ps-a",),
     "n_items": ("n_items",),
 }
+OUTCOMES = ("reward", "cost", "page_reward")
 _RECOGYM_NAMES = {"action": "a", "reward": "c", "propensity": "ps", "user": "u"}
 _EVENT_TYPES = r"(no[ _-]?)?(click|impression|view|show|skip|purchase|buy|ignore|none|add.*cart)\w*"
 
@@ -62,8 +64,19 @@ class ReadOptions:
     cost: str | None = None
     format: str | None = None
     like: Schema | None = None  # of a policy, whose features are to be read as it has them
+    like_sides: tuple[Schema, Schema] | None = None  # the same for its items and its pairs
+    items: Sheet | None = None
+    candidates: Sheet | None = None
+    request: str | None = None
+    position: str | None = None
+    page_reward: str | None = None
+    propensity_kind: str | None = None
 
     def __post_init__(self) -> None:
+        if self.propensity_kind is not None:
+            check_choice("propensity_kind", self.propensity_kind, PROPENSITY_KINDS)
+        if self.n_items is not None and (self.items or self.candidates):
+            raise InputError("n_items= does not go with items= or candidates=, which list them")
         if self.n_items is not None:
             check_count("n_items", self.n_items, 1, MAX_ITEMS)
             if self.item_labels:
@@ -72,7 +85,8 @@ class ReadOptions:
     def accept_only(self, source: str, what: str, *names: str) -> None:
         """Refuses an option that this kind of log would silently pass over."""
         for name, value in vars(self).items():
-            if name not in (*names, "format", "like") and value != getattr(ReadOptions, name):
+            is_free = name in (*names, "format", "like", "like_sides")
+            if not is_free and value != getattr(ReadOptions, name):
                 raise InputError(f"{source}: {name}= does not apply to {what}")
 
 
@@ -98,8 +112,8 @@ def assign(sheet: Sheet, options: ReadOptions, stream: bool) -> Roles:
     usual = NAMES | {"time": ()}  # a table's clock is found among its timestamps
     if stream:
         usual = {part: (*NAMES[part], short) for part, short in _RECOGYM_NAMES.items()}
-        usual = NAMES | usual | STREAM_NAMES
-    usual |= {"cost": ()}
+        usual = NAMES | usual | STREAM_NAMES | {"request": ()}
+    usual |= {"cost": (), "page_reward": ()}
     given = {part: name for part in usual if isinstance(name := getattr(options, part, None), str)}
     roles = {part: named(sheet, part, [name])[0] for part, name in given.items()}
     if len(set(roles.values())) < len(roles):
@@ -108,7 +122,7 @@ def assign(sheet: Sheet, options: ReadOptions, stream: bool) -> Roles:
     claimed = named(sheet, "features", options.features or ())
     claimed += named(sheet, "categorical", options.categorical)
     for part, names in usual.items():
-        if part in roles or (part == "reward" and "cost" in roles):
+        if part in roles or (part == "reward" and {"cost", "page_reward"} & set(roles)):
             continue
         # Asking for `weight` as a feature says that it is in kilograms.
         busy = taken if part in ("action", "reward", "user", "position") else taken.union(claimed)
@@ -116,13 +130,11 @@ def assign(sheet: Sheet, options: ReadOptions, stream: bool) -> Roles:
         if column := next(found, None):
             roles[part] = column
             taken.add(column)
-    if "reward" in roles and "cost" in roles:
-        raise sheet.error("reward= and cost= cannot both be given")
-    if not {"reward", "cost"} & set(roles) and (cost := sheet.find("cost", "loss")) not in {
-        None,
-        *taken,
-    }:
-        roles["cost"] = cost or ""
+    if len(outcomes := [part for part in OUTCOMES if part in roles]) > 1:
+        raise sheet.error(f"{outcomes[0]}= and {outcomes[1]}= cannot both be given")
+    for part, names in (("cost", ("cost", "loss")), ("page_reward", ("page_reward",))):
+        if not set(OUTCOMES) & set(roles) and (column := sheet.find(*names)) not in {None, *taken}:
+            roles[part] = column or ""
     return roles
 
 
@@ -139,7 +151,7 @@ def refuse_event_types(sheet: Sheet, roles: Roles, options: ReadOptions) -> None
 
 
 def require(sheet: Sheet, roles: Roles, *parts: str) -> None:
-    present = {"reward" if part == "cost" else part for part in roles}
+    present = {"reward" if part in OUTCOMES else part for part in roles}
     if missing := [part for part in parts if part not in present]:
         raise sheet.error(
             f"this is no log: it has no {' or '.join(missing)} column, only "

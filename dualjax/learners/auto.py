@@ -3,11 +3,13 @@
 from scipy import sparse
 
 from dualjax.data.log import Log
+from dualjax.data.pages import has_slots
 from dualjax.learners.blending import blend
 from dualjax.learners.encoders import kernel_features
 from dualjax.learners.evidence import regression
 from dualjax.learners.laplace import with_posterior
 from dualjax.learners.method import learner
+from dualjax.learners.pair_regression import pair_regression
 from dualjax.learners.paths import WIDTHS, walk
 from dualjax.learners.posing import Posed, pose
 from dualjax.learners.returning import with_users
@@ -27,6 +29,8 @@ MAX_BLEND_WEIGHTS = 5_000_000  # features x items
 
 @learner()
 def auto(log: Log, *, seed: int) -> Policy:
+    if log.catalogue is not None or has_slots(log):
+        return pair_regression(log, seed)
     posed = _posed_if_affordable(log, seed)
     policy = regression(log, seed) if posed is None else _blended(posed, seed)
     return with_posterior(with_users(policy, log, seed), log)

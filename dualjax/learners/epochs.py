@@ -52,6 +52,8 @@ def by_minibatches(
         warnings.warn(message, DualjaxWarning, stacklevel=2)
     if negatives and examples.allowed is not None:
         raise InputError("a sampled softmax (negatives) cannot respect allowed items")
+    if negatives and (examples.source is not None or examples.listed is not None):
+        raise InputError("a sampled softmax (negatives) is not for pages, or for a model of pairs")
     held = examples.folds(1000, seed) < options.holdout * min(1000, examples.n_users)
     if not (examples.reward[held].any() and examples.reward[~held].any()):
         held[:] = False  # too small a log to stop early on

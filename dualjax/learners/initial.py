@@ -13,13 +13,16 @@ from dualjax.base.errors import InputError, check_choice
 from dualjax.base.options import Options
 from dualjax.data.arrays import as_matrix
 from dualjax.data.examples import Examples
-from dualjax.models.protocol import Model, checked
+from dualjax.data.log import Log
+from dualjax.data.pair_encoder import PairEncoder, calls_for_pairs
+from dualjax.models.protocol import Model, checked, is_model, is_pair_model, trainable
 from dualjax.packing.batch import MAX_LINEAR_WEIGHTS
 from dualjax.serving import origins
 from dualjax.serving.origins import Origin
 from dualjax.serving.policy import Policy
 
 MODEL_OPTIONS = ("rank", "intercept", "item_features")
+ITEM_MODEL_OPTIONS = ("scale", "decay", "embedding", "intercept", "pretrain")
 
 
 def for_kind_of_log(options: Options, is_views: bool) -> Options:
@@ -29,6 +32,18 @@ def for_kind_of_log(options: Options, is_views: bool) -> Options:
         scale=options.scale or ("raw" if is_views else "standard"),
         intercept=not is_views if options.intercept is None else options.intercept,
     )
+
+
+def with_default_model(options: Options, log: Log) -> Options:
+    """Features of items call for crosses, unless an option is given that only other models read."""
+    is_free = options.model is None and not set(options.changed()) & set(ITEM_MODEL_OPTIONS)
+    is_free = is_free and options.item_features is None
+    return replace(options, model="crosses") if is_free and calls_for_pairs(log) else options
+
+
+def scores_pairs(options: Options) -> bool:
+    given = options.model.params if isinstance(options.model, Policy) else options.model
+    return is_pair_model(model_maker(options) or given)
 
 
 def check_model(options: Options, n_features: int, n_items: int) -> None:
@@ -47,12 +62,24 @@ def check_model(options: Options, n_features: int, n_items: int) -> None:
 
 
 def initial_params(examples: Examples, options: Options) -> Model:
+    if examples.source is not None:
+        encoder = examples.source.encoder
+        n_visitor, n_item, n_pair = encoder.widths
+        sizes_of_pairs = {"n_pair_features": n_pair, "n_numbers": encoder.n_numbers}
+        model = make_model(options, n_visitor, n_item, examples.mean_reward, sizes_of_pairs)
+        return trainable(model)
     sizes = examples.n_inputs, examples.n_items
     model = make_model(options, *sizes, examples.mean_reward)
     return model if isinstance(options.model, str | None) else checked(model, *sizes)
 
 
-def make_model(options: Options, n_inputs: int, n_items: int, mean_reward: float) -> Any:
+def make_model(
+    options: Options,
+    n_inputs: int,
+    n_items: int,
+    mean_reward: float,
+    more: dict[str, Any] | None = None,
+) -> Any:
     if (maker := model_maker(options)) is None:
         return options.model.params if isinstance(options.model, Policy) else options.model
     offered = {
@@ -61,6 +88,7 @@ def make_model(options: Options, n_inputs: int, n_items: int, mean_reward: float
         "intercept": options.intercept,
         "item_features": _item_table(options, n_items),
         "mean_reward": mean_reward,
+        **(more or {}),
     }
     taken = inspect.signature(maker).parameters
     return maker(n_inputs, n_items, **{n: v for n, v in offered.items() if n in taken})
@@ -71,7 +99,7 @@ def model_maker(options: Options) -> Callable[..., Model] | None:
     model = "linear" if options.model is None else options.model
     if isinstance(model, type):
         return getattr(model, "start", model)
-    if isinstance(model, Policy) or hasattr(model, "embed"):
+    if isinstance(model, Policy) or is_model(model):
         return None
     if callable(model):
         return model
@@ -92,10 +120,11 @@ def model_options(options: Options) -> list[str]:
 def origin_of(options: Options) -> Origin | None:
     """The inputs and items to keep, if the start is a policy or a policy's parameters."""
     if isinstance(policy := options.model, Policy):
-        origin = Origin(policy.encoder, policy.schema, policy.items)
+        origin = policy.origin
     elif (origin := origins.recall(options.model)) is None:  # type: ignore[assignment]
         return None
-    encoder = origin.encoder
+    if isinstance(encoder := origin.encoder, PairEncoder):
+        return origin
     agreed = {
         "scale": options.scale in (None, encoder.scale),
         "decay": options.decay in (1, encoder.decay),

@@ -9,9 +9,11 @@ from dualjax.data.encoder import recent_counts
 from dualjax.data.examples import Examples
 from dualjax.data.log import Log
 from dualjax.learners.likelihoods import expand, likelihood_of, to_blocks
+from dualjax.models.pair_posterior import PairPosterior
 from dualjax.models.posterior import Posterior
-from dualjax.models.protocol import Inputs, hidden
-from dualjax.serving.policy import SCORES_PER_BLOCK, Policy
+from dualjax.models.protocol import Inputs, hidden, is_pair_model
+from dualjax.serving.blocks import SCORES_PER_BLOCK
+from dualjax.serving.policy import Policy
 from dualjax.serving.requests import aligned_log
 
 MIN_SPREAD = 0.05  # of a factor's coefficients between items, however alike the fitted ones are
@@ -35,9 +37,13 @@ def with_posterior(policy: Policy, log: Log, rank: int = 16) -> Policy:
         (1, 10)
     """
     check_count("rank", rank, 0, 256)
+    if isinstance(policy.posterior, PairPosterior):
+        return policy
+    if is_pair_model(policy.params):
+        raise InputError("a model of pairs gets its posterior from auto or recipe.pair_regression")
     if not hasattr(model := policy.params, "embed"):
         raise InputError(f"a posterior needs a model, and {policy.method} has none")
-    log = aligned_log(log, policy.schema, policy.items, policy.encoder.decay)
+    log = aligned_log(log, policy.origin)
     examples, head = (
         Examples.of(log, recent_counts(log, policy.encoder.decay)),
         np.asarray(model.head),

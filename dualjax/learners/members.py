@@ -6,18 +6,24 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from dualjax.base.aliases import HParams
-from dualjax.base.errors import InputError, check_choice
+from dualjax.base.errors import InputError, check_choice, warn_of
 from dualjax.base.options import Options
 from dualjax.data.log import Log
 from dualjax.learners import initial
 from dualjax.learners.method import Learner, Method
 from dualjax.learners.preparing import prepare
+from dualjax.learners.problem import Problem
+from dualjax.learners.slots import slot_notes
 from dualjax.learners.training import choose_solver, train
 from dualjax.losses.compose import LossFunction, as_loss
+from dualjax.models import Positioned
+from dualjax.serving.origins import Origin
 from dualjax.serving.policy import Policy, provenance
 from dualjax.serving.scorer import Scorer
-from dualjax.solve.solution import Status
+from dualjax.solve.solution import Solution, Status
 
 SOLVER_OPTIONS = {
     "lbfgs": ("max_iterations",),
@@ -39,6 +45,7 @@ def fit_each(
         _check_rewards(log, method)
     idle: dict[str, str] = {}
     if method.loss is not None:
+        options = initial.with_default_model(options, logs[0])
         fitted, solver = _minimise(logs, method, method.loss, members, options, min_lengths)
         idle = idle_options(options, solver)
     else:
@@ -64,6 +71,8 @@ def idle_options(options: Options, solver: str | None) -> dict[str, str]:
     model = f"the model {options.model or 'linear'}" if is_named else "the given model"
     unshaped = set(initial.MODEL_OPTIONS) - set(initial.model_options(options))
     idle = dict.fromkeys(unshaped, f"{model} does not read it")
+    if initial.scores_pairs(options):
+        idle |= dict.fromkeys(initial.ITEM_MODEL_OPTIONS, f"{model} does not read it")
     for other, names in SOLVER_OPTIONS.items():
         if solver not in (None, other):
             idle |= dict.fromkeys(names, f"it is for solver='{other}', and this fit uses {solver}")
@@ -82,24 +91,36 @@ def _minimise(
     prepared = [prepare(log, options, as_loss(loss).reward_model) for log in logs]
     problems = [problem for problem, _ in prepared]
     estimated = ("the propensities are estimates, from a model of the logging policy",)
+    notes = estimated if options.estimate_propensity else ()
+    solutions = train(problems, loss, members, options, min_lengths)
     return [
-        [
-            Policy(
-                Scorer(origin.encoder, solution.params),
-                origin.items,
-                origin.schema,
-                hparams=dict(method.defaults),
-                status=Status(int(solution.status)).name.lower(),
-                loss=float(solution.loss),
-                iterations=int(solution.iterations),
-                notes=estimated if options.estimate_propensity else (),
-            )
-            for solution in row
-        ]
-        for (_, origin), row in zip(
-            prepared, train(problems, loss, members, options, min_lengths), strict=True
-        )
+        [_as_policy(solution, problem, origin, method, notes) for solution in row]
+        for (problem, origin), row in zip(prepared, solutions, strict=True)
     ], choose_solver(problems, options)
+
+
+def _as_policy(
+    solution: Solution, problem: Problem, origin: Origin, method: Method, notes: tuple[str, ...]
+) -> Policy:
+    model, seen = solution.params, None
+    if isinstance(model, Positioned):
+        # A loss that predicts no rewards leaves the position bias where it started.
+        is_learnt = not np.array_equal(model.log_seen, problem.start.log_seen)  # type: ignore[attr-defined]
+        model, seen = model.model, np.asarray(model.seen) if is_learnt else None
+    assert problem.log is not None
+    warn_of((said := slot_notes(problem.log, seen))[1:])
+    return Policy(
+        Scorer(origin.encoder, model),
+        origin.items,
+        origin.schema,
+        hparams=dict(method.defaults),
+        status=Status(int(solution.status)).name.lower(),
+        loss=float(solution.loss),
+        iterations=int(solution.iterations),
+        notes=(*notes, *said),
+        item_features=origin.item_features,
+        position_bias=seen,
+    )
 
 
 def _learn(learn: Learner, log: Log, settings: HParams) -> Policy:

@@ -20,7 +20,8 @@ from dualjax.learners.method import Learner, Method, is_learner, of_learner, of_
 from dualjax.losses.compose import UNBOUNDED, Loss, LossFunction, as_loss, run, unread_message
 from dualjax.losses.hparams import MissingHParam, Reads
 from dualjax.losses.scores import Scores
-from dualjax.packing.batch import to_batch
+from dualjax.models import Linear
+from dualjax.packing.batch import MAX_LINEAR_WEIGHTS, to_batch
 
 MethodLike = str | LossFunction | Learner
 
@@ -59,8 +60,8 @@ def as_method(method: MethodLike | Method, settings: Mapping[str, Any], shape: S
 
 def probe(loss: Loss, settings: Mapping[str, Any], shape: Shape) -> tuple[Reads, set[str]]:
     """What the loss reads, and the names that it does not."""
-    start, n_inputs = _example_model(settings, shape)
-    batch = to_batch(_two_rows(n_inputs, shape.n_items), linear=False)
+    start, shape = _example_model(settings, shape)
+    batch = to_batch(_two_rows(*shape), linear=False)
     names = {name for name, value in settings.items() if _is_number(value)}
     reads, unread = Reads(), set[str]()
 
@@ -83,8 +84,8 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()
 
 
-def _example_model(settings: Mapping[str, Any], shape: Shape) -> tuple[Any, int]:
-    """The model that these settings ask for, and the number of its inputs."""
+def _example_model(settings: Mapping[str, Any], shape: Shape) -> tuple[Any, Shape]:
+    """The model that these settings ask for, and the numbers of its inputs and items."""
     options = Options(
         **{n: settings[n] for n in ("model", "intercept", "item_features") if n in settings}
     )
@@ -92,10 +93,13 @@ def _example_model(settings: Mapping[str, Any], shape: Shape) -> tuple[Any, int]
         if isinstance(settings.get(name), numbers.Integral):
             with suppress(InputError):  # then it is the loss's own, or is refused later
                 options = replace(options, **{name: settings[name]})
+    is_vast = options.model is None and shape.n_features * shape.n_items > MAX_LINEAR_WEIGHTS
+    if is_vast or initial.scores_pairs(options):  # a small linear model stands in
+        return Linear.start(2, 2), Shape(2, 2)
     origin = initial.origin_of(options)
     n_inputs = options.embedding or shape.n_features
-    n_inputs = origin.encoder.width(origin.schema.width) if origin else n_inputs
-    return initial.make_model(options, n_inputs, shape.n_items, 0.5), n_inputs
+    n_inputs = origin.encoder.width(origin.schema.width) if origin else n_inputs  # type: ignore[union-attr]
+    return initial.make_model(options, n_inputs, shape.n_items, 0.5), Shape(n_inputs, shape.n_items)
 
 
 def _two_rows(n_inputs: int, n_items: int) -> Examples:

@@ -6,8 +6,10 @@ from scipy import sparse
 
 from dualjax.data.examples import Examples
 from dualjax.data.log import Log
-from dualjax.models import Linear
+from dualjax.models import Linear, Positioned
 from dualjax.models.protocol import Model, accepts_sparse
+
+NUMBERS_PER_PAIR = 8  # roughly, of a context and a candidate
 
 
 class Problem(NamedTuple):
@@ -16,11 +18,20 @@ class Problem(NamedTuple):
     log: Log | None = None  # where the examples came from, by which a checkpoint knows them
 
     @property
+    def model(self) -> Model:
+        """The start, without any position bias."""
+        return self.start.model if isinstance(self.start, Positioned) else self.start
+
+    @property
     def is_linear(self) -> bool:
-        return type(self.start) is Linear
+        return type(self.model) is Linear
 
     @property
     def width(self) -> int:
         """How many numbers a forward pass holds for each context."""
-        fills_in = sparse.issparse(self.examples.inputs) and not accepts_sparse(self.start)
-        return max(self.examples.n_items, self.examples.n_inputs * fills_in)
+        examples, is_sparse = self.examples, sparse.issparse(self.examples.inputs)
+        if examples.source is not None:
+            return examples.n_columns * NUMBERS_PER_PAIR
+        is_narrow = examples.by_candidates and not (self.is_linear and is_sparse)
+        n_scores = examples.n_columns * NUMBERS_PER_PAIR if is_narrow else examples.n_items
+        return max(n_scores, examples.n_inputs * (is_sparse and not accepts_sparse(self.model)))

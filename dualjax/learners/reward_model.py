@@ -1,17 +1,23 @@
 """Cross-fitted reward predictions: no event is predicted by a model that saw its user."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import special
 
+from dualjax.data.catalogue import candidate_table
 from dualjax.data.examples import Examples, Predicted
 from dualjax.data.log import Log
-from dualjax.learners.design import Design, plain_design
+from dualjax.data.pair_encoder import calls_for_pairs
+from dualjax.learners.design import Design, judging_design, plain_design
 from dualjax.learners.likelihoods import likelihood_of
+from dualjax.learners.pair_rewards import PairFit, pair_cross_fit
 from dualjax.learners.regression import regress
 from dualjax.models import Linear
+from dualjax.serving.blocks import SCORES_PER_BLOCK
 
 
 class CrossFit(NamedTuple):
@@ -20,10 +26,31 @@ class CrossFit(NamedTuple):
     models: list[Linear]  # each fitted on all folds but its own
     logistic: bool
 
+    def of_pairs(self, fold: np.ndarray, context: np.ndarray, item: np.ndarray) -> np.ndarray:
+        """The predicted reward of each (fold, context, item)."""
+        weights = np.stack([linear.weights.T for linear in self.models])
+        scores = np.stack([linear.bias for linear in self.models])[fold, item].astype(float)
+        size = max(1, SCORES_PER_BLOCK // max(weights.shape[2], 1))
+        for first in range(0, len(item), size):
+            part = slice(first, first + size)
+            slopes = weights[fold[part], item[part]]
+            scores[part] += np.einsum("ij,ij->i", self.inputs[context[part]], slopes)
+        return special.expit(scores) if self.logistic else scores
+
     def predict(self, fold: int, contexts: np.ndarray) -> np.ndarray:
         """[contexts, items] expected rewards, for events of this fold."""
         scores = self.inputs[contexts] @ self.models[fold].weights + self.models[fold].bias
         return special.expit(scores) if self.logistic else scores
+
+
+RewardModel: TypeAlias = CrossFit | PairFit
+
+
+def reward_fitter(log: Log, seed: int) -> Callable[..., RewardModel]:
+    """An estimator's reward model, as a function of `cross_fit`'s `fold` and `emphasis`."""
+    if calls_for_pairs(log):
+        return partial(pair_cross_fit, log, seed)
+    return partial(cross_fit, judging_design(log, seed), seed)
 
 
 def cross_fit(
@@ -52,14 +79,21 @@ def cross_fit(
 
 def with_predictions(examples: Examples, log: Log, seed: int = 0) -> Examples:
     """The log's examples with each context row in one fold only, and predictions for those rows."""
-    fitted = cross_fit(plain_design(log, seed), seed=seed)
+    is_of_pairs = examples.by_candidates and calls_for_pairs(log)
+    fitted = pair_cross_fit(log, seed) if is_of_pairs else cross_fit(plain_design(log, seed), seed)
     n_folds = len(fitted.models)
     keys, context = np.unique(
         log.context.astype(np.int64) * n_folds + fitted.fold, return_inverse=True
     )
     rows, fold = np.divmod(keys, n_folds)
+    examples = examples.contexts(rows, context)
+    if isinstance(fitted, PairFit) or examples.by_candidates:
+        item = candidate_table(examples.allowed, None, (len(rows), log.n_items))[0]
+        row, table = np.nonzero(item >= 0)[0], np.zeros(item.shape, np.float32)
+        table[item >= 0] = fitted.of_pairs(fold[row], rows[row], item[item >= 0])
+        return replace(examples, predicted=Predicted(table, None, np.False_))
     inputs = np.column_stack([fitted.inputs[rows], np.ones(len(rows), np.float32)])
     left = np.hstack([inputs * (fold == held)[:, None] for held in range(n_folds)])
     right = np.vstack([part for model in fitted.models for part in model])
     predicted = Predicted(left, right, np.bool_(fitted.logistic))
-    return replace(examples.contexts(rows, context), predicted=predicted)
+    return replace(examples, predicted=predicted)

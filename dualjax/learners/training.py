@@ -34,7 +34,12 @@ def train(
 ) -> list[list[Solution]]:
     """A solution for each problem and member. `min_lengths` is passed on to `pad_alike`."""
     if choose_solver(problems, options) == "lbfgs":
-        return _by_lbfgs(problems, loss, members, options.max_iterations, min_lengths)
+        # Each log gives a model of pairs inputs of its own, and may have slots of its own.
+        shapes = {tuple(map(np.shape, Parts.of(problem.start).weights)) for problem in problems}
+        is_alike = len(shapes) == 1 and problems[0].examples.source is None
+        groups = [problems] if is_alike else [[problem] for problem in problems]
+        settings = loss, members, options.max_iterations, min_lengths
+        return [row for group in groups for row in _by_lbfgs(group, *settings)]
     if options.checkpoint and len(problems) * len(members) > 1:
         raise InputError("a checkpoint holds one fit, not a grid")
     return [by_minibatches(problem, loss, members, options) for problem in problems]

@@ -279,7 +279,7 @@ def _resolve_copies(
     for name in sorted(reads.copied.intersection(values) - reads.asked):
 
         def varied(value: Scalar, name: str = name) -> Scalar:
-            fresh = Scores(scores.params, scores.batch)  # its cache must not outlive this trace
+            fresh = Scores(scores.whole, scores.batch)  # its cache must not outlive this trace
             return body(fresh, replace(scope, given={**scope.given, name: value}, records=()))
 
         reads.copied.remove(name)

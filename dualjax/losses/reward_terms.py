@@ -14,7 +14,8 @@ def likelihood(scores: Scores, hparams: HParams) -> Scalar:
 
         mean over all events of CE
 
-    CE is the cross-entropy of the reward r against sigmoid(z), z the score of the logged item.
+    CE is the cross-entropy of the reward r against sigmoid(z), z the score of the logged item. With
+    position bias, sigmoid(z) is multiplied by how often its slot is seen.
 
     Example:
         >>> round(float(losses.likelihood(params, batch)), 3)
@@ -45,17 +46,23 @@ def squared_error(scores: Scores, hparams: HParams) -> Scalar:
 
         mean over all events of (z - r)^2 / 2
 
-    z is the score of the logged item, and r the reward.
+    z is the score of the logged item, times any position bias, and r the reward.
 
     Example:
         >>> round(float(losses.squared_error(params._replace(bias=0.5), batch)), 3)
         0.125
     """
-    return scores.mean((scores.logit - scores.reward) ** 2) / 2
+    predicted = scores.logit if scores.seen is None else scores.seen * scores.logit
+    return scores.mean((predicted - scores.reward) ** 2) / 2
 
 
 def _cross_entropy(scores: Scores) -> jax.Array:
-    return _softplus(scores.logit) - scores.reward * scores.logit
+    z, reward, seen = scores.logit, scores.reward, scores.seen
+    if seen is None:
+        return _softplus(z) - reward * z
+    # 1 - seen * sigmoid(z) is (1 + (1 - seen) exp(z)) / (1 + exp(z)).
+    unseen = _softplus(z + jnp.log(jnp.maximum(1 - seen, 1e-12)))
+    return _softplus(z) - reward * (z + jnp.log(seen)) - (1 - reward) * unseen
 
 
 @jax.custom_jvp

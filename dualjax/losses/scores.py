@@ -7,15 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from dualjax.base.aliases import Array, PyTree, Scalar
-from dualjax.base.backend import on_cpu
+from dualjax.base.backend import on_cpu, take
 from dualjax.base.errors import InputError
 from dualjax.losses.normaliser import log_normaliser
-from dualjax.models.protocol import Inputs, accepts_sparse
+from dualjax.losses.plackett_luce import EXCLUDED, log_conditionals, without
+from dualjax.models.positioned import Positioned
+from dualjax.models.protocol import Inputs, accepts_sparse, is_pair_model
 from dualjax.ope.feedback import Feedback
-from dualjax.packing.batch import Batch
-from dualjax.packing.matrix import Matrix, pair_scores, take
+from dualjax.packing.batch import Batch, logged_pairs, offered_pairs
+from dualjax.packing.matrix import Matrix, pair_scores
+from dualjax.packing.offers import Offers
 
-EXCLUDED = -1e30  # the logit of an item that is not allowed; -inf would turn 0 * x into NaN
 BLOCKS_FROM = 8192  # items
 
 
@@ -25,12 +27,16 @@ class Scores:
     A row stands for several equal events, or for none if it is padding. So reduce rows with `mean`,
     `sum` and `variance` only, and guard roots and logarithms: a count of 0 does not remove a NaN.
 
+    With candidates from a catalogue, a table's columns are each context's candidates, padded. With
+    pages, the policy is Plackett-Luce, and pi and p are of the log's kind: see docs/lists.md.
+
     Attributes:
         params: The model.
         action: [rows] the logged item.
         reward: [rows] r.
         propensity: [rows] p.
         logit: [rows] z, the model's score of the logged item.
+        seen: [rows] how often its slot is seen, by a `Positioned` model; or None.
         probability: [rows] pi, its softmax probability among the allowed items.
         log_probability: [rows] ln pi.
         weight: [rows] w = pi / p.
@@ -47,16 +53,18 @@ class Scores:
         >>> round(float(subgaussian(params, batch, {"power": 0.1})), 2)
         -0.01
 
-    Internal: `batch`, `total`.
+    Internal: `batch`, `total`, `whole`.
     """
 
     params: PyTree  # a `Model`, whose own fields a term may read
+    whole: PyTree  # with its position bias, if it has one
     batch: Batch
 
     def __init__(self, params: PyTree, batch: Batch) -> None:
         if isinstance(batch, Batch) and np.ndim(batch.total):
             raise InputError("this batch holds several logs; map over them with jax.vmap")
-        self.params, self.batch = params, batch
+        self.whole, self.batch = params, batch
+        self.params = params.model if isinstance(params, Positioned) else params
 
     @property
     def action(self) -> Array:
@@ -123,7 +131,12 @@ class Scores:
             >>> round(float(-scores.mean(scores.expected(scores.log_probabilities))), 3)  # entropy
             2.303
         """
-        return take((jnp.exp(self.log_probabilities) * table).sum(1), self.batch.context)
+        table, context = self._of_candidates(table), self.batch.context
+        if (listed := self.batch.listed) is None:
+            return take((jnp.exp(self.log_probabilities) * table).sum(1), context)
+        is_above = jnp.cumsum(listed == self._place[:, None], axis=1) == 0
+        left = without(take(self._softmax[0], context), jnp.where(is_above, listed, -1))
+        return (jax.nn.softmax(left) * take(table, context)).sum(1)
 
     def logged(self, table: Array) -> jax.Array:
         """[rows] each row's own entry of a table.
@@ -136,12 +149,13 @@ class Scores:
             >>> round(float(scores.mean(scores.logged(scores.log_probabilities))), 3)
             -2.303
         """
-        return take(table.ravel(), self.batch.context * table.shape[1] + self.action)
+        table = self._of_candidates(table)
+        return take(table.ravel(), self.batch.context * table.shape[1] + self._place)
 
     @cached_property
     def clicked(self) -> "Scores":
         """The same, for the rows with a reward other than 0."""
-        return self if self.batch.clicked is None else Scores(self.params, self.batch.clicked)
+        return self if self.batch.clicked is None else Scores(self.whole, self.batch.clicked)
 
     @property
     def propensity(self) -> Array:
@@ -153,8 +167,16 @@ class Scores:
         return self.batch.propensity
 
     @cached_property
+    def seen(self) -> jax.Array | None:
+        if self.batch.position is None or not isinstance(self.whole, Positioned):
+            return None
+        return take(self.whole.seen, self.batch.position)
+
+    @cached_property
     def logit(self) -> jax.Array:
         """The score of the logged action, by the cheapest route."""
+        if is_pair_model(self.params):
+            return self.params.score_pairs(*logged_pairs(self.batch))
         batch, hidden, head = self.batch, self._hidden, self._head
         bias = self._bias_of(self.action)
         bias = bias if batch.offset is None else bias + batch.offset
@@ -162,7 +184,8 @@ class Scores:
             return pair_scores(batch.pairs, head.ravel(), len(self.action), head.size) + bias
         n_logits = len(batch.contexts.block) * head.shape[1]
         if isinstance(hidden, Matrix) or n_logits <= len(self.action) * len(head):
-            return self.logged(self._products) + bias
+            cell = batch.context * head.shape[1] + self.action
+            return take(self._products.ravel(), cell) + bias
         return (take(hidden, batch.context) * take(head.T, self.action)).sum(1) + bias
 
     @cached_property
@@ -170,6 +193,9 @@ class Scores:
         """ln pi, of the logged action."""
         if self.batch.sampled is not None:
             return self._sampled_log_probability()
+        if (listed := self.batch.listed) is not None:
+            each = log_conditionals(take(self._softmax[0], self.batch.context), listed)
+            return (each * jnp.where(self.batch.is_joint, 1, listed == self._place[:, None])).sum(1)
         if self._needs_blocks:
             normaliser = log_normaliser(self._hidden, self._head, self.params.bias)
             return self.logit - take(normaliser, self.batch.context)
@@ -201,6 +227,8 @@ class Scores:
     @cached_property
     def logging(self) -> jax.Array:
         """[contexts, items] the logging policy's whole distribution."""
+        if self.batch.offers is not None and self.batch.offers.chance is not None:
+            return jnp.asarray(self.batch.offers.chance)
         if self.batch.logging is None:
             raise InputError("this loss needs whole logging distributions (RecoGym's ps-a)")
         return self.batch.logging.dense()
@@ -211,7 +239,7 @@ class Scores:
         if self.batch.predicted is None:
             raise InputError("this loss needs predicted rewards: use pack(log, reward_model=True)")
         left, right, logistic = self.batch.predicted
-        product = jnp.matmul(left, right)
+        product = left if right is None else jnp.matmul(left, right)
         return jnp.where(logistic, jax.nn.sigmoid(product), product)
 
     @cached_property
@@ -221,6 +249,8 @@ class Scores:
     @cached_property
     def _hidden(self) -> Inputs:
         contexts = self.batch.contexts
+        if not isinstance(contexts, Matrix):
+            raise InputError("this batch is for a model of pairs; pack the log like= your policy")
         is_sparse = contexts.tail is not None or self.batch.pairs is not None
         keeps = is_sparse and accepts_sparse(self.params)
         return self.params.embed(contexts if keeps else contexts.dense())  # type: ignore[arg-type]
@@ -228,7 +258,8 @@ class Scores:
     @property
     def _needs_blocks(self) -> bool:
         """Whether all items' scores would outgrow a CPU's cache, and blocks of them can serve."""
-        is_plain = self.batch.allowed is None and not isinstance(self._hidden, Matrix)
+        is_open = self.batch.allowed is None and self.batch.offers is None
+        is_plain = is_open and not isinstance(self._hidden, Matrix)
         return is_plain and self._head.shape[1] >= BLOCKS_FROM and on_cpu()
 
     @cached_property
@@ -238,13 +269,39 @@ class Scores:
     @cached_property
     def _softmax(self) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The logits, and their log-sum-exp in two parts: a huge peak would swallow the rest."""
-        logits = self._products
-        if jnp.ndim(self.params.bias):  # one bias for all items cancels, with exactly no gradient
-            logits = logits + self.params.bias
+        if (offers := self.batch.offers) is not None:
+            logits = jnp.where(offers.is_open, self._candidate_logits(offers), EXCLUDED)
+        elif jnp.ndim(self.params.bias):  # one bias for all items cancels, with exactly no gradient
+            logits = self._products + self.params.bias
+        else:
+            logits = self._products
         if self.batch.allowed is not None:
             logits = jnp.where(self.batch.allowed.dense() > 0, logits, EXCLUDED)
         peak = jax.lax.stop_gradient(logits).max(1)
         return logits, peak, jnp.log(jnp.exp(logits - peak[:, None]).sum(1))
+
+    def _candidate_logits(self, offers: Offers) -> jax.Array:
+        if is_pair_model(self.params):
+            return self.params.score_pairs(*offered_pairs(self.batch))
+        assert offers.item is not None
+        if isinstance(self._hidden, Matrix):
+            products = jnp.take_along_axis(self._products, offers.item, axis=1)
+        else:
+            products = (self._hidden[:, None] * take(self._head.T, offers.item)).sum(2)
+        return products + self._bias_of(offers.item)
+
+    @property
+    def _place(self) -> Array:
+        """[rows] the logged item's column in a table."""
+        return self.action if self.batch.offers is None else self.batch.offers.place
+
+    def _of_candidates(self, table: Array) -> Array:
+        """A table with a column for each of the catalogue's items will do too."""
+        offers = self.batch.offers
+        if offers is None or offers.items is not None or table.shape[-1] == offers.is_open.shape[1]:
+            return table
+        assert offers.item is not None
+        return jnp.take_along_axis(jnp.atleast_2d(table), offers.item, axis=1)
 
     def _bias_of(self, items: Array) -> Scalar:
         return take(self.params.bias, items) if jnp.ndim(self.params.bias) else self.params.bias

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from dualjax.base.aliases import Array, HParams
-from dualjax.losses.scores import EXCLUDED, Scores
+from dualjax.losses.plackett_luce import EXCLUDED
+from dualjax.losses.scores import Scores
 from dualjax.ope.feedback import Feedback
 
 CLIP_RANGE = {"clip": (1e-30, math.inf)}

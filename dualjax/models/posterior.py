@@ -26,3 +26,9 @@ class Posterior(NamedTuple):
     def covariance(self) -> np.ndarray:
         """[items, 1 + k, 1 + k]"""
         return np.linalg.inv(self.hessian + np.diag(1 / self.prior_variance.astype(float)))
+
+    def deviations(self, model: Model, inputs: Inputs) -> np.ndarray:
+        """[rows, items]"""
+        x, covariance = self.factors(model, inputs), self.covariance()
+        pairs = np.einsum("ri,rj->rij", x, x).reshape(len(x), covariance[0].size)
+        return np.sqrt(pairs @ covariance.reshape(len(covariance), -1).T)

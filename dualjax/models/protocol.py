@@ -10,6 +10,7 @@ from scipy import sparse
 
 from dualjax.base.aliases import Array, PyTree, Scalar
 from dualjax.base.errors import InputError
+from dualjax.base.feature_rows import FeatureRows
 from dualjax.base.trees import Parts, is_array
 
 # An array; or, for a model that accepts them, a sparse matrix that offers nothing but `@`.
@@ -64,6 +65,43 @@ class Model(Protocol):
     def penalised(self) -> Sequence[Array]: ...
 
 
+class PairModel(Protocol):
+    """Any pytree that scores a visitor and an item from their features, so that new items can be.
+
+    To have `fit` make one, give it a `start` like that of `Towers`.
+
+    Attributes:
+        bias: One number. Needed only with `l2` and `prior`.
+        penalised: The arrays that those shrink.
+
+    Example:
+        >>> from typing import NamedTuple
+        >>> class Bilinear(NamedTuple):
+        ...     weights: jax.Array
+        ...     @classmethod
+        ...     def start(cls, n_features, n_items):
+        ...         return cls(jnp.zeros((n_features, n_items)))
+        ...     def score_pairs(self, visitors, items, pairs):
+        ...         return ((visitors @ self.weights) * items.dense()).sum(-1)
+        >>> shop = sim.Shop(n_items=100).simulate("uniform", 500)
+        >>> dualjax.fit(shop, "log_cb", model=Bilinear, max_iterations=3).recommend(shop).shape
+        (500, 1)
+    """
+
+    def score_pairs(self, visitors: FeatureRows, items: FeatureRows, pairs: FeatureRows) -> Array:
+        """The score of each pair.
+
+        Args:
+            visitors, items, pairs: Their `FeatureRows`, with leading axes that broadcast.
+        """
+
+    @property
+    def bias(self) -> Scalar: ...
+
+    @property
+    def penalised(self) -> Sequence[Array]: ...
+
+
 class Scoring(Protocol):
     """What a policy may hold in place of a model: it scores items, but no loss can train it."""
 
@@ -85,6 +123,15 @@ def hidden(model: Model, inputs: Inputs) -> Inputs:
     return model.embed(inputs)
 
 
+def is_pair_model(model: object) -> bool:
+    """Also of a model's class, or of that class's `start`."""
+    return hasattr(getattr(model, "__self__", model), "score_pairs")
+
+
+def is_model(model: object) -> bool:
+    return hasattr(model, "embed") or hasattr(model, "score_pairs")
+
+
 def is_ours(model: object) -> bool:
     return type(model).__module__.startswith(f"{__package__}.")
 
@@ -96,7 +143,7 @@ def accepts_sparse(model: object) -> bool:
 
 def trainable(model: PyTree) -> PyTree:
     """Turns weights that were written as integers, such as `bias=0`, into floats."""
-    if not hasattr(model, "embed"):
+    if not is_model(model):
         return model
     names, ours = ("head", "bias"), is_ours(model) and not hasattr(model, "parts")
     penalised = () if ours else getattr(model, "penalised", ())

@@ -26,6 +26,15 @@ from dualjax.ope.estimators import (
 )
 from dualjax.ope.feedback import Feedback, Values
 from dualjax.ope.intervals import Estimate, estimate, slope
+from dualjax.ope.list_estimators import (
+    Pages,
+    cascade_dr,
+    item_position_ips,
+    position_based,
+    pseudo_inverse,
+    reward_interaction_ips,
+    whole_list_ips,
+)
 from dualjax.ope.result import Evaluation
 from dualjax.ope.sequences import confidence_sequence
 
@@ -33,19 +42,25 @@ __all__ = [
     "Estimate",
     "Evaluation",
     "Feedback",
+    "Pages",
     "Values",
     "beta_ips",
     "cab",
+    "cascade_dr",
     "confidence_sequence",
     "dm",
     "dr",
     "estimate",
     "implicit_exploration",
     "ips",
+    "item_position_ips",
     "log_smoothing",
     "log_smoothing_bound",
     "mips",
     "offcem",
+    "position_based",
+    "pseudo_inverse",
+    "reward_interaction_ips",
     "shrinkage_dr",
     "slope",
     "sndr",
@@ -53,4 +68,5 @@ __all__ = [
     "subgaussian_dr",
     "subgaussian_ips",
     "switch_dr",
+    "whole_list_ips",
 ]

@@ -4,7 +4,7 @@ import html
 import math
 import textwrap
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -102,6 +102,7 @@ class Evaluation(Table):
         sequence: with `sequential=True`, a `Part` for the log up to each of 20 moments.
         hidden_choice: with estimated propensities, the factor in the odds of showing an item by
             which unlogged information would have to sway the logger to explain the difference.
+        assumptions: for a log with positions, what each estimator assumes of clicks on a list.
 
     Example:
         >>> result = dualjax.evaluate(log, "uniform")  # the logging policy itself
@@ -128,6 +129,7 @@ class Evaluation(Table):
     latest: Part | None = None
     sequence: tuple[Part, ...] = ()
     hidden_choice: float | None = None
+    assumptions: dict[str, str] = field(default_factory=dict)
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON: a number that the log cannot give is None."""
@@ -156,13 +158,18 @@ class Evaluation(Table):
         ]
 
     def outlook(self) -> list[str]:
-        """The lift and the events that are needed, as sentences."""
+        """The lift, the events that are needed and what is assumed of lists, as sentences."""
         value, low, high = map(_percent, self.lift)
         lines = [f"Lift: {value} ({low} to {high})."] if value and low else []
         if self.events_needed is not None:
             lines += [
                 f"If the estimate holds, a verdict needs about {self.events_needed:,} more events."
             ]
+        for assumed in dict.fromkeys(self.assumptions.values()):
+            names = [name for name, each in self.assumptions.items() if each == assumed]
+            is_main = assumed == self.assumptions["dr"]
+            who = "Values are for each slot. The verdict" if is_main else ", ".join(names)
+            lines.append(f"{who} assume{'s' * (is_main or len(names) == 1)}: {assumed}.")
         return lines
 
     def _tables(self) -> dict[str, pd.DataFrame]:

@@ -3,14 +3,20 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
 from dualjax.base.aliases import Array
-from dualjax.base.backend import on_cpu
+from dualjax.base.backend import on_cpu, take
+from dualjax.base.errors import InputError
+from dualjax.base.feature_rows import FeatureRows
+from dualjax.data.catalogue import places_of
 from dualjax.data.examples import Examples, Predicted
 from dualjax.data.merge import merge_events
 from dualjax.packing.matrix import DENSE_UP_TO, Matrix, Pairs
+from dualjax.packing.offers import Offers, to_offers
 
 MAX_LINEAR_WEIGHTS = 25_000_000
 
@@ -18,7 +24,7 @@ MAX_LINEAR_WEIGHTS = 25_000_000
 class Batch(NamedTuple):
     """Rows of a log. A row stands for `count` equal events; padding has count 0."""
 
-    contexts: Matrix  # [contexts, inputs]
+    contexts: Matrix | FeatureRows  # [contexts, inputs]
     context: Array  # [rows] row of `contexts`
     action: Array  # [rows]
     reward: Array  # [rows]
@@ -35,6 +41,10 @@ class Batch(NamedTuple):
     clicked: "Batch | None" = None  # the rows with a reward: all that most policy terms need
     sampled: tuple[Array, Array] | None = None  # a sampled softmax's items and their log weights
     offset: Array | None = None  # [rows] added to the logged item's score, by an earlier model
+    offers: Offers | None = None
+    position: Array | None = None  # [rows] the slot, for a model with position bias
+    listed: Array | None = None  # [rows, slots] the columns of its page that count, else -1
+    is_joint: Array | np.bool_ | None = None  # as in `Examples`
 
 
 def to_batch(examples: Examples, *, merge: bool = True, linear: bool = True) -> Batch:
@@ -56,8 +66,12 @@ def to_batch(examples: Examples, *, merge: bool = True, linear: bool = True) -> 
 
 def to_rows(examples: Examples, n_events: np.floating) -> Batch:
     propensity, allowed, logging = examples.propensity, examples.allowed, examples.logging
+    offers, listed, source = None, examples.listed, examples.source
+    if examples.by_candidates:
+        (offers, item), allowed, logging = to_offers(examples), None, None
+        listed = None if listed is None else places_of(item, examples.context[:, None], listed)
     return Batch(
-        contexts=Matrix.of(examples.inputs),
+        contexts=(Matrix.of if source is None else source.encoder.visitor)(examples.inputs),
         context=examples.context.astype(np.int32),
         action=examples.action.astype(np.int32),
         reward=examples.reward.astype(np.float32),
@@ -68,6 +82,10 @@ def to_rows(examples: Examples, n_events: np.floating) -> Batch:
         allowed=None if allowed is None else Matrix.of(allowed),
         logging=None if logging is None else Matrix.of(logging),
         predicted=examples.predicted,
+        offers=offers,
+        position=examples.position,
+        listed=listed,
+        is_joint=None if listed is None else np.bool_(examples.is_joint),
     )
 
 
@@ -78,3 +96,27 @@ def _pairs_are_faster(examples: Examples) -> bool:
         and examples.n_items > (DENSE_UP_TO if on_cpu() else 256)
         and examples.n_inputs * examples.n_items <= MAX_LINEAR_WEIGHTS
     )
+
+
+def offered_pairs(batch: Batch) -> tuple[FeatureRows, FeatureRows, FeatureRows]:
+    """A pair model's inputs, which broadcast to [contexts, candidates]."""
+    visitors, offers, items, pairs = _pair_parts(batch)
+    item = jnp.arange(len(items.block))[None] if offers.item is None else offers.item
+    return jax.tree.map(lambda part: part[:, None], visitors), replace(items, row=item), pairs
+
+
+def logged_pairs(batch: Batch) -> tuple[FeatureRows, FeatureRows, FeatureRows]:
+    """A pair model's inputs for the [rows] logged items."""
+    visitors, offers, items, pairs = _pair_parts(batch)
+    n_contexts, n_columns = pairs.block.shape[:2]
+    cell = batch.context * n_columns + offers.place * (offers.item is not None)
+    item = offers.place if offers.item is None else take(offers.item.ravel(), cell)
+    flat = jax.tree.map(lambda part: part.reshape(n_contexts * n_columns, part.shape[2]), pairs)
+    return visitors.at(batch.context), items.at(item), flat.at(cell)
+
+
+def _pair_parts(batch: Batch) -> tuple[FeatureRows, Offers, FeatureRows, FeatureRows]:
+    offers = batch.offers
+    if offers is None or offers.items is None or offers.pairs is None:
+        raise InputError("a model of pairs needs a batch that was packed like= a policy of one")
+    return batch.contexts, offers, offers.items, offers.pairs  # type: ignore[return-value]

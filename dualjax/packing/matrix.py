@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from dualjax.base.aliases import Array, Scalar
-from dualjax.base.backend import matmul
+from dualjax.base.backend import matmul, take
 from dualjax.data.arrays import HostMatrix
 
 DENSE_UP_TO = 48  # columns
@@ -130,11 +130,6 @@ pair_scores.defvjp(
     lambda pairs, weights, n_rows, _: (pairs.forward.times(weights, n_rows), pairs),
     lambda _, n_weights, pairs, cotangent: (None, pairs.backward.times(cotangent, n_weights)),
 )
-
-
-def take(array: Scalar, index: Array) -> jax.Array:
-    """`array[index]` for indices that the host has checked; bounds checks would double the cost."""
-    return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _add(array: jax.Array, index: Array, values: Scalar) -> jax.Array:

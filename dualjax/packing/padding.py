@@ -14,13 +14,16 @@ from dualjax.data.examples import Examples
 from dualjax.packing.batch import Batch, to_batch
 
 # What pads each field. None repeats the last row, whose context is sure to allow its action.
-_FILL = {"context": None, "action": None, "propensity": 1} | dict.fromkeys(
-    ["reward", "count", "block", "row", "column", "value", "left", "offset"], 0
+_FILL = (
+    {"context": None, "action": None, "place": None, "propensity": 1, "listed": -1}
+    | dict.fromkeys(["reward", "count", "block", "row", "column", "value", "left", "offset"], 0)
+    | dict.fromkeys(["item", "is_open", "chance", "position"], 0)
 )
 _OPTIONAL = {
     "propensity": "propensities",
     "allowed": "allowed items",
     "logging": "whole logging distributions",
+    "listed": "pages",
 }
 
 
@@ -47,10 +50,20 @@ def to_batches(many: Sequence[Examples], *, merge: bool = True, linear: bool = T
 
 def pad_alike(batches: Sequence[Batch], min_lengths: Sequence[int] | None = None) -> list[Batch]:
     """Pads batches to one shape: `min_lengths` where they fit, and else the next padded length."""
+    shapes = padded_shapes(batches, min_lengths)
+    return [pad_to(batch, shapes) for batch in batches]
+
+
+def padded_shapes(
+    batches: Sequence[Batch], min_lengths: Sequence[int] | None = None
+) -> list[tuple[int, ...]]:
+    """Of each array. Batches may also differ in their most candidates, slots or entries."""
     needed = longest(batches)
     floors = [0] * len(needed) if min_lengths is None else min_lengths
     sizes = [low if low >= n else padded_length(n) for n, low in zip(needed, floors, strict=True)]
-    return [_pad(batch, sizes) for batch in batches]
+    leaves = zip(*map(jax.tree.leaves, batches), strict=True)
+    widths = (np.max([np.shape(leaf)[1:] for leaf in same], axis=0).astype(int) for same in leaves)
+    return [(size, *rest) for size, rest in zip(sizes, widths, strict=True)]
 
 
 def stack(trees: Sequence[PyTree]) -> PyTree:
@@ -79,13 +92,13 @@ def _field(path: jax.tree_util.KeyPath) -> str:
     return next(key.name for key in reversed(path) if hasattr(key, "name"))
 
 
-def _pad(batch: Batch, sizes: Sequence[int]) -> Batch:
+def pad_to(batch: Batch, shapes: Sequence[tuple[int, ...]]) -> Batch:
     leaves, structure = jax.tree.flatten_with_path(batch)
     padded = []
-    for (path, leaf), size in zip(leaves, sizes, strict=True):
+    for (path, leaf), shape in zip(leaves, shapes, strict=True):
         if (name := _field(path)) in _FILL:
-            fill = leaf[-1] if _FILL[name] is None else _FILL[name]
-            extra = np.full((size - len(leaf), *leaf.shape[1:]), fill, leaf.dtype)
-            leaf = np.concatenate([leaf, extra])
+            whole = np.full(shape, leaf[-1] if _FILL[name] is None else _FILL[name], leaf.dtype)
+            whole[tuple(map(slice, leaf.shape))] = leaf
+            leaf = whole
         padded.append(leaf)
     return jax.tree.unflatten(structure, padded)

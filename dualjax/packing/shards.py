@@ -6,7 +6,7 @@ import numpy as np
 
 from dualjax.data.examples import Examples
 from dualjax.packing.batch import Batch, to_batch
-from dualjax.packing.padding import longest, pad_alike, padded_length
+from dualjax.packing.padding import pad_to, padded_shapes
 
 MAX_MINIBATCH_SCORES = 2**24  # contexts x items in one minibatch
 
@@ -26,12 +26,12 @@ def to_shards(examples: Examples, size: int, linear: bool, seed: int) -> list[Ba
     batches = [to_batch(examples.select(rows), linear=linear) for rows in parts]
     total = np.sum([batch.total for batch in batches], dtype=np.float32)
     clicks = np.mean([batch.clicked.total for batch in batches if batch.clicked], dtype=np.float32)
-    sizes = [padded_length(n) for n in longest(batches)]
+    shapes = padded_shapes(batches)
     for number, batch in enumerate(batches):  # in place, to hold the log only once more
         assert batch.clicked is not None
         clicked = batch.clicked._replace(total=clicks, n_events=total)
         batch = batch._replace(total=total / n_shards, n_events=total, clicked=clicked)
-        batches[number] = pad_alike([batch], sizes)[0]
+        batches[number] = pad_to(batch, shapes)
     return batches
 
 

@@ -11,14 +11,17 @@ import jax
 import numpy as np
 
 from dualjax.base.aliases import PyTree
+from dualjax.data.arrays import HostMatrix
 from dualjax.data.encoder import Encoder
+from dualjax.data.pair_encoder import PairEncoder
 from dualjax.data.schema import Schema
 
 
 class Origin(NamedTuple):
-    encoder: Encoder
+    encoder: Encoder | PairEncoder
     schema: Schema
     items: np.ndarray
+    item_features: HostMatrix | None = None  # [items, ...] raw, with a `PairEncoder`
 
 
 _origins: dict[int, Origin] = {}  # by the array's id

@@ -8,7 +8,7 @@ Any other model is restored into an example of it, which the caller supplies.
 import dataclasses
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, TypeAlias
 
@@ -19,16 +19,17 @@ from dualjax import models
 from dualjax.base.aliases import Array, PyTree
 from dualjax.base.errors import InputError
 from dualjax.base.trees import Parts, is_array
-from dualjax.models.protocol import Model, scores, trainable
+from dualjax.models.protocol import Model, trainable
 
 Json: TypeAlias = Any
+Probe: TypeAlias = Callable[[Any], Array]  # a model's scores of two fixed contexts
 
 _SEQUENCES = {"list": list, "tuple": tuple}
 _ACTIVATIONS = {n: f for n, f in vars(jax.nn).items() if callable(f) and not n.startswith("_")}
 _ADVICE = "pass an instance of it, of the same sizes, as load_policy(path, model=...)"
 
 
-def take_apart(model: Model, n_inputs: int) -> tuple[Json, dict[str, np.ndarray]]:
+def take_apart(model: Model, probe: Probe) -> tuple[Json, dict[str, np.ndarray]]:
     """The header's entry and the arrays. `check` lets a loader notice that the code has changed."""
     parts = Parts.of(model)
     try:
@@ -37,10 +38,10 @@ def take_apart(model: Model, n_inputs: int) -> tuple[Json, dict[str, np.ndarray]
         tree = None
     arrays = {str(j): np.asarray(leaf) for j, leaf in enumerate(parts.weights + parts.fixed)}
     entry = {"class": _name(type(model)), "tree": tree, "arrays": len(arrays)}
-    return entry, arrays | {"check": _sample_scores(model, n_inputs)}
+    return entry, arrays | {"check": _sample_scores(model, probe)}
 
 
-def rebuild(entry: Json, arrays: Mapping[str, np.ndarray], n_inputs: int, given: object) -> Model:
+def rebuild(entry: Json, arrays: Mapping[str, np.ndarray], probe: Probe, given: object) -> Model:
     """`given` is None, the model's class, or an instance whose arrays are to be replaced."""
     name = entry["class"]
     stored: list[Array] = [arrays[str(j)] for j in range(entry["arrays"])]
@@ -56,7 +57,7 @@ def rebuild(entry: Json, arrays: Mapping[str, np.ndarray], n_inputs: int, given:
     cut = len(parts.weights)
     model = dataclasses.replace(parts, weights=stored[:cut], fixed=stored[cut:]).join()
     try:
-        now, then = _sample_scores(model, n_inputs), arrays["check"]
+        now, then = _sample_scores(model, probe), arrays["check"]
         is_same = np.allclose(now, then, 1e-3, 1e-3 * np.abs(np.nan_to_num(then)).max(), True)
     except (AttributeError, TypeError, ValueError):
         is_same = False
@@ -68,10 +69,8 @@ def rebuild(entry: Json, arrays: Mapping[str, np.ndarray], n_inputs: int, given:
     return model
 
 
-def _sample_scores(model: Model, n_inputs: int) -> np.ndarray:
-    inputs = (np.arange(2 * n_inputs, dtype=np.float32).reshape(2, n_inputs) % 7 + 1) / 4
-    with jax.default_matmul_precision("highest"):
-        return np.asarray(scores(model, inputs))[:, :64]
+def _sample_scores(model: Model, probe: Probe) -> np.ndarray:
+    return np.asarray(probe(model))[:, :64]
 
 
 def _describe(node: PyTree) -> Json:

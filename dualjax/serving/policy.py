@@ -1,29 +1,36 @@
 """A learnt policy, and how it serves."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property, partial
 from typing import Any
 
+import jax
 import numpy as np
 from scipy import special
 
-from dualjax import models
 from dualjax.base.aliases import FilePath, PyTree
 from dualjax.base.errors import InputError, check_count, check_fraction
+from dualjax.base.feature_rows import FeatureRows
+from dualjax.data.arrays import HostMatrix
 from dualjax.data.encoder import Encoder
 from dualjax.data.log import Log
+from dualjax.data.pair_encoder import PairEncoder, PairSource
 from dualjax.data.schema import Schema
 from dualjax.data.sketch import Sketch, sketch
 from dualjax.io import LogSource, read_log
+from dualjax.io.contexts import read_sides, unnamed_requests
+from dualjax.models.pair_posterior import PairPosterior, score_variance
+from dualjax.models.positioned import Positioned
 from dualjax.models.posterior import Posterior
-from dualjax.models.protocol import Model, checked
+from dualjax.models.protocol import Model, PairModel, checked, is_pair_model
 from dualjax.serving import origins, policy_file
+from dualjax.serving.assortment import Assortment, assorted
+from dualjax.serving.blocks import Block, item_blocks, pair_blocks
 from dualjax.serving.origins import Origin
 from dualjax.serving.ranking import Ranking, rank
-from dualjax.serving.requests import ContextSource, Mask, as_contexts
+from dualjax.serving.requests import ContextSource, Mask, Requests, as_requests
 from dualjax.serving.scorer import Scorer
-
-SCORES_PER_BLOCK = 2**22
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,6 +39,9 @@ class Policy:
 
     Wherever a method takes `contexts`, they are a [rows, features] array or sparse matrix (view
     counts, for a policy learnt from views), a DataFrame or file with named columns, or a `Log`.
+    `items` and `candidates` are tables or files as in `read_log`; candidates without a `request_id`,
+    or a list of ids, are for every row. A policy that was learnt with item features scores new items
+    from theirs. In a table of scores, new items follow the known ones.
 
     Attributes:
         items: [items] the ids, as the log had them.
@@ -44,12 +54,13 @@ class Policy:
         loss: The final training loss, with its penalties; or None.
         iterations: The solver's steps or epochs.
         notes: What the learner chose or assumed.
+        position_bias: [slots] how often each is seen, relative to the most seen; or None.
 
     Example:
         >>> dualjax.fit(log, "best_item").recommend(log).shape == (len(log), 1)
         True
 
-    Internal: `encoder`, `posterior`, `schema`, `scorer`, `seen`, `trained_on`.
+    Internal: `encoder`, `item_features`, `origin`, `posterior`, `schema`, `scorer`, `seen`, `trained_on`.
     """
 
     scorer: Scorer
@@ -62,12 +73,14 @@ class Policy:
     iterations: int = 0
     notes: tuple[str, ...] = ()
     trained_on: str = ""  # the log's fingerprint
-    posterior: Posterior | None = None
+    posterior: Posterior | PairPosterior | None = None
     seen: Sketch | None = None  # the log's events
+    item_features: HostMatrix | None = None  # [items, ...] raw, for a model of pairs
+    position_bias: np.ndarray | None = None
 
     @classmethod
     def from_params(
-        cls, params: Model, log: LogSource, *, like: "Policy | None" = None
+        cls, params: Model | PairModel | Positioned, log: LogSource, *, like: "Policy | None" = None
     ) -> "Policy":
         """A policy that serves, saves and A/B tests, of parameters that you trained yourself.
 
@@ -81,94 +94,155 @@ class Policy:
             >>> dualjax.Policy.from_params(solution.params, log)
             Policy(from_params; 10 items; converged)
         """
-        log = read_log(log)
-        kept = origins.recall(params) if like is None else like._origin
+        log, bias = read_log(log), None
+        if isinstance(params, Positioned):
+            params, bias = params.model, np.asarray(params.seen)
+        kept = origins.recall(params) if like is None else like.origin
         if kept is None or (like is None and kept.schema != log.schema):
             kept = Origin(Encoder(), log.schema, log.items)
-        model = checked(params, kept.encoder.width(kept.schema.width), len(kept.items))
-        scorer = Scorer(kept.encoder, model)
-        return cls(scorer, kept.items, kept.schema, "from_params", **provenance(log, kept.schema))
+        model: Any = params
+        if is_pair_model(params) != isinstance(kept.encoder, PairEncoder):
+            raise InputError("a model of pairs goes with like= a policy of one, as in pack")
+        if not isinstance(kept.encoder, PairEncoder):
+            model = checked(params, kept.encoder.width(kept.schema.width), len(kept.items))
+        return cls(
+            Scorer(kept.encoder, jax.device_get(model)),
+            kept.items,
+            kept.schema,
+            "from_params",
+            item_features=kept.item_features,
+            position_bias=bias,
+            **provenance(log, kept.schema),
+        )
 
     @property
     def params(self) -> PyTree:
-        origins.remember(self.scorer.params, self._origin)
+        origins.remember(self.scorer.params, self.origin)
         return self.scorer.params
 
     @property
-    def encoder(self) -> Encoder:
+    def encoder(self) -> Any:
         return self.scorer.encoder
 
     @property
-    def _origin(self) -> Origin:
-        return Origin(self.encoder, self.schema, self.items)
+    def origin(self) -> Origin:
+        return Origin(self.encoder, self.schema, self.items, self.item_features)
 
     @property
     def n_items(self) -> int:
         return len(self.items)
 
-    def scores(self, contexts: ContextSource, *, allowed: Mask = None) -> np.ndarray:
+    def scores(
+        self,
+        contexts: ContextSource,
+        *,
+        allowed: Mask = None,
+        items: Any = None,
+        candidates: Any = None,
+    ) -> np.ndarray:
         """[rows, items] the model's scores; -inf where an item is not allowed.
 
         Args:
             contexts: [rows, features], in any of the forms above.
             allowed: A [rows, items] or [items] mask, in the order of `items`.
+            items, candidates: Today's catalogue, and each request's candidates.
 
         Example:
             >>> policy.scores(np.arange(10))[0, :3].tolist()
             [0.0, 1.0, 2.0]
         """
-        return np.concatenate(list(score_blocks(self, contexts, allowed)))
+        requests = as_requests(self.origin, contexts, allowed, items, candidates)
+        return _whole(score_blocks(self, requests), requests)
 
-    def probabilities(self, contexts: ContextSource, *, allowed: Mask = None) -> np.ndarray:
+    def probabilities(
+        self,
+        contexts: ContextSource,
+        *,
+        allowed: Mask = None,
+        items: Any = None,
+        candidates: Any = None,
+    ) -> np.ndarray:
         """[rows, items] the softmax of the scores: the distribution that policy losses train.
 
         Args:
             contexts: [rows, features], in any of the forms above.
             allowed: A [rows, items] or [items] mask, in the order of `items`.
+            items, candidates: Today's catalogue, and each request's candidates.
 
         Example:
             >>> policy.probabilities(np.ones(10), allowed=np.arange(10) < 2)[0, :3].tolist()
             [0.5, 0.5, 0.0]
         """
-        return special.softmax(self.scores(contexts, allowed=allowed).astype(float), axis=1)
+        scores = self.scores(contexts, allowed=allowed, items=items, candidates=candidates)
+        return special.softmax(scores.astype(float), axis=1)
 
-    def deviations(self, contexts: ContextSource) -> np.ndarray:
+    def deviations(
+        self, contexts: ContextSource, *, items: Any = None, candidates: Any = None
+    ) -> np.ndarray:
         """[rows, items] the posterior standard deviation of each score.
 
         `auto` gives its policies a posterior, and `recipe.with_posterior` adds one to any other.
 
         Args:
             contexts: [rows, features], in any of the forms above.
+            items, candidates: Today's catalogue, and each request's candidates. Others get NaN.
 
         Example:
             >>> bool((dualjax.fit(log).deviations(np.ones(10)) > 0).all())
             True
         """
-        if self.posterior is None:
-            raise InputError("this policy has no posterior; add one with recipe.with_posterior")
-        matrix = as_contexts(contexts, None, self.schema, self.items, self.encoder.decay)[0]
-        self.encoder.check(matrix)
-        covariance, blocks = self.posterior.covariance(), []
-        size = max(1, SCORES_PER_BLOCK // max(self.n_items, self.schema.width))
-        for first in range(0, max(matrix.shape[0], 1), size):
-            x = self.posterior.factors(self.params, self.encoder(matrix[first : first + size]))
-            pairs = np.einsum("ri,rj->rij", x, x).reshape(len(x), covariance[0].size)
-            blocks.append(np.sqrt(pairs @ covariance.reshape(self.n_items, -1).T))
-        return np.concatenate(blocks)
+        requests = as_requests(self.origin, contexts, None, items, candidates)
+        if not isinstance(self.encoder, PairEncoder) and items is None and candidates is None:
+            requests = requests._replace(assortment=Assortment(self.items))
+        table = _whole(deviation_blocks(self, requests), requests)
+        return np.where(table < 0, np.nan, table)
 
-    def recommend(self, contexts: ContextSource, k: int = 1, *, allowed: Mask = None) -> np.ndarray:
+    def with_items(self, items: Any) -> "Policy":
+        """The same policy, knowing these items too. Calls then need only their candidates.
+
+        Args:
+            items: A table or file as in `read_log`. It replaces the features of known items.
+
+        Example:
+            >>> shop = sim.Shop(n_items=100)
+            >>> learnt = dualjax.fit(shop.simulate("uniform", 500))
+            >>> learnt.n_items, learnt.with_items(shop.tables("top", 1, new=True).items).n_items
+            (90, 100)
+        """
+        if not isinstance(self.encoder, PairEncoder):
+            raise InputError("this policy cannot score new items; fit it to a log with items=")
+        offered = read_sides(unnamed_requests(1), items, None, self.encoder)
+        merged = assorted(Assortment(self.items, self.item_features), offered, self.encoder)
+        return replace(self, items=merged.items, item_features=merged.features)
+
+    @cached_property
+    def _item_rows(self) -> FeatureRows:
+        return self.encoder.of_items(self.item_features, self.items)
+
+    def recommend(
+        self,
+        contexts: ContextSource,
+        k: int = 1,
+        *,
+        allowed: Mask = None,
+        items: Any = None,
+        candidates: Any = None,
+    ) -> np.ndarray:
         """[rows, k] item ids, best first.
 
         Args:
             contexts: [rows, features], in any of the forms above.
             k: The length of each list.
             allowed: A [rows, items] or [items] mask, in the order of `items`.
+            items, candidates: Today's catalogue, and each request's candidates.
 
         Example:
             >>> policy.recommend(np.arange(10), k=3).tolist()
             [[9, 8, 7]]
         """
-        return self.explore(contexts, k, epsilon=0, allowed=allowed)[0]
+        return self.explore(
+            contexts, k, epsilon=0, allowed=allowed, items=items, candidates=candidates
+        )[0]
 
     def explore(
         self,
@@ -178,6 +252,8 @@ class Policy:
         epsilon: float = 0.1,
         allowed: Mask = None,
         seed: int | None = None,
+        items: Any = None,
+        candidates: Any = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """[rows, k] item ids, and [rows, k] the propensity of each in its slot, for the next log.
 
@@ -186,6 +262,7 @@ class Policy:
             k: The length of each list.
             epsilon: How often a row gets a random list of allowed items instead of the best.
             allowed: A [rows, items] or [items] mask, in the order of `items`.
+            items, candidates: Today's catalogue, and each request's candidates.
             seed: Of the draws; by default they differ on every call.
 
         Example:
@@ -193,10 +270,11 @@ class Policy:
             >>> items.tolist(), propensity.round(2).tolist()
             ([[9]], [[0.82]])
         """
-        ranking = ranked(self, contexts, k, epsilon, allowed, seed)
+        requests = as_requests(self.origin, contexts, allowed, items, candidates)
+        ranking = ranked(self, requests, k, epsilon, seed)
         if (short := np.isinf(ranking.score).any(1)).any():
             raise InputError(f"row {short.argmax()} allows fewer than k = {k} items")
-        return self.items[ranking.item], ranking.propensity
+        return requests.assortment.items[ranking.item], ranking.propensity
 
     def save(self, path: FilePath) -> None:
         """Writes a versioned file with no code in it, for `load_policy`.
@@ -207,10 +285,7 @@ class Policy:
         Example:
             >>> policy.save("shop.policy")
         """
-        details = {
-            name: getattr(self, name) for name in (*policy_file.DETAILS, "posterior", "seen")
-        }
-        policy_file.write(path, self.scorer, self.items, self.schema, details)
+        policy_file.write(path, {each.name: getattr(self, each.name) for each in fields(self)})
 
     def __repr__(self) -> str:
         settings = "".join(
@@ -226,38 +301,44 @@ def provenance(log: Log, schema: Schema) -> dict[str, Any]:
     return {"trained_on": log.fingerprint, "seen": sketch(log, schema)}
 
 
-def ranked(
-    policy: Policy, contexts: ContextSource, k: int, epsilon: float, allowed: Mask, seed: int | None
-) -> Ranking:
-    check_count("k", k, 1, policy.n_items)
+def ranked(policy: Policy, requests: Requests, k: int, epsilon: float, seed: int | None) -> Ranking:
+    check_count("k", k, 1, len(requests.assortment.items))
     check_fraction("epsilon", epsilon)
     random = np.random.default_rng(seed)
-    blocks = [
-        rank(scores, k, epsilon, random) for scores in score_blocks(policy, contexts, allowed)
-    ]
+    blocks = [rank(block, k, epsilon, random) for block in score_blocks(policy, requests)]
     return Ranking(*map(np.concatenate, zip(*blocks, strict=True)))
 
 
-def score_blocks(
-    policy: Policy, contexts: ContextSource, allowed: Mask = None
-) -> Iterator[np.ndarray]:
-    """The scores of a few rows at a time, so that no rows x items array is needed."""
-    encoder, model = policy.scorer
-    matrix, allowed = as_contexts(contexts, allowed, policy.schema, policy.items, encoder.decay)
-    encoder.check(matrix)
-    depth = len(model.spread) if isinstance(model, models.LowerBound) else 1
-    # The ids of returning users stay sparse, and a kernel compares each row with its landmarks.
-    width = max(policy.schema.width - policy.schema.n_users, 512 * isinstance(model, models.Blend))
-    size = max(1, SCORES_PER_BLOCK // max(policy.n_items * depth, width))
-    for first in range(0, max(matrix.shape[0], 1), size):
-        with np.errstate(over="ignore", invalid="ignore"):
-            scores = np.asarray(policy.scorer(matrix[first : first + size]))
-        if (bad := ~np.isfinite(scores).all(1)).any():
-            raise InputError(f"row {first + bad.argmax()}: a feature is too large to score")
-        if allowed is not None:
-            mask = allowed if allowed.shape[0] == 1 else allowed[first : first + size]
-            scores = np.where(mask.toarray(), scores, -np.inf)
-        yield scores
+def score_blocks(policy: Policy, requests: Requests) -> Iterator[Block]:
+    if isinstance(policy.encoder, PairEncoder):
+        return pair_blocks(policy.scorer.pairs, _source(policy, requests.assortment), requests)
+    return item_blocks(policy.scorer.__call__, policy.encoder, policy.scorer.params, requests)
+
+
+def deviation_blocks(policy: Policy, requests: Requests) -> Iterator[Block]:
+    """The same blocks as of the scores."""
+    (encoder, model), posterior = policy.scorer, policy.posterior
+    if posterior is None:
+        raise InputError("this policy has no posterior; add one with recipe.with_posterior")
+    if isinstance(posterior, Posterior):
+        return item_blocks(
+            lambda x: posterior.deviations(model, encoder(x)), encoder, model, requests
+        )
+    unit, weights = posterior.unit or np.float32(1), posterior.variance.model
+    variance = partial(score_variance, model._replace(left=model.left / unit), weights)
+    source = _source(policy, requests.assortment)
+    return pair_blocks(lambda *inputs: unit * np.sqrt(variance(*inputs)), source, requests)
+
+
+def _source(policy: Policy, assortment: Assortment) -> PairSource:
+    if assortment.features is policy.item_features:
+        return PairSource(policy.encoder, policy._item_rows, assortment.pairs)
+    items = policy.encoder.of_items(assortment.features, assortment.items)
+    return PairSource(policy.encoder, items, assortment.pairs)
+
+
+def _whole(blocks: Iterator[Block], requests: Requests) -> np.ndarray:
+    return np.concatenate([block.whole(len(requests.assortment.items)) for block in blocks])
 
 
 def load_policy(path: FilePath, *, model: object = None) -> Policy:
@@ -276,5 +357,4 @@ def load_policy(path: FilePath, *, model: object = None) -> Policy:
         >>> dualjax.load_policy("shop.policy").n_items
         10
     """
-    scorer, items, schema, details = policy_file.read(path, model)
-    return Policy(scorer, items, schema, **details)
+    return Policy(**policy_file.read(path, model))

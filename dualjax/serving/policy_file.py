@@ -1,92 +1,136 @@
 """The policy file, as docs/file-formats.md describes it."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 
 from dualjax import models
-from dualjax.base.aliases import FilePath
+from dualjax.base.aliases import Array, FilePath
 from dualjax.base.archive import read_archive, write_archive
 from dualjax.base.errors import InputError, check_choice, check_fraction
 from dualjax.base.options import SCALES
 from dualjax.data.encoder import Encoder
-from dualjax.data.schema import Schema
+from dualjax.data.pair_encoder import PairEncoder, PairSource
 from dualjax.data.sketch import Sketch
+from dualjax.models.pair_posterior import PairPosterior
 from dualjax.models.posterior import Posterior
-from dualjax.serving import own_model
+from dualjax.models.protocol import is_model
+from dualjax.serving import own_model, pair_file
+from dualjax.serving.own_model import Probe
 from dualjax.serving.scorer import Scorer
 
-POLICY_VERSION = 2
+POLICY_VERSION = 3
 DETAILS = ("method", "hparams", "status", "loss", "iterations", "notes", "trained_on")
 ENCODER_ARRAYS = ("shift", "factor", "embedding", "fill", "gaps")
+MAY_HAVE_GAPS = ("params/check", "pairs/catalogue/data")
 
 
-def write(
-    path: FilePath, scorer: Scorer, items: np.ndarray, schema: Schema, details: dict[str, Any]
-) -> None:
-    encoder, params = scorer
+def write(path: FilePath, policy: dict[str, Any]) -> None:
+    """From the fields of a `Policy`."""
+    (encoder, params), posterior = policy["scorer"], policy["posterior"]
     model = next((name for name, kind in models.STORED.items() if type(params) is kind), None)
     if model is not None and not isinstance(params, models.Blend):  # which holds other models
-        weights = params._asdict()  # type: ignore[union-attr]
-    elif hasattr(params, "embed"):
-        model, weights = own_model.take_apart(params, encoder.width(schema.width))  # type: ignore[arg-type]
+        weights = params._asdict()
+    elif is_model(params):
+        model, weights = own_model.take_apart(params, _probe(encoder, policy))
     else:
         raise InputError(f"a policy file cannot hold a {type(params).__name__}, which is no model")
-    header = {
-        "model": model,
-        "scale": encoder.scale,
-        "decay": encoder.decay,
-        "length": encoder.length,
-        "n_ids": encoder.n_ids,
-        **{name: details[name] for name in DETAILS},
-        "schema": asdict(schema),
-        "items": items.tolist(),
-    }
-    arrays = {f"params/{name}": array for name, array in weights.items()}
-    arrays |= {f"features/{name}": getattr(encoder, name) for name in ENCODER_ARRAYS}
-    if details["posterior"] is not None:
-        arrays |= {f"posterior/{name}": a for name, a in details["posterior"]._asdict().items()}
-    if details["seen"] is not None:
-        arrays["seen"], header["n_seen"] = details["seen"]
+    header = {"model": model, **{name: policy[name] for name in DETAILS}}
+    header |= {"schema": asdict(policy["schema"]), "items": policy["items"].tolist()}
+    groups = {"params/": weights, "": {"position_bias": policy["position_bias"]}}
+    if isinstance(encoder, PairEncoder):
+        header["pairs"], groups["pairs/"] = pair_file.describe_encoder(
+            encoder, policy["item_features"]
+        )
+    else:
+        header |= {name: getattr(encoder, name) for name in ("scale", "decay", "length", "n_ids")}
+        groups["features/"] = {name: getattr(encoder, name) for name in ENCODER_ARRAYS}
+    if isinstance(posterior, PairPosterior):
+        groups["posterior/"] = pair_file.posterior_arrays(posterior)
+    elif posterior is not None:
+        groups["posterior/"] = posterior._asdict()
+    if policy["seen"] is not None:
+        groups[""]["seen"], header["n_seen"] = policy["seen"]
+    arrays = {prefix + name: a for prefix, group in groups.items() for name, a in group.items()}
     present = {name: array for name, array in arrays.items() if array is not None}
     write_archive(path, "policy", POLICY_VERSION, header, present)
 
 
-def read(path: FilePath, model: object) -> tuple[Scorer, np.ndarray, Schema, dict[str, Any]]:
-    """`model` is for a file that holds a user's own; see `own_model.rebuild`."""
+def read(path: FilePath, model: object) -> dict[str, Any]:
+    """The fields of a `Policy`. `model` is for a user's own; see `own_model.rebuild`."""
     header, arrays = read_archive(path, "policy", POLICY_VERSION)
-
-    def group(prefix: str) -> dict[str, np.ndarray]:
-        return {n.removeprefix(prefix): a for n, a in arrays.items() if n.startswith(prefix)}
-
     try:
-        check_choice("scale", header["scale"], SCALES)
-        check_fraction("decay", header["decay"])
-        fields = {name: header.get(name, 0) for name in ("length", "n_ids")}  # none in version 1
-        fields |= group("features/")
-        encoder = Encoder(header["scale"], header["decay"], **fields)
-        items, stored = np.array(header["items"]), header["schema"]
-        levels = {name: tuple(values) for name, values in stored["categorical"].items()}
-        schema = Schema(stored["kind"], tuple(stored["numeric"]), levels, stored.get("user"))
-        schema = replace(schema, dropped=tuple(map(int, stored.get("dropped", ()))))
-        details = {name: header[name] for name in DETAILS} | {"notes": tuple(header["notes"])}
-        details["hparams"] = dict(header["hparams"])
-        if isinstance(kind := header["model"], str):
-            params = models.STORED[kind](**group("params/"))
-        else:
-            params = own_model.rebuild(kind, group("params/"), encoder.width(schema.width), model)
-        scorer, unsure = Scorer(encoder, params), group("posterior/")
-        details["posterior"] = Posterior(**unsure) if unsure else None
-        if "n_seen" in header:
-            details["seen"] = Sketch(arrays["seen"].astype(np.uint64).ravel(), header["n_seen"])
-        probe = scorer(np.ones((1, schema.width), np.float32))
-        if probe.shape != (1, *items.shape) or items.dtype.kind not in "iuU":
-            raise ValueError("the weights do not fit the items")
-        if not all(np.isfinite(a).all() for name, a in arrays.items() if name != "params/check"):
+        if not all(np.isfinite(a).all() for name, a in arrays.items() if name not in MAY_HAVE_GAPS):
             raise ValueError("a weight is not finite")
+        return _rebuild(header, arrays, model)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
         raise InputError(f"{path}: damaged policy ({type(error).__name__}: {error})") from None
-    return scorer, items, schema, details
+
+
+def _rebuild(header: dict[str, Any], arrays: dict[str, Any], model: object) -> dict[str, Any]:
+    def group(prefix: str) -> dict[str, Any]:
+        return {n.removeprefix(prefix): a for n, a in arrays.items() if n.startswith(prefix)}
+
+    policy: dict[str, Any] = {name: header[name] for name in DETAILS} | {
+        "notes": tuple(header["notes"]),
+        "hparams": dict(header["hparams"]),
+        "items": (items := np.array(header["items"])),
+        "schema": pair_file.rebuild_schema(header["schema"]),
+        "position_bias": arrays.get("position_bias"),
+    }
+    encoder: Encoder | PairEncoder
+    if "pairs" in header:
+        encoder, policy["item_features"] = pair_file.rebuild_encoder(
+            header["pairs"], group("pairs/")
+        )
+    else:
+        check_choice("scale", header["scale"], SCALES)
+        check_fraction("decay", header["decay"])
+        fields = {name: header.get(name, 0) for name in ("length", "n_ids")}  # none in version 1
+        encoder = Encoder(header["scale"], header["decay"], **fields, **group("features/"))
+    probe = _probe(encoder, policy)
+    if isinstance(kind := header["model"], str):
+        params = models.STORED[kind](**group("params/"))
+    else:
+        params = own_model.rebuild(kind, group("params/"), probe, model)
+    if unsure := group("posterior/"):
+        is_of_pairs = "pairs" in header
+        policy["posterior"] = (
+            pair_file.rebuild_posterior(unsure) if is_of_pairs else Posterior(**unsure)
+        )
+    if "n_seen" in header:
+        policy["seen"] = Sketch(arrays["seen"].astype(np.uint64).ravel(), header["n_seen"])
+    scorer = Scorer(encoder, params)
+    if isinstance(encoder, PairEncoder):
+        shape = 1, policy["item_features"].shape[0] * (probe(params).ndim == 2)
+    else:
+        shape = scorer(np.ones((1, policy["schema"].width), np.float32)).shape  # type: ignore[assignment]
+    if shape != (1, *items.shape) or items.dtype.kind not in "iuU":
+        raise ValueError("the weights do not fit the items")
+    return policy | {"scorer": scorer}
+
+
+def _probe(encoder: Encoder | PairEncoder, policy: dict[str, Any]) -> Probe:
+    """What gives a model's scores of two fixed contexts."""
+    width = policy["schema"].width
+
+    def fixed(n_rows: int, n_columns: int) -> np.ndarray:
+        return (
+            np.arange(n_rows * n_columns, dtype=np.float32).reshape(n_rows, n_columns) % 7 + 1
+        ) / 4
+
+    def of_items(model: Any) -> Array:
+        assert isinstance(encoder, Encoder)
+        return Scorer(Encoder(), model)(fixed(2, encoder.width(width)))
+
+    def of_pairs(model: Any) -> Array:
+        assert isinstance(encoder, PairEncoder)
+        items = encoder.of_items(policy["item_features"][:1], policy["items"][:1])
+        source = PairSource(encoder, items, fixed(1, encoder.pair_schema.width))
+        first, contexts = np.zeros((2, 1), np.int32), fixed(2, width) * (np.arange(width) < 64)
+        return Scorer(encoder, model).pairs(*source.inputs(contexts, first, first))
+
+    return of_pairs if isinstance(encoder, PairEncoder) else of_items

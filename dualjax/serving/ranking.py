@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from dualjax.serving.blocks import Block
+
 
 class Ranking(NamedTuple):
     """Each is [rows, k]. A slot for which no allowed item is left has the score -inf."""
@@ -23,9 +25,14 @@ def best(scores: np.ndarray, k: int) -> np.ndarray:
     return np.asarray(jax.lax.top_k(scores, k)[1])
 
 
-def rank(scores: np.ndarray, k: int, epsilon: float, random: np.random.Generator) -> Ranking:
+def rank(block: Block, k: int, epsilon: float, random: np.random.Generator) -> Ranking:
     """The best k items or, with probability `epsilon`, a random list of allowed items."""
-    greedy = best(scores, k)
+    if block.item is not None and (lacking := k - block.score.shape[1]) > 0:
+        spare = ((0, 0), (0, lacking))
+        block = Block(
+            np.pad(block.score, spare, constant_values=-np.inf), np.pad(block.item, spare)
+        )
+    greedy = best(scores := block.score, k)
     item, propensity = greedy.copy(), np.ones(greedy.shape)
     if epsilon:
         allowed = scores > -np.inf
@@ -33,4 +40,4 @@ def rank(scores: np.ndarray, k: int, epsilon: float, random: np.random.Generator
         noise = random.random((explores.sum(), scores.shape[1]), np.float32)
         item[explores] = best(np.where(allowed[explores], noise, -np.inf), k)
         propensity = (1 - epsilon) * (item == greedy) + epsilon / allowed.sum(1, keepdims=True)
-    return Ranking(item, np.take_along_axis(scores, item, axis=1), propensity)
+    return Ranking(block.items_at(item), np.take_along_axis(scores, item, axis=1), propensity)

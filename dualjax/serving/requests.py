@@ -1,10 +1,9 @@
-"""Whatever a caller gives a policy, as checked contexts in that policy's own columns."""
+"""Whatever a caller gives a policy, as checked requests in that policy's own columns."""
 
 import os
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -13,14 +12,19 @@ from scipy import sparse
 
 from dualjax import io
 from dualjax.base.aliases import FilePath
-from dualjax.base.errors import DualjaxWarning, InputError
-from dualjax.data.arrays import HostMatrix, as_matrix, bad_rows, not_infinite
-from dualjax.data.encoder import recent_counts
-from dualjax.data.identities import one_user_per_context, with_user_feature
+from dualjax.base.errors import InputError, warn_of
+from dualjax.data.arrays import HostMatrix, as_matrix, bad_rows, not_infinite, pick
+from dualjax.data.catalogue import Catalogue, Described, Offered, no_features
+from dualjax.data.identities import one_user_per_context
 from dualjax.data.log import Log
-from dualjax.data.schema import Schema
+from dualjax.data.pair_encoder import PairEncoder
 from dualjax.io.cells import lookup
 from dualjax.io.containers.opening import is_frame
+from dualjax.io.contexts import read_sides, unnamed_requests
+from dualjax.io.sheet import listing
+from dualjax.serving.alignment import aligned_contexts, as_ids, match_names
+from dualjax.serving.assortment import Assortment, assorted, check_pairs, offered_in, unscorable
+from dualjax.serving.origins import Origin
 
 ContextSource: TypeAlias = (
     ArrayLike | sparse.sparray | pd.DataFrame | FilePath | Mapping[str, Any] | Log | io.Contexts
@@ -28,114 +32,160 @@ ContextSource: TypeAlias = (
 Mask: TypeAlias = ArrayLike | sparse.sparray | None
 
 
-def as_contexts(
-    source: ContextSource, allowed: Mask, schema: Schema, items: np.ndarray, decay: float
-) -> tuple[HostMatrix, HostMatrix | None]:
-    """[rows, features], and the allowed items as a sparse [rows or 1, items] mask or None."""
-    own = None
+class Requests(NamedTuple):
+    contexts: HostMatrix  # [rows, features] raw
+    assortment: Assortment
+
+    def select(self, rows: np.ndarray | slice) -> "Requests":
+        _, _, allowed, pair, _ = self.assortment
+        if allowed is not None and allowed.shape[0] == self.contexts.shape[0]:
+            allowed, pair = allowed[rows], pick(pair, rows)
+        return Requests(self.contexts[rows], self.assortment._replace(allowed=allowed, pair=pair))
+
+
+def as_requests(
+    origin: Origin,
+    source: ContextSource,
+    allowed: Mask = None,
+    items: Any = None,
+    candidates: Any = None,
+) -> Requests:
+    """`allowed` overrules the allowed items that a source lists, and narrows its candidates."""
     if isinstance(source, Log):
-        source = one_user_per_context(source) if schema.user else source
-        matrix = aligned_contexts(source, schema, decay)[source.context]
-        if source.allowed is not None:
-            own = source.allowed[source.context] @ match_names(as_ids(source.items), as_ids(items))
-    elif (read := _read(source, schema, items)) is not None:
-        matrix, own, views = read
-        if views is not None and decay != 1:
-            matrix = views.counts(schema.width, decay)
+        if items is not None or candidates is not None:
+            raise InputError("a Log brings its own items and candidates; give them to read_log")
+        source = one_user_per_context(source) if origin.schema.user else source
+        matrix, assortment = requests_of(source, origin).select(source.context)
     else:
-        matrix = _rows(source, "contexts")
-        n_given = matrix.shape[1]
-        if schema.dropped and n_given == schema.width - schema.n_users + len(schema.dropped):
-            matrix = matrix[:, np.delete(np.arange(n_given), schema.dropped)]
-        if schema.user and matrix.shape[1] == schema.width - schema.n_users:  # nobody is known
-            matrix = sparse.csr_array(matrix, copy=True)
-            matrix.resize(matrix.shape[0], schema.width)
-    if matrix.shape[1] != schema.width:
-        width = schema.width - schema.n_users
+        matrix, own, offered = _read(source, origin, (items, candidates))
+        assortment = Assortment(origin.items, origin.item_features, own)
+        if offered is not None:
+            assortment = _narrowed(assorted(assortment, offered, origin.encoder), own)
+            _check_scorable(assortment, offered, origin)
+    if matrix.shape[1] != origin.schema.width:
+        width = origin.schema.width - origin.schema.n_users
         raise InputError(f"contexts have {matrix.shape[1]} columns; the policy reads {width}")
     if (bad := bad_rows(matrix, not_infinite)).any():
         raise InputError(f"contexts, row {bad.argmax()}: a value is infinite")
-    if (allowed := own if allowed is None else allowed) is None:
-        return matrix, None
-    mask = sparse.csr_array(_rows(allowed, "allowed"), dtype=bool)
-    if mask.shape not in ((1, len(items)), (matrix.shape[0], len(items))):
-        raise InputError(f"allowed has shape {mask.shape}, not {(matrix.shape[0], len(items))}")
-    if (empty := mask.sum(axis=1) == 0).any():
+    origin.encoder.check(matrix)
+    check_pairs(assortment, origin.encoder)
+    if allowed is not None:
+        mask = sparse.csr_array(_rows(allowed, "allowed"), dtype=bool)
+        shape = matrix.shape[0], len(assortment.items)
+        if mask.shape[0] not in (1, shape[0]) or mask.shape[1] not in (shape[1], len(origin.items)):
+            raise InputError(f"allowed has shape {mask.shape}, not {shape}")
+        is_plain = assortment.pair is None and items is None and candidates is None
+        assortment = _narrowed(assortment._replace(allowed=None) if is_plain else assortment, mask)
+    if assortment.allowed is not None and (empty := assortment.allowed.sum(axis=1) == 0).any():
         raise InputError(f"row {empty.argmax()} allows none of the policy's items")
-    return matrix, mask
+    return Requests(matrix, assortment)
 
 
-def _read(source: Any, schema: Schema, items: np.ndarray) -> io.Contexts | None:
-    """None for a bare matrix, whose columns are the policy's own."""
-    if isinstance(source, io.Contexts):
-        return source
-    first = source[0] if isinstance(source, list | tuple) and source else source
-    if isinstance(first, str | os.PathLike) or is_frame(first) or isinstance(source, Mapping):
-        return io.read_contexts(source, schema, items)
-    # Open Bandit Pipeline's context lacks the position, and holds its categories as numbers.
-    if set(schema.categorical) - {schema.user} and not sparse.issparse(source):
-        rows, names = _rows(source, "contexts"), schema.unnamed
-        if names and rows.shape[1] == len(names) != schema.width:
-            return io.read_contexts(pd.DataFrame(rows, columns=names), schema, items)
-    return None
+def requests_of(log: Log, origin: Origin) -> Requests:
+    """A row for each of the log's contexts. Some may allow none of the policy's items."""
+    known = Assortment(origin.items, origin.item_features)
+    assortment = assorted(known, offered_in(log), origin.encoder)
+    if log.allowed is None and log.catalogue is None:  # its items are only those that were shown
+        assortment = assortment._replace(allowed=None)
+    check_pairs(assortment, origin.encoder)
+    return Requests(aligned_contexts(log, origin.schema, origin.encoder.decay), assortment)
 
 
-def aligned_contexts(log: Log, schema: Schema, decay: float = 1.0) -> HostMatrix:
-    """[log's contexts, schema's columns], matched by name.
-
-    If the schema knows users by their ids, no two users may share a context.
-    """
-    if schema.user and schema.user not in log.schema.categorical:
-        log = with_user_feature(log, schema.user, schema.categorical[schema.user])
-    matrix = recent_counts(log, decay)
-    have, want = log.schema.columns, schema.columns
-    if log.schema.kind != schema.kind:
-        raise InputError(f"the policy reads {schema.kind} contexts; the log has {log.schema.kind}")
-    if have == want:
-        return matrix
-    if schema.kind == "table":
-        if "position" in schema.categorical and "position" not in log.schema.categorical:
-            top = np.ones((matrix.shape[0], 1), np.float32)  # every event is in the first slot
-            matrix = sparse.hstack([sparse.csr_array(matrix), top], format="csr")
-            have.append(("position", schema.categorical["position"][0]))
-        have, want = ([(name.casefold(), level) for name, level in cs] for cs in (have, want))
-        present = {(name, level is None) for name, level in have}
-        for name, level in want:
-            if (name, level is None) not in present:
-                kind = "numeric" if level is None else "categorical"
-                raise InputError(f"the policy needs the {kind} feature {name!r}; the log has none")
-    spelt = (
-        [name if level is None else f"{name}\0{level}" for name, level in cs] for cs in (have, want)
-    )
-    matching, names = match_names(*spelt), {name for name, _ in want}
-    unseen = [have[j] for j in np.flatnonzero(matching.sum(axis=1) == 0)]
-    if unseen := [column for column in unseen if schema.kind != "table" or column[0] in names]:
-        example = "=".join(part for part in unseen[0] if part is not None)
-        message = f"features that training never saw are ignored: {len(unseen)}, such as {example}"
-        warnings.warn(message, DualjaxWarning, stacklevel=2)
-    return matrix @ matching
-
-
-def aligned_log(log: Log, schema: Schema, items: np.ndarray, decay: float) -> Log:
-    """The log in a policy's own columns and items, both matched by name."""
-    if log.schema == schema and np.array_equal(log.items, items):
+def aligned_log(log: Log, origin: Origin) -> Log:
+    """The log in a policy's own columns and items, both matched by name. A policy that scores
+    pairs gains the log's new items."""
+    encoder, schema = origin.encoder, origin.schema
+    is_same = log.schema == schema and np.array_equal(log.items, origin.items)
+    if is_same and not isinstance(encoder, PairEncoder):
         return log
     log = one_user_per_context(log) if schema.user else log
+    contexts, (items, features, allowed, pair, pairs) = requests_of(log, origin)
     place = lookup(as_ids(items), as_ids(log.items))
     if (unknown := place[log.action] < 0).any():
         item = log.items[log.action[unknown.argmax()]]
         raise InputError(f"the log shows the item {str(item)!r}, which the policy does not know")
+    catalogue = log.catalogue and Catalogue(no_features(len(items)), no_features(0))
+    if isinstance(encoder, PairEncoder):
+        described = no_features(0) if pairs is None else Described(pairs, encoder.pair_schema)
+        catalogue = Catalogue(Described(features, encoder.item_schema), described, encoder.keys)
     matching = match_names(as_ids(log.items), as_ids(items))
     return replace(
         log,
-        contexts=aligned_contexts(log, schema, decay),
+        contexts=contexts,
         action=place[log.action].astype(np.int32),
-        allowed=None if log.allowed is None else (log.allowed @ matching).astype(bool),
+        allowed=None if log.allowed is None else allowed,
         logging=None if log.logging is None else log.logging @ matching,
         items=items,
         schema=schema,
         views=None,  # the contexts above have their decay already
+        catalogue=catalogue,
+        pair=pair,
     )
+
+
+def _read(
+    source: Any, origin: Origin, sides: tuple[Any, Any]
+) -> tuple[HostMatrix, HostMatrix | None, Offered | None]:
+    """The contexts, the allowed items that they list, and what they are offered."""
+    schema, encoder = origin.schema, origin.encoder
+    if not isinstance(source, io.Contexts) and _has_names(source := _named(source, origin)):
+        source = io.read_contexts(source, schema, origin.items, encoder=encoder, sides=sides)
+    if isinstance(source, io.Contexts):
+        is_decayed = source.views is not None and encoder.decay != 1
+        matrix = source.views.counts(schema.width, encoder.decay) if is_decayed else source.matrix  # type: ignore[union-attr]
+        return matrix, source.allowed, source.offered
+    matrix = _rows(source, "contexts")
+    n_given = matrix.shape[1]
+    if schema.dropped and n_given == schema.width - schema.n_users + len(schema.dropped):
+        matrix = matrix[:, np.delete(np.arange(n_given), schema.dropped)]
+    if schema.user and matrix.shape[1] == schema.width - schema.n_users:  # nobody is known
+        matrix = sparse.csr_array(matrix, copy=True)
+        matrix.resize(matrix.shape[0], schema.width)
+    if sides[0] is None and sides[1] is None:
+        return matrix, None, None
+    return matrix, None, read_sides(unnamed_requests(matrix.shape[0]), *sides, encoder)
+
+
+def _has_names(source: Any) -> bool:
+    """A bare matrix has the policy's own columns."""
+    first = source[0] if isinstance(source, list | tuple) and source else source
+    return isinstance(first, str | os.PathLike) or is_frame(first) or isinstance(source, Mapping)
+
+
+def _named(source: Any, origin: Origin) -> Any:
+    """Open Bandit Pipeline's context lacks the position, and holds its categories as numbers."""
+    schema = origin.schema
+    if _has_names(source) or sparse.issparse(source) or not set(schema.categorical) - {schema.user}:
+        return source
+    rows, names = _rows(source, "contexts"), schema.unnamed
+    is_bare = names and rows.shape[1] == len(names) != schema.width
+    return pd.DataFrame(rows, columns=names) if is_bare else source
+
+
+def _narrowed(assortment: Assortment, mask: HostMatrix | None) -> Assortment:
+    """To what the [rows or 1, first items] mask allows too."""
+    if mask is None:
+        return assortment
+    mask = sparse.csr_array(mask, copy=True)
+    mask.resize(mask.shape[0], len(assortment.items))
+    if assortment.allowed is None:
+        return assortment._replace(allowed=mask)
+
+    def masked(table: HostMatrix) -> HostMatrix:
+        kept = sparse.csr_array(table.multiply(mask))
+        kept.eliminate_zeros()
+        return kept
+
+    pair = None if assortment.pair is None else masked(assortment.pair)
+    return assortment._replace(allowed=masked(assortment.allowed), pair=pair)
+
+
+def _check_scorable(assortment: Assortment, offered: Offered, origin: Origin) -> None:
+    if not (lost := unscorable(assortment, offered)):
+        return
+    if isinstance(origin.encoder, PairEncoder):
+        raise InputError(f"the candidate {lost[0]!r} is new, so it needs a row in items=")
+    warn_of([f"passed over items that the policy has no features to score: {listing(lost, 3)}"], 4)
 
 
 def _rows(values: Any, name: str) -> HostMatrix:
@@ -144,15 +194,3 @@ def _rows(values: Any, name: str) -> HostMatrix:
         isinstance(values, list | tuple) and len(values) > 0 and np.isscalar(values[0])
     )
     return as_matrix(np.reshape(values, (1, -1)) if is_vector else values, name)
-
-
-def as_ids(items: np.ndarray) -> list[str]:
-    return items.astype(str).tolist()
-
-
-def match_names(have: Sequence[str], want: Sequence[str]) -> sparse.csr_array:
-    """[have, want] 1 where the names are equal."""
-    column = lookup(want, have).astype(np.int32)
-    rows = np.flatnonzero(column >= 0).astype(np.int32)
-    ones = np.ones(len(rows), np.float32)
-    return sparse.csr_array((ones, (rows, column[rows])), shape=(len(have), len(want)))

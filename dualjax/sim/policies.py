@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from dualjax.base.backend import matmul
 from dualjax.base.errors import InputError, check_choice, check_fraction
 from dualjax.base.trees import Parts
+from dualjax.models.protocol import is_pair_model
 from dualjax.serving.policy import Policy
 from dualjax.sim.world import Hidden
 
@@ -93,8 +94,9 @@ def _learnt(policy: Policy, n_items: int) -> Actor:
             f"this world needs a policy over the view counts of items 0 to {n_items - 1}; "
             f"this one has {policy.n_items} items and {policy.schema.width} features"
         )
-    if not isinstance(policy.params, tuple) and not hasattr(policy.params, "embed"):
-        # Another tool's model, which is no pytree, is called back.
+    is_traceable = isinstance(policy.params, tuple) or hasattr(policy.params, "embed")
+    if is_pair_model(policy.params) or not is_traceable:
+        # Another tool's model, or one whose inputs are made on the host, is called back.
         one_hot = np.eye(n_items, dtype=np.float32)
         return as_actor(lambda counts: one_hot[policy.recommend(np.asarray(counts))[:, 0]], n_items)
     return Actor(Partial(_greedy, Parts.of(policy.scorer)), policy.encoder.decay)

@@ -7,13 +7,15 @@ import numpy as np
 
 from dualjax.base.errors import InputError, check_choice
 from dualjax.data.log import Log
-from dualjax.learners.reward_model import CrossFit, cross_fit
+from dualjax.learners.reward_model import RewardModel
 from dualjax.ope import estimators as formulas
 from dualjax.ope.feedback import Feedback, Values
 from dualjax.ope.intervals import Estimate, slope
 from dualjax.ope.support import Side
 from dualjax.workflows.expectations import remainders
 from dualjax.workflows.judged_log import JudgedLog
+from dualjax.workflows.list_estimates import ASSUMPTIONS, ListEstimates, unfit_for
+from dualjax.workflows.list_targets import weighing
 from dualjax.workflows.targets import Target
 
 ALWAYS = ("ips", "snips", "dm", "dr")
@@ -31,7 +33,7 @@ TUNABLE: dict[str, tuple[Callable[[Feedback, float], Values], Callable[[float], 
     "subgaussian_dr": (formulas.subgaussian_dr, lambda m: 1 / (1 + m)),
 }
 GROUPED = {"mips": formulas.mips, "offcem": formulas.offcem}
-ESTIMATORS = (*PLAIN, *TUNABLE, "mrdr", "cab", *GROUPED)
+ESTIMATORS = (*PLAIN, *TUNABLE, "mrdr", "cab", *GROUPED, *ASSUMPTIONS)
 
 
 class Estimates(NamedTuple):
@@ -42,10 +44,18 @@ class Estimates(NamedTuple):
     parameters: dict[str, float]
 
 
-def estimator_names(log: Log, wanted: Sequence[str] | None, has_groups: bool) -> list[str]:
+def estimator_names(
+    log: Log, target: Target, wanted: Sequence[str] | None, has_groups: bool
+) -> list[str]:
     unfit = {"cab": "whole logging distributions"} if log.logging is None else {}
     unfit |= {"log_smoothing": "rewards of 0 or more"} if log.reward.min() < 0 else {}
     unfit |= {} if has_groups else dict.fromkeys(GROUPED, "groups= of items")
+    unfit |= unfit_for(log, target.served is not None)
+    if weighing(log) != "marginal":
+        unfit |= dict.fromkeys(
+            ["cab", *GROUPED], "marginal propensities and a reward for each slot"
+        )
+        wanted = [*GROUPED] if has_groups else wanted
     if wanted is None:
         return [name for name in ESTIMATORS if name not in unfit]
     wanted = [wanted] if isinstance(wanted, str) else wanted
@@ -73,6 +83,12 @@ def estimate_all(
         elif name in GROUPED:
             assert group_weight is not None
             yield None, GROUPED[name](feedback, group_weight)
+        elif name in ASSUMPTIONS:
+            assert target.served is not None
+            yield (
+                None,
+                ListEstimates(judged.log, target.served, feedback, judged.model.fold).values(name),
+            )
         elif name == "mrdr":
             yield None, formulas.dr(judged.feedback(target, _mrdr_model(judged, feedback)))
         elif name == "cab":
@@ -104,11 +120,11 @@ def estimate_all(
     return found
 
 
-def _mrdr_model(judged: JudgedLog, feedback: Feedback) -> CrossFit:
+def _mrdr_model(judged: JudgedLog, feedback: Feedback) -> RewardModel:
     """Fitted under the event weights pi (1 - p) / p^2 (Farajtabar et al. 2018)."""
     emphasis = np.asarray(feedback.weight * (1 - feedback.propensity) / feedback.propensity)
     if not (mean := feedback.mean(emphasis)):
         return judged.model
     # Scaled to add up to their effective number, so that the prior keeps its proper say.
     emphasis = emphasis * float(mean / feedback.mean(emphasis**2))
-    return cross_fit(judged.design, judged.seed, judged.fold, emphasis)
+    return judged.fit_rewards(emphasis)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dualjax.base.errors import InputError, warn_of
+from dualjax.data.pages import has_slots
 from dualjax.io import LogSource
 from dualjax.ope import gains
 from dualjax.ope.feedback import Values
@@ -15,6 +16,7 @@ from dualjax.workflows import parts
 from dualjax.workflows.estimating import estimate_all, estimator_names
 from dualjax.workflows.grouping import Groups, group_weights, item_groups
 from dualjax.workflows.judging import EvaluateOptions, Judging, start_judging
+from dualjax.workflows.list_estimates import assumptions
 from dualjax.workflows.targets import TargetSource
 
 
@@ -35,6 +37,8 @@ def evaluate(
     """Estimates a policy's mean reward from a log, and compares it with the logging policy's.
 
     The log is audited first. A verdict that would lean on a failed check is `cannot tell`.
+    On a log with positions, a `Policy` is judged on the list that it serves, and values are those
+    of a slot.
 
     Args:
         log: A `Log`, or anything that `read_log` reads.
@@ -48,8 +52,8 @@ def evaluate(
         by: A feature or an id column. Each of its values gets a verdict too.
         periods: So many periods of equal numbers of rows get a verdict too.
         sequential: Decide by a confidence sequence, so that a growing log may be judged every day.
-        groups: Each item's group, for mips and offcem: a column of the log, a mapping from item
-            ids, or [items] labels.
+        groups: Each item's group, for mips and offcem: a column of the log or of its items, a
+            mapping from item ids, or [items] labels.
 
     Returns:
         An `ope.Evaluation`.
@@ -71,9 +75,9 @@ def evaluate(
 def evaluation_of(judging: Judging, number: int) -> Evaluation:
     """All that is reported of one policy against the logger."""
     asked, judged, level = judging.asked, judging.judged, judging.asked.level
-    names = estimator_names(judged.log, asked.estimators, asked.groups is not None)
     segments, periods = _splits(judging)
     target, group_weight = judged.on_its_rows(judging.targets[number]), None
+    names = estimator_names(judged.log, target, asked.estimators, asked.groups is not None)
     if asked.groups is not None:
         group = item_groups(judging.found.log, asked.groups)
         group_weight = group_weights(judged.log, target, group, asked.seed)
@@ -111,6 +115,7 @@ def evaluation_of(judging: Judging, number: int) -> Evaluation:
         latest=latest and audited(latest),
         sequence=tuple(map(audited, looks)),
         hidden_choice=hidden_choice,
+        assumptions=assumptions(judged.log, names) if has_slots(judged.log) else {},
     )
 
 

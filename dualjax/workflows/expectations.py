@@ -3,28 +3,19 @@
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from scipy import sparse, special
+from scipy import sparse
 
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.log import Log
-from dualjax.learners.reward_model import CrossFit
-from dualjax.serving.policy import SCORES_PER_BLOCK
+from dualjax.data.pair_encoder import items_recur
+from dualjax.learners.reward_model import RewardModel
+from dualjax.serving.blocks import SCORES_PER_BLOCK
 from dualjax.workflows.targets import Target
 
-
-def predict(model: CrossFit, fold: np.ndarray, context: np.ndarray, item: np.ndarray) -> np.ndarray:
-    """The predicted reward of each (fold, context, item)."""
-    weights = np.stack([linear.weights.T for linear in model.models])
-    scores = np.stack([linear.bias for linear in model.models])[fold, item].astype(float)
-    size = max(1, SCORES_PER_BLOCK // max(weights.shape[2], 1))
-    for first in range(0, len(item), size):
-        part = slice(first, first + size)
-        slopes = weights[fold[part], item[part]]
-        scores[part] += np.einsum("ij,ij->i", model.inputs[context[part]], slopes)
-    return special.expit(scores) if model.logistic else scores
+FEW_OFFERS = 5  # an item that is a candidate less often is unlikely to be shown by any logger
 
 
-def expected_reward(log: Log, target: Target, model: CrossFit) -> np.ndarray:
+def expected_reward(log: Log, target: Target, model: RewardModel) -> np.ndarray:
     """[events] the model's value of the target. Items that the log lacks get the mean reward."""
     mean = log.mean_reward
 
@@ -35,7 +26,7 @@ def expected_reward(log: Log, target: Target, model: CrossFit) -> np.ndarray:
     return _by_blocks(log, target, model.fold, block)
 
 
-def remainders(log: Log, target: Target, model: CrossFit, clips: Sequence[float]) -> np.ndarray:
+def remainders(log: Log, target: Target, model: RewardModel, clips: Sequence[float]) -> np.ndarray:
     """[events, clips] what `cab` takes."""
     logging, mean = log.logging, log.mean_reward
     assert logging is not None
@@ -57,6 +48,8 @@ def unseen_mass(log: Log, target: Target) -> np.ndarray:
     Without whole logging distributions, those are the items not allowed or never shown at all.
     """
     shown = (np.bincount(log.action, log.count, log.n_items) > 0).astype(float)
+    if log.allowed is not None and not items_recur(log):  # then the mean weight has to tell
+        shown = np.maximum(shown, np.bincount(log.allowed.indices, None, log.n_items) < FEW_OFFERS)
 
     def block(events: np.ndarray) -> np.ndarray:
         rows, context = target.rows(events), log.context[events]
@@ -72,13 +65,17 @@ def _mass_outside(rows: HostMatrix) -> np.ndarray:
     return np.maximum(1 - rows.sum(axis=1), 0)
 
 
-def _predicted_value(log: Log, model: CrossFit, events: np.ndarray, rows: HostMatrix) -> np.ndarray:
+def _predicted_value(
+    log: Log, model: RewardModel, events: np.ndarray, rows: HostMatrix
+) -> np.ndarray:
     """The sum of `rows` times predicted rewards, for events of one fold."""
     context, fold = log.context[events], model.fold[events]
+    if log.pair is not None:  # only candidates have the features that the model reads
+        rows = sparse.csr_array(log.allowed[context].multiply(rows))  # type: ignore[index]
     if not sparse.issparse(rows):
         return np.einsum("ij,ij->i", rows, model.predict(fold[0], context))
     pairs = rows.tocoo()
-    predicted = predict(model, fold[pairs.row], context[pairs.row], pairs.col)
+    predicted = model.of_pairs(fold[pairs.row], context[pairs.row], pairs.col)
     return np.bincount(pairs.row, pairs.data * predicted, len(events))
 
 
@@ -89,6 +86,8 @@ def _by_blocks(
     case = log.context if target.by_context else np.arange(len(log))
     key = fold.astype(np.int64) * (int(case.max()) + 1) + case
     _, events, inverse = np.unique(key, return_index=True, return_inverse=True)
-    size = max(1, SCORES_PER_BLOCK // log.n_items)
+    is_narrow = target.is_sparse and log.allowed is not None
+    most = np.diff(log.allowed.indptr).max() if is_narrow else log.n_items  # type: ignore[union-attr]
+    size = max(1, SCORES_PER_BLOCK // most)
     cuts = np.union1d(np.arange(size, len(events), size), np.flatnonzero(np.diff(fold[events])) + 1)
     return np.concatenate([block(part) for part in np.split(events, cuts)])[inverse]

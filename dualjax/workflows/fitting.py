@@ -15,6 +15,7 @@ from dualjax.io import LogSource, read_log
 from dualjax.learners.members import fit_each
 from dualjax.learners.method import Method
 from dualjax.learners.probing import MethodLike, Shape, as_method
+from dualjax.models.protocol import is_model
 from dualjax.serving.policy import Policy
 from dualjax.workflows.auditing import screened
 from dualjax.workflows.grid import Grid
@@ -120,6 +121,6 @@ def _read(log: LogSource, settings: Mapping[str, Any]) -> Log:
 
 
 def _is_axis(name: str, value: object) -> bool:
-    if name == "item_features" or hasattr(value, "embed"):
+    if name == "item_features" or is_model(value):
         return False
     return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) == 1

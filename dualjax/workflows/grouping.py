@@ -13,9 +13,10 @@ from dualjax.base.errors import InputError
 from dualjax.checks.propensities import depends_on_item_alone
 from dualjax.data.arrays import gaps_apart
 from dualjax.data.log import Log
+from dualjax.data.pair_encoder import catalogue_of
 from dualjax.learners.propensity import with_estimated_propensity
-from dualjax.serving.policy import SCORES_PER_BLOCK
-from dualjax.serving.requests import as_ids
+from dualjax.serving.alignment import as_ids
+from dualjax.serving.blocks import SCORES_PER_BLOCK
 from dualjax.workflows.parts import named_column
 from dualjax.workflows.targets import Target
 
@@ -24,7 +25,11 @@ Groups: TypeAlias = str | Mapping[Any, Any] | pd.Series | ArrayLike
 
 def item_groups(log: Log, groups: Groups) -> np.ndarray:
     """[items] codes from 0. An item of unknown group has one of its own."""
-    if isinstance(groups, str):
+    items = catalogue_of(log).items
+    if isinstance(groups, str) and groups in items.schema.categorical:
+        is_level = [name == groups for name, _ in items.schema.columns]
+        labels = pd.Series(items.values[:, np.flatnonzero(is_level)] @ np.arange(sum(is_level)))
+    elif isinstance(groups, str):
         shown = pd.Series(named_column(log, groups, "groups")[1]).groupby(log.action)
         if (mixed := shown.nunique() > 1).any():
             item = log.items[mixed.idxmax()]
@@ -66,6 +71,7 @@ def _logged_mass(log: Log, members: sparse.csr_array, shown: np.ndarray, seed: i
     else:
         allowed = None if log.allowed is None else (log.allowed @ members).astype(bool)
         by_group = replace(log, action=shown, items=np.arange(members.shape[1]), allowed=allowed)
+        by_group = replace(by_group, catalogue=None, pair=None)
         mass = with_estimated_propensity(by_group, seed).propensity
     is_alone = members.sum(axis=0)[shown] == 1
     return np.where(is_alone, log.propensity, np.maximum(mass, log.propensity))

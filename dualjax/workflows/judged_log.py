@@ -1,9 +1,9 @@
 """A log made ready to judge policies on: audited, without their training rows, and with a reward
 model."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -13,14 +13,14 @@ from dualjax.checks.overlap import Overlap, find_overlap, overlap_finding
 from dualjax.data.log import Log
 from dualjax.data.sketch import event_hashes
 from dualjax.data.splitting import deal_counts, without_features
-from dualjax.learners.design import Design, judging_design
 from dualjax.learners.propensity import with_estimated_propensity
-from dualjax.learners.reward_model import CrossFit, cross_fit
+from dualjax.learners.reward_model import RewardModel, reward_fitter
 from dualjax.ope.feedback import Feedback
 from dualjax.ope.result import Finding
 from dualjax.ope.support import Events, Side
 from dualjax.serving.policy import Policy
-from dualjax.workflows.expectations import expected_reward, predict, unseen_mass
+from dualjax.workflows.expectations import expected_reward, unseen_mass
+from dualjax.workflows.list_targets import logger_probability
 from dualjax.workflows.targets import Target
 
 MIN_FRESH = 0.02  # the least share of a log that is worth judging on after its shared rows
@@ -38,26 +38,24 @@ class JudgedLog:
         return Events(self.log.action, self.log.count, self.log.user, self.seed)
 
     @cached_property
-    def design(self) -> Design:
-        return judging_design(self.log, self.seed)
+    def fit_rewards(self) -> Callable[..., RewardModel]:
+        """Takes an `emphasis`, if any."""
+        return partial(reward_fitter(self.log, self.seed), self.fold)
 
     @cached_property
-    def model(self) -> CrossFit:
-        return cross_fit(self.design, self.seed, self.fold)
+    def model(self) -> RewardModel:
+        return self.fit_rewards()
 
     def on_its_rows(self, target: Target) -> Target:
         """A target of the given log, on these events."""
-        if (rows := self.rows) is None:
-            return target
-        return Target(target.probability[rows], lambda e: target.rows(rows[e]), target.by_context)
+        return target if self.rows is None else target.take(self.rows)
 
-    def feedback(self, target: Target, model: CrossFit) -> Feedback:
+    def feedback(self, target: Target, model: RewardModel) -> Feedback:
         log = self.log
-        assert log.propensity is not None
-        predicted = predict(model, model.fold, log.context, log.action)
+        predicted = model.of_pairs(model.fold, log.context, log.action)
         expected = expected_reward(log, target, model)
-        columns = log.reward, log.propensity, target.probability, predicted, expected, log.weight
-        return Feedback(*columns)
+        probabilities = logger_probability(log), target.probability
+        return Feedback(log.reward, *probabilities, predicted, expected, log.weight)
 
     def side(self, target: Target) -> Side:
         feedback, unseen = self.feedback(target, self.model), unseen_mass(self.log, target)
@@ -76,6 +74,9 @@ def log_to_judge(found: Examination, kept: np.ndarray, weights: str, seed: int) 
         scale = clicks @ clicks / clicks.sum() if len(clicks) else log.weight.mean()
         log = replace(log, user=user, weight=log.weight / scale)
     kept = kept & (log.count > 0)
+    if log.page is not None:
+        kept = np.bincount(log.page, ~kept)[log.page] == 0
+        kept |= (not kept.any()) & (log.count > 0)
     rows = None if kept.all() else np.flatnonzero(kept)
     log = log if rows is None else log.select(rows)
     if log.user is not None or log.weight is None:
@@ -89,7 +90,8 @@ def with_propensity(found: Examination, estimate: bool, seed: int) -> Examinatio
     log = found.log
     if estimate:
         known = without_features(log, found.leaks)
-        log = replace(log, propensity=with_estimated_propensity(known, seed).propensity)
+        estimated = with_estimated_propensity(known, seed)
+        log = replace(log, propensity=estimated.propensity, declared=estimated.declared)
     elif log.propensity is None:
         raise InputError(
             "the log has no propensities, which offline estimates need; name their column with "

@@ -162,7 +162,7 @@ def start_judging(
     found = examined_for_verdict(log, asked.estimate_propensity, asked.seed)
     is_learnt = [isinstance(policy, Policy) for policy in policies]
     epsilons = [asked.epsilon * (learnt or not any(is_learnt)) for learnt in is_learnt]
-    targets = [as_target(log, *each) for each in zip(policies, epsilons, strict=True)]
+    targets = [as_target(found.log, *each) for each in zip(policies, epsilons, strict=True)]
     kept, findings = fresh_rows(found.for_fitting(), policies)
     for policy, own in zip(policies, findings, strict=True):
         own += leaks_read(found, policy)

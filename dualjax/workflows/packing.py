@@ -7,7 +7,9 @@ import jax
 from dualjax.base.errors import InputError
 from dualjax.data.arrays import gap_columns
 from dualjax.data.examples import Examples
+from dualjax.data.pages import in_top_slot
 from dualjax.io import LogSource, read_log
+from dualjax.learners.preparing import encoded
 from dualjax.learners.reward_model import with_predictions
 from dualjax.packing.batch import Batch
 from dualjax.packing.padding import longest, pad_alike, stack, to_batches
@@ -33,7 +35,7 @@ def pack(
             no loss either.
         reward_model: Adds the cross-fitted predictions that `losses.doubly_robust` reads.
         like: A policy whose columns, items and scaling to use, so that its `params` suit the
-            batch. Without one, contexts stay as they are.
+            batch. Without one, contexts stay as they are. A model of pairs needs one.
 
     Returns:
         A pytree of arrays on the default device.
@@ -54,10 +56,11 @@ def pack(
 
 def _examples(source: LogSource, reward_model: bool, like: Policy | None) -> Examples:
     log = read_log(source)
+    log = log if log.page is None else in_top_slot(log)  # a list has one context
     if like is not None:
-        log = aligned_log(log, like.schema, like.items, like.encoder.decay)
+        log = aligned_log(log, like.origin)
         like.encoder.check(log.contexts)
     elif len(gap_columns(log.contexts)):
         raise InputError("the log's features have gaps; pack it like= a policy, which fills them")
-    examples = Examples.of(log) if like is None else like.encoder.encode(log)
+    examples = Examples.of(log).as_lists(log) if like is None else encoded(log, like.encoder)
     return with_predictions(examples, log) if reward_model else examples

@@ -11,8 +11,13 @@ from scipy import sparse
 from dualjax.base.errors import InputError, check_choice, check_fraction
 from dualjax.data.arrays import HostMatrix, bad_rows
 from dualjax.data.log import Log
-from dualjax.serving.policy import Policy, score_blocks
-from dualjax.serving.requests import aligned_contexts, as_ids, match_names
+from dualjax.data.pages import has_slots, in_top_slot, n_slots, page_events
+from dualjax.io.cells import lookup
+from dualjax.serving.alignment import as_ids
+from dualjax.serving.blocks import SCORES_PER_BLOCK
+from dualjax.serving.policy import Policy, ranked
+from dualjax.serving.requests import requests_of
+from dualjax.workflows.list_targets import Served, open_counts, running, weighing
 
 TargetSource: TypeAlias = Policy | str | ArrayLike | pd.DataFrame | sparse.sparray
 
@@ -23,70 +28,110 @@ class Target(NamedTuple):
     probability: np.ndarray  # [events] of the logged item
     rows: Callable[[np.ndarray], HostMatrix]  # events -> [events, items]
     by_context: bool  # whether events of one context have one row
+    is_sparse: bool = False  # whether its rows hold allowed items alone
+    served: Served | None = None  # for a log of lists, if the policy is known to serve them
+
+    def take(self, rows: np.ndarray) -> "Target":
+        served = self.served and self.served.take(rows)
+        return self._replace(
+            probability=self.probability[rows], rows=lambda e: self.rows(rows[e]), served=served
+        )
 
 
 def as_target(log: Log, policy: TargetSource, epsilon: float = 0.0) -> Target:
+    """Its `probability` is of the kind that the log's slots are weighted by."""
     check_fraction("epsilon", epsilon)
     if isinstance(policy, Policy):
-        return _served(log, *choices(log, policy), epsilon)
-    if epsilon:
+        lists, n_open, known = choices(log, policy)
+        target = _served(log, Served(lists, n_open, epsilon), known)
+    elif epsilon:
         raise InputError("epsilon is for a learnt policy; other policies bring their probabilities")
-    if isinstance(policy, str):
+    elif isinstance(policy, str):
         check_choice("policy", policy, ["uniform"])
-        n_contexts = log.contexts.shape[0]
-        n_open = np.full(n_contexts, log.n_items) if log.allowed is None else log.allowed.sum(1)
-        return _served(log, np.full(n_contexts, -1), n_open, np.ones(log.n_items, bool), 1.0)
-    return _tabled(log, policy)
+        nothing = np.broadcast_to(-1, (len(log), _list_length(log)))
+        target = _served(log, Served(nothing, open_counts(log), 1.0), np.ones(log.n_items, bool))
+    else:
+        target = _tabled(log, policy)
+        target = target if log.page is None else target._replace(served=_fixed_lists(log, target))
+    if (kind := weighing(log)) == "marginal":
+        return target
+    if target.served is None:
+        raise InputError(
+            f"a table of probabilities cannot give the {kind} probabilities that this log is judged "
+            "by, unless it holds one list for each page; pass the policy itself"
+        )
+    is_possible = running(log, target.probability > 0, kind == "list")
+    return target._replace(probability=is_possible * target.served.joint(log, kind == "list"))
 
 
 def choices(log: Log, policy: Policy) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Per context, the best item's index in the log (or -1), and how many items the policy may
-    show; and for each of the log's items, whether the policy knows it."""
-    matching = match_names(as_ids(log.items), as_ids(policy.items))
-    if not matching.nnz:
+    """[events, slots] the served list as indices in the log (or -1), and [events] how many items the
+    policy may show; and for each of the log's items, whether the policy knows it."""
+    length = _list_length(log)
+    requests = requests_of(log if length == 1 else in_top_slot(log), policy.origin)
+    items, allowed = requests.assortment.items, requests.assortment.allowed
+    place = np.append(lookup(as_ids(log.items), as_ids(items)), -1).astype(np.int32)
+    if place.max() < 0:
         raise InputError(
             f"the policy knows none of the log's items: it has {as_ids(policy.items[:3])}, "
             f"and the log {as_ids(log.items[:3])}"
         )
-    place = np.full(policy.n_items, -1, np.int32)
-    place[matching.tocoo().col] = matching.tocoo().row
-    contexts = aligned_contexts(log, policy.schema, policy.encoder.decay)
-    best, n_open = np.full(contexts.shape[0], -1), np.full(contexts.shape[0], policy.n_items)
-    served: slice | np.ndarray = slice(None)
-    allowed = None
-    if log.allowed is not None:
-        allowed = log.allowed @ matching
-        n_open = np.diff(allowed.indptr)
-        if not n_open.all():
-            served = np.flatnonzero(n_open)
-            contexts, allowed = contexts[served], allowed[served]
-    best[served] = place[
-        np.concatenate([s.argmax(1) for s in score_blocks(policy, contexts, allowed)])
-    ]
-    return best, n_open, matching.sum(axis=1) > 0
+    n_contexts, context = requests.contexts.shape[0], log.context
+    if log.page is not None:  # one request makes the whole page
+        table, row = page_events(log)
+        context = context[table[np.arange(len(table)), (table >= 0).argmax(axis=1)]][row]
+    n_open = np.broadcast_to(len(items) if allowed is None else np.diff(allowed.indptr), n_contexts)
+    is_asked = (np.bincount(context, minlength=n_contexts) > 0) & (n_open > 0)
+    lists = np.full((n_contexts, length), -1, np.int32)
+    if is_asked.any():
+        asked = requests if is_asked.all() else requests.select(np.flatnonzero(is_asked))
+        policy.encoder.check(asked.contexts)
+        ranking = ranked(policy, asked, k := min(length, len(items)), 0.0, 0)
+        lists[is_asked, :k] = place[np.where(np.isinf(ranking.score), -1, ranking.item)]
+    return lists[context], n_open[context], np.isin(np.arange(log.n_items), place)
 
 
-def _served(
-    log: Log, best: np.ndarray, n_open: np.ndarray, known: np.ndarray, epsilon: float
-) -> Target:
-    """The best item or, with probability `epsilon`, any open one."""
-    each = epsilon / np.maximum(n_open, 1)
+def slot_of(log: Log) -> np.ndarray | int:
+    """[events] the place in a served list that each is judged by."""
+    return log.position if has_slots(log) else 0  # type: ignore[return-value]
+
+
+def _list_length(log: Log) -> int:
+    return n_slots(log) if has_slots(log) else 1
+
+
+def _served(log: Log, served: Served, known: np.ndarray) -> Target:
+    """The served item or, with probability `epsilon`, any open one."""
+    epsilon, best = served.epsilon, served.items[np.arange(len(log)), slot_of(log)]
+    each = epsilon / np.maximum(served.n_open, 1)
 
     def rows(events: np.ndarray) -> HostMatrix:
-        context = log.context[events]
-        has = np.flatnonzero(best[context] >= 0)
+        has = np.flatnonzero(best[events] >= 0)
         mass, shape = np.full(len(has), 1.0 - epsilon), (len(events), log.n_items)
-        greedy = sparse.csr_array((mass, (has, best[context[has]])), shape=shape)
+        greedy = sparse.csr_array((mass, (has, best[events[has]])), shape=shape)
         if not epsilon:
             return greedy
         if log.allowed is not None:
-            return greedy + (log.allowed[context] * known[None] * each[context, None]).tocsr()
-        block = each[context, None] * known
-        block[has, best[context[has]]] += mass
+            allowed = log.allowed[log.context[events]]
+            return greedy + (allowed * known[None] * each[events, None]).tocsr()
+        block = each[events, None] * known
+        block[has, best[events[has]]] += mass
         return block
 
-    is_best = best[log.context] == log.action
-    return Target((1 - epsilon) * is_best + each[log.context] * known[log.action], rows, True)
+    probability = (1 - epsilon) * (best == log.action) + each * known[log.action]
+    return Target(probability, rows, not has_slots(log), True, served if has_slots(log) else None)
+
+
+def _fixed_lists(log: Log, target: Target) -> Served | None:
+    """The lists of a table that is sure of every slot."""
+    blocks = np.array_split(np.arange(len(log)), 1 + len(log) * log.n_items // SCORES_PER_BLOCK)
+    best = np.concatenate(
+        [(target.rows(b) > 1 - 1e-9) @ np.arange(1, log.n_items + 1) for b in blocks]
+    )
+    if not best.all():
+        return None
+    table, row = page_events(log)
+    return Served(np.where(table < 0, -1, best[table] - 1)[row], open_counts(log), 0.0)
 
 
 def _tabled(log: Log, table: Any) -> Target:

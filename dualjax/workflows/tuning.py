@@ -16,19 +16,18 @@ from dualjax.data.log import Log
 from dualjax.data.splitting import Dealt, deal_counts, without_features
 from dualjax.io import LogSource, read_log
 from dualjax.learners.built_in import METHODS
-from dualjax.learners.design import judging_design
 from dualjax.learners.probing import MethodLike
-from dualjax.learners.reward_model import cross_fit
+from dualjax.learners.reward_model import reward_fitter
 from dualjax.ope import Estimate, Evaluation, Feedback, Values, shrinkage_dr
 from dualjax.ope.intervals import UNKNOWN, bootstrap
 from dualjax.ope.result import as_json
 from dualjax.serving.policy import Policy
 from dualjax.workflows.estimating import PLAIN
 from dualjax.workflows.evaluation import evaluation_of
-from dualjax.workflows.expectations import predict
 from dualjax.workflows.fitting import fit, fit_grid
 from dualjax.workflows.judging import EvaluateOptions, Judging, examined_for_verdict, leaks_read
-from dualjax.workflows.targets import as_target, choices
+from dualjax.workflows.list_targets import logger_probability
+from dualjax.workflows.targets import as_target
 
 Settings: TypeAlias = dict[str, Any]
 Methods: TypeAlias = MethodLike | Iterable[MethodLike] | Mapping[MethodLike, Settings | None]
@@ -185,7 +184,7 @@ def tune(
 
 def _deal(log: Log, shares: list[float], is_counted: bool, seed: int) -> Dealt:
     """Folds of users, or of the events that the rows count."""
-    if is_counted and log.weight is not None and log.user is None:
+    if is_counted and log.weight is not None and log.unit is None:
         return deal_counts(log, shares, seed)
     bounds = np.round(np.cumsum(shares)[:-1] * log.n_users)
     fold = np.searchsorted(bounds, log.folds(log.n_users, seed), "right")
@@ -227,21 +226,20 @@ def _cross_validate(
         raise InputError(f"too few users have clicks to cross-validate in {n_folds} folds; use fit")
     training = [log.select(fold != number) for number in range(n_folds)]
     validation = [log.select(fold == number) for number in range(n_folds)]
-    model = cross_fit(judging_design(log, seed), seed, fold % 2)
-    predicted = predict(model, model.fold, log.context, log.action)
-    draws = bootstrap(log.count, log.user, seed)
+    model, propensity = reward_fitter(log, seed)(fold % 2), logger_probability(log)
+    predicted = model.of_pairs(model.fold, log.context, log.action)
+    draws = bootstrap(log.count, log.unit, seed)
 
     def score(policies: list[Policy]) -> Estimate:
-        assert log.propensity is not None
         if any(policy.status == "failed" for policy in policies):
             return UNKNOWN
-        item = np.empty(len(log), int)
+        item, chance = np.empty(len(log), int), np.empty(len(log))
         for number, (part, policy) in enumerate(zip(validation, policies, strict=True)):
-            item[fold == number] = choices(part, policy)[0][part.context]
-        expected = predict(model, model.fold, log.context, item)
-        shown = Feedback(
-            log.reward, log.propensity, item == log.action, predicted, expected, log.weight
-        )
+            target = as_target(part, policy)
+            chance[fold == number] = target.probability
+            item[fold == number] = target.rows(np.arange(len(part))) @ np.arange(part.n_items)
+        expected = model.of_pairs(model.fold, log.context, item)
+        shown = Feedback(log.reward, propensity, chance, predicted, expected, log.weight)
         return draws.estimate(RANKERS[estimator](shown))
 
     candidates, notes = [], []

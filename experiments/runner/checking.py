@@ -19,6 +19,7 @@ from dualjax.learners.method import Method, check_range
 from dualjax.learners.probing import Shape
 from dualjax.losses.shrinkage import PENALTY_RANGES
 from dualjax.sim import Observed, recogym
+from dualjax.sim.coat import Coat
 from dualjax.sim.environment import Environment, Simulator
 from dualjax.sim.users import MAX_USERS
 from experiments.runner import sources
@@ -152,6 +153,8 @@ def _sizes(values: flags.FlagValues, environment: Environment) -> list[int]:
     """Of the training logs. Observed people may come with a size of their own."""
     most = _most_users(environment) if isinstance(environment, Simulator) else MAX_USERS
     check_count("--tune_users", values.tune_users, 1, most)
+    if isinstance(environment, Coat) and not values["train_users"].present:
+        return [environment.n_events]
     if isinstance(environment, Observed) and not values["train_users"].present:
         return [environment.n_events or len(environment.train_rewards)]
     for n_users in values.train_users:
@@ -171,7 +174,9 @@ def _shape(environment: Environment, values: flags.FlagValues) -> Shape:
     if isinstance(environment, Simulator):
         return Shape(environment.n_items, environment.n_items)
     log = environment.simulate(values.logging[0], min(values.train_users), seed=0)
-    return Shape(log.n_features, log.n_items)
+    return Shape(
+        log.n_features, log.n_items if log.catalogue is None else 2
+    )  # then crosses score them
 
 
 def _grid(values: flags.FlagValues, study: Study, name: str, shapes: Sequence[Shape]) -> Grid:

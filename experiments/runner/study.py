@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from dualjax import sim
@@ -28,18 +28,25 @@ def _recogym(**world: Any) -> Simulator:
     return Simulator(sim.World(**world), in_recogym=True)
 
 
-def _real(task: str, data_dir: str | None) -> sim.Observed:
+def _real(task: str, data_dir: str | None) -> sim.Observed | sim.Coat:
     if data_dir is None:
         raise InputError(
             "--environment=real needs --data_dir; docs/real-data.md says what it holds"
         )
-    return sim.Observed.read(task, data_dir)
+    return sim.Coat.read(data_dir) if task == "coat" else sim.Observed.read(task, data_dir)
+
+
+def _shop(n_items: int = 2000, seed: int = 42, *, pages: dict[str, Any] | None = None) -> sim.Shop:
+    return sim.Shop(n_items, seed, **pages or {})
 
 
 ENVIRONMENTS: dict[str, Callable[..., Environment]] = {
     "jax": _jax,
     "recogym": _recogym,
     "real": _real,
+    "shop": _shop,
+    "shop_pages": partial(_shop, pages={"n_slots": 5}),
+    "shop_cascade": partial(_shop, pages={"n_slots": 5, "clicks": "cascade"}),
 }
 
 

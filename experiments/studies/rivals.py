@@ -6,6 +6,7 @@ from dualjax.base.errors import InputError
 from dualjax.learners.method import Method, of_learner
 from experiments.studies import ablation
 from experiments.studies.default_peers import sklearn_ipw, vw_dr, vw_mtr
+from experiments.studies.pair_peers import pair_boosted, pair_logistic, pair_vw
 from experiments.studies.tuned_peers import boosted, classifier, ridge
 from experiments.studies.tuned_vw import vowpal_wabbit
 
@@ -17,6 +18,9 @@ PACKAGES = {
     sklearn_ipw: "sklearn",
     vw_mtr: "vowpalwabbit",
     vw_dr: "vowpalwabbit",
+    pair_boosted: "lightgbm",
+    pair_logistic: "sklearn",
+    pair_vw: "vowpalwabbit",
 }
 RIVALS: dict[str, Method] = {
     learn.__name__: of_learner(learn) for learn in (*PACKAGES, *ablation.STEPS)

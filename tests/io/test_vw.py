@@ -7,7 +7,7 @@ import pytest
 
 from dualjax.base.errors import InputError
 from dualjax.io import read_contexts, read_log
-from dualjax.io.layouts import vw
+from dualjax.io.layouts import vw, vw_text
 from dualjax.io.sheet import Text
 
 
@@ -57,14 +57,14 @@ def test_cb_adf(tmp_path, shared_line):
         ("Title\n1:1:0.5 | a\n", "line 1: .*no VW example"),
         ("1:1:0.5 | a:inf\n", "line 1: the feature 'a:inf'"),
         ("1:1:0.5 2:1:0.5 | a\n", "line 1: more than one"),
-        ("ccb shared | u\nccb action | a\nccb slot 0:1:0.5 | s\n", "line 1: .*--ccb_explore_adf"),
+        ("ccb shared | u\nccb action | a\nccb slot 1:1:0.5 | s\n", "line 3: there is no action 1"),
+        ("ccb action | a\nccb action | b\nccb slot 0:1:1 0 |\n", "line 3: .*restricted"),
         ("slates shared 1 | u\nslates action 0 | a\n", "line 1: .*--slates"),
         ("ca 1.5:0:0.1 | a\n", "line 1: .*--cats"),
-        ('{"_label_cost": 0, "c": {"_multi": []}}\n', "--dsjson"),
+        ('{"_label_cost": 0, "c": {"_multi": []}}\n', "line 1: .*dsjson"),
         ("1:1:0.5| a\n", "a space before the bar"),
         ("| a\n| b\n", "no example has a label"),
         ("shared | u\n0:1:0.5 | a\n0:1:0.5 | b\n", "line 3: a second label"),
-        ("shared | u\n0:1:0.5 | a\n| a\n", "line 2: .*same features"),
         ("shared | u\n0:1:0.5 | a\n\nshared | u\n", "line 4: .*cut off"),
     ],
 )
@@ -152,7 +152,7 @@ def test_vowpal_wabbits_parser_agrees_on_10_000_examples(mode):
         return {index: round(value, 4) for index, value in total.items() if abs(value) > 1e-5}
 
     def our_features(line):
-        for name, value in vw._tokens(line):
+        for name, value in vw_text.tokens_of(line):
             space, _, word = name.rpartition("^")
             index = oracle.hash_space(space)
             for part in word.split(":", 1):
@@ -173,5 +173,5 @@ def test_vowpal_wabbits_parser_agrees_on_10_000_examples(mode):
             assert len(example.candidates) == len(parsed) - n_shared, lines
             assert example.item == (example.candidates[seen[0][0] - n_shared] if seen else None)
         for line, its in zip(lines, parsed, strict=True):
-            ours = our_features(vw._parse("", line, False))
+            ours = our_features(vw_text._parse("", line, False))
             assert hashed(ours) == hashed(its.iter_features()), line

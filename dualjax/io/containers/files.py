@@ -16,7 +16,7 @@ import pyarrow as pa
 from dualjax.base.errors import InputError
 from dualjax.io.containers.columnar import read_parquet
 from dualjax.io.containers.delimited import count_known, read_delimited
-from dualjax.io.containers.records import read_json
+from dualjax.io.containers.records import is_dsjson, read_json
 from dualjax.io.sheet import Sheet, Text, listing, short_message
 
 MAX_TEXT_BYTES = 2_000_000_000  # text is held in memory whole; Parquet has no such limit
@@ -113,6 +113,8 @@ def _in_utf8(text: Text, encoding: str | None) -> Text:
 
 
 def _by_content(text: Text, hints: Hints) -> Sheet | Text:
+    if is_dsjson(text):
+        return text
     # A stray line at the top should be named by the reader of the rest, not hide the format.
     is_json = re.match(rb'\s*(\[\s*)?\{|([^"\n]*\n){1,5}\{"', text.data)
     if hints.format == "json" or (is_json and hints.format is None):

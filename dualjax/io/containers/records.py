@@ -19,13 +19,19 @@ _HUGE_INTEGER = re.compile(rb"[:\[,] ?-?\d{19}")  # Arrow would round such an id
 _VISIBLE = re.compile(r"\S")
 
 
+def is_dsjson(text: Text) -> bool:
+    """Vowpal Wabbit's: each line has a context `c`, with the actions in its `_multi`."""
+    line = re.match(rb"\s*\{[^\r\n]*", text.data)
+    return bool(line and re.search(rb'"c"\s*:\s*\{', line[0]) and b'"_multi"' in line[0])
+
+
 def read_json(text: Text) -> Sheet:
     def line(row: int) -> str:
-        return f"{text.name}, line {next(islice(_values(text), row, None))[0]}"
+        return f"{text.name}, line {next(islice(json_values(text), row, None))[0]}"
 
     frame, place = _regular(text.data), line
     if frame is None or len(frame) == 1:
-        values = [value for _, value in _values(text)]
+        values = [value for _, value in json_values(text)]
         whole = values[0] if len(values) == 1 else None
         if isinstance(whole, dict) and all(isinstance(v, dict | list) for v in whole.values()):
             whole = pd.DataFrame({n: pd.Series(v, dtype=object) for n, v in whole.items()}).to_dict(
@@ -37,7 +43,7 @@ def read_json(text: Text) -> Sheet:
             raise text._replace(name=place(row)).error("not a JSON object")
         frame = pd.DataFrame(values, dtype=object)
     if {"_label_cost", "_multi", "_outcomes"} & set(from_frame(frame).columns):
-        raise text.error("this is Vowpal Wabbit's --json or --dsjson, which is not supported")
+        raise text.error("this is Vowpal Wabbit's --json, of which only --dsjson is supported")
     return replace(from_frame(frame), name=text.name, format="JSON", place=place, notes=text.notes)
 
 
@@ -58,7 +64,7 @@ def _regular(data: bytes) -> pa.Table | None:
     return None
 
 
-def _values(text: Text) -> Iterator[tuple[int, Any]]:
+def json_values(text: Text) -> Iterator[tuple[int, Any]]:
     """Each value at the top level, with its first line."""
     content, decoder = text.data.decode(), json.JSONDecoder(object_pairs_hook=_distinct)
     line, start, end = 1, 0, 0

@@ -8,9 +8,11 @@ import numpy as np
 import pandas as pd
 
 from dualjax.base.errors import InputError, check_count
+from dualjax.data.catalogue import Catalogue, no_features
 from dualjax.data.log import MAX_ITEMS, Log
 from dualjax.io import features, roles
 from dualjax.io.containers.columnar import from_frame
+from dualjax.io.layouts.side_tables import side_features
 from dualjax.io.layouts.table import left_out, read_features
 from dualjax.io.roles import ReadOptions
 from dualjax.io.sheet import Sheet, located, short_message
@@ -51,11 +53,20 @@ def read_feedback(feedback: Mapping[str, Any], options: ReadOptions) -> Log:
     schema = features.schema_of(found)
     columns = {p: sheet[parts[p]].to_numpy() for p in ("action", "position") if p in parts}
     logging = _logging(feedback, sheet.n_rows, columns.get("position"))
-    used = {*parts.values(), "context", "pi_b", "n_actions", "n_rounds"}
+    used = {*parts.values(), "context", "pi_b", "n_actions", "n_rounds", "action_context"}
     if unused := [str(n) for n, value in feedback.items() if n not in used and value is not None]:
         left["not used"] = unused
     notes = (*roles.describe(parts), *features.describe(schema), *left_out(left))
     n_items = options.n_items or feedback.get("n_actions")
+    catalogue = None
+    if feedback.get("action_context") is not None:
+        table = pd.DataFrame(_array(feedback, "action_context", 2, None)).add_prefix("z")
+        described, said = side_features(from_frame(table, _NAME), [*table], ReadOptions(), None)
+        if (n_items := n_items or len(table)) != len(table):
+            raise InputError(f"{_NAME}: 'action_context' has {len(table)} rows for {n_items} items")
+        if not np.array_equal(table, np.eye(len(table))):  # which only repeats the ids
+            catalogue = Catalogue(described, no_features(0), is_implied=True)
+            notes += tuple(f"action_context: {note}" for note in said)
     with located(_NAME, sheet.place):
         if n_items is not None:
             check_count("n_actions", n_items, 1, MAX_ITEMS)
@@ -64,7 +75,8 @@ def read_feedback(feedback: Mapping[str, Any], options: ReadOptions) -> Log:
             roles.event_values(sheet, parts),
         )
         log = Log.from_arrays(contexts, logging=logging, items=n_items, **columns, **values)
-    return replace(log, schema=schema, notes=("format: Open Bandit Pipeline feedback", *notes))
+    notes = ("format: Open Bandit Pipeline feedback", *notes)
+    return replace(log, schema=schema, notes=notes, catalogue=catalogue)
 
 
 def _array(given: Mapping[str, Any], name: str, n_axes: int, n_rounds: int | None) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,8 @@ from dualjax.data.arrays import gaps_apart, own_random
 from dualjax.data.log import Log
 from dualjax.io import cells, features, items, roles
 from dualjax.io.features import Feature
+from dualjax.io.layouts.lists import page_codes, shared_reward, with_pages
+from dualjax.io.layouts.side_tables import Joined, join_tables, own_options
 from dualjax.io.roles import ReadOptions, Roles
 from dualjax.io.sheet import Sheet, key, listing, located
 
@@ -20,37 +23,36 @@ _OPEN_BANDIT = {"action": "itemid", "reward": "click", "propensity": "propensity
 
 def read_table(sheet: Sheet, options: ReadOptions, stands_for: np.ndarray | None = None) -> Log:
     """`stands_for` is each row's weight, if the source was condensed."""
-    parts = roles.assign(sheet, options, stream=False)
+    own = own_options(sheet, options)
+    parts = roles.assign(sheet, own, stream=False)
     roles.refuse_event_types(sheet, parts, options)
     roles.require(sheet, parts, "action", "reward")
     sheet.require_rows()
     position = _position(sheet, parts["position"]) if "position" in parts else None
     if position is None:
         parts.pop("position", None)
+        if options.position:
+            raise sheet.error(f"position= names {options.position!r}, which holds no whole numbers")
     open_bandit = "position" in parts and all(
         key(parts.get(part, "")) == name for part, name in _OPEN_BANDIT.items()
     )
-
-    shown = items.mention(sheet, parts["action"])
-    lists = None
-    if "allowed" in parts:
-        lists = items.item_lists(sheet, parts["allowed"], shown.ids.names)
-    mentions = [shown] if lists is None else [shown, lists.mention]
-    # The Open Bandit Dataset has a column for each item, so a part of it still shows how many.
-    at_least = sum(key(name).startswith("useritemaffinity") for name in sheet.columns) * open_bandit
-    if options.n_items or (at_least and not options.item_labels):
-        catalogue = items.positions(mentions, options.n_items, at_least)
-    else:
-        catalogue = items.catalogue(mentions, options.item_labels)
-
-    values = roles.event_values(sheet, parts)
+    joined = join_tables(sheet, parts, options) if options.items or options.candidates else None
+    shown, item_notes = _shown(sheet, parts, options, open_bandit, joined)
+    values, page = roles.event_values(sheet, parts), page_codes(sheet, parts)
+    if "page_reward" in parts:
+        values["reward"] = shared_reward(sheet, parts["page_reward"], page)
     if stands_for is not None:
         values["weight"] = values.get("weight", 1.0) * stands_for
+    if page is None and options.request is None and not options.candidates:
+        parts.pop("request", None)
     user, user_ids = _users(sheet, parts["user"]) if "user" in parts else (None, None)
-    found, left = read_features(sheet, parts, options)
+    found, left = read_features(sheet, parts, own)
+    if joined and (copies := [name for name in joined.copies if found.pop(name, None) is not None]):
+        left["the shown item's, which its own table has"] = copies
     time = _time(sheet, parts, left.get("timestamp", []))
-    ids = _repeating_ids(sheet, left.get("id", []) + left.get(features.LIKE_AN_ID, []))
-    asked = roles.named(sheet, "features", [*(options.features or ()), *options.categorical])
+    repeating = left.get("id", []) + left.get(features.LIKE_AN_ID, [])
+    ids = _repeating_ids(sheet, repeating + [parts.get("request", "")] * (page is None))
+    asked = roles.named(sheet, "features", [*(own.features or ()), *own.categorical])
     guessed = [] if options.features is not None else [n for n in found if n not in asked]
     schema = features.schema_of(found)
     contexts = features.to_matrix(found, schema, sheet.n_rows)
@@ -58,33 +60,52 @@ def read_table(sheet: Sheet, options: ReadOptions, stands_for: np.ndarray | None
     notes = (
         f"format: {'Open Bandit Dataset' if open_bandit else 'table'} ({sheet.format})",
         *roles.describe(parts),
-        *items.describe(catalogue, mentions),
+        *item_notes,
         *cells.near_twins("users", [] if user_ids is None else user_ids),
         *features.describe(schema),
         *left_out(left),
         *sheet.notes,
     )
-    allowed = None if lists is None else lists.matrix(catalogue)
     with located(sheet.name, sheet.place):
-        log = Log.from_arrays(
-            contexts,
-            shown.among(catalogue),
-            user=user,
-            position=position,
-            allowed=allowed,
-            items=catalogue,
-            **values,
+        log = replace(
+            Log.from_arrays(contexts, user=user, position=position, **shown, **values),
+            schema=schema,
+            notes=notes,
+            user_ids=user_ids,
+            user_column=parts.get("user", "user"),
+            time=time,
+            ids=ids,
+            declared=roles.declared(parts, options, guessed),
         )
-    return replace(
-        log,
-        schema=schema,
-        notes=notes,
-        user_ids=user_ids,
-        user_column=parts.get("user", "user"),
-        time=time,
-        ids=ids,
-        declared=roles.declared(parts, options, guessed),
-    )
+        log = with_pages(log, page, options.propensity_kind, "page_reward" in parts)
+    if page is not None and log.page is None:
+        log = replace(log, ids=ids | _repeating_ids(sheet, [parts["request"]]))
+    return joined.onto(log) if joined else log
+
+
+def _shown(
+    sheet: Sheet, parts: Roles, options: ReadOptions, open_bandit: bool, joined: Joined | None
+) -> tuple[dict[str, Any], list[str]]:
+    """The arguments of `Log.from_arrays` that concern items, and notes on them."""
+    shown, lists = items.mention(sheet, parts["action"]), None
+    if "allowed" in parts:
+        lists = items.item_lists(sheet, parts["allowed"], shown.ids.names)
+    mentions = [shown] if lists is None else [shown, lists.mention]
+    # The Open Bandit Dataset has a column for each item, so a part of it still shows how many.
+    at_least = sum(key(name).startswith("useritemaffinity") for name in sheet.columns) * open_bandit
+    if joined:
+        catalogue = joined.items
+    elif options.n_items or (at_least and not options.item_labels):
+        catalogue = items.positions(mentions, options.n_items, at_least)
+    else:
+        catalogue = items.catalogue(mentions, options.item_labels)
+    found = {"items": catalogue, "allowed": None if lists is None else lists.matrix(catalogue)}
+    if not joined:
+        return found | {"action": shown.among(catalogue)}, items.describe(catalogue, mentions)
+    found |= {} if lists is not None else {"allowed": joined.allowed}
+    # A candidate's one probability cannot be that of every slot.
+    found |= {} if "position" in parts else {"logging": joined.logging}
+    return found | {"action": joined.action}, joined.notes
 
 
 def _time(sheet: Sheet, parts: Roles, stamps: list[str]) -> np.ndarray | None:
@@ -139,7 +160,7 @@ def read_features(
     asked = roles.named(sheet, "features", options.features or ()) + categorical
     slot = parts.get("position")
     for part, column in parts.items():
-        if column in asked and part not in ("user", "position", "time"):
+        if column in asked and part not in ("user", "position", "time", "request"):
             raise sheet.error(f"{column!r} is the {part} column, so it cannot be a feature")
     if both := [column for column in asked if column in ignored]:
         raise sheet.error(f"{both[0]!r} is both asked for as a feature and ignored")

@@ -1,0 +1,88 @@
+"""The inputs of a model that scores pairs, in NumPy or in JAX."""
+
+from dataclasses import dataclass, field, replace
+
+import jax
+
+from dualjax.base.aliases import Array
+from dualjax.base.backend import take
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class FeatureRows:
+    """Encoded features of visitors, of items or of pairs: dense numbers, and then a few entries.
+
+    A model multiplies them from the right. The results' leading axes broadcast against each other,
+    so that one visitor meets many items without being copied.
+
+    Attributes:
+        width: The number of columns.
+
+    Example:
+        >>> shop = sim.Shop(n_items=100).simulate("uniform", 50)
+        >>> learnt = dualjax.fit(shop, "likelihood", model="towers", rank=3, max_iterations=1)
+        >>> visitors = dualjax.pack(shop, like=learnt).contexts
+        >>> (visitors @ learnt.params.left).shape[1], visitors.dense().shape[1] == visitors.width
+        (3, True)
+
+    Internal: `at`, `block`, `column`, `entries`, `entries_times`, `numbers`, `row`, `squared`,
+    `value`.
+    """
+
+    block: Array  # [table..., numbers] the first columns
+    column: Array  # [table..., entries] from `numbers` on; padding has the value 0
+    value: Array  # [table..., entries]
+    width: int = field(metadata={"static": True})
+    row: Array | None = None  # which rows of the table these are; None for all, in order
+
+    def __matmul__(self, weights: Array) -> Array:
+        """[..., k] from [columns, k] weights, which may end before the rarest columns do."""
+        return self._spread(self.block @ weights[: self.block.shape[-1]] + self._sum(weights))
+
+    def dense(self) -> Array:
+        """[..., width] all columns as an array."""
+        n_numbers, xp = self.block.shape[-1], self.block.__array_namespace__()
+        hits = self.column[..., None] == xp.arange(n_numbers, self.width)
+        return self._spread(
+            xp.concat([self.block, (hits * self.value[..., None]).sum(-2)], axis=-1)
+        )
+
+    @property
+    def numbers(self) -> Array:
+        return self._spread(self.block)
+
+    @property
+    def entries(self) -> tuple[Array, Array]:
+        return self._spread(self.column), self._spread(self.value)
+
+    def entries_times(self, weights: Array) -> Array:
+        """`@`, without the dense numbers."""
+        return self._spread(self._sum(weights))
+
+    def at(self, row: Array) -> "FeatureRows":
+        """Rows of a table with one leading axis. Many share one product over the table."""
+        if row.size > len(self.block):
+            return replace(self, row=row)
+        block, column, value = (take(part, row) for part in (self.block, self.column, self.value))
+        return FeatureRows(block, column, value, self.width)
+
+    def squared(self) -> "FeatureRows":
+        return replace(self, block=self.block**2, value=self.value**2)
+
+    def _sum(self, weights: Array) -> Array:
+        """XLA fuses a sum of a few gathers into one loop, but not a reduction over an axis."""
+        column, value = within(self.column, self.value, len(weights))
+        if not 0 < column.shape[-1] <= 8 or column.size < 1000:
+            return (take(weights, column) * value[..., None]).sum(-2)
+        places = range(column.shape[-1])
+        return sum(take(weights, column[..., j]) * value[..., j, None] for j in places)  # type: ignore[return-value]
+
+    def _spread(self, table: Array) -> Array:
+        return table if self.row is None else take(table, self.row)
+
+
+def within(column: Array, value: Array, limit: int) -> tuple[Array, Array]:
+    """The entries, with those from column `limit` on turned into padding."""
+    is_inside = column < limit
+    return column * is_inside, value * is_inside

@@ -1,0 +1,138 @@
+"""What the tables of items and of candidates add to a log."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from dualjax.data.catalogue import Catalogue, Described, Keys, no_features
+from dualjax.data.log import Log
+from dualjax.data.schema import Schema
+from dualjax.io import cells, features, joins
+from dualjax.io.joins import Key
+from dualjax.io.roles import NAMES, ReadOptions, Roles
+from dualjax.io.sheet import Sheet, listing, show
+
+
+class Joined(NamedTuple):
+    items: np.ndarray
+    action: np.ndarray
+    catalogue: Catalogue
+    pair: sparse.csr_array | None  # [rows, items]
+    logging: sparse.csr_array | None
+    copies: list[str]  # the log's columns that repeat the shown item's or pair's
+    notes: list[str]
+
+    @property
+    def allowed(self) -> sparse.csr_array | None:
+        return None if self.pair is None else self.pair.astype(bool)
+
+    def onto(self, log: Log) -> Log:
+        pair = self.pair if self.catalogue.pairs.schema.width else None
+        return replace(log, catalogue=self.catalogue, pair=pair)
+
+
+def own_options(sheet: Sheet, options: ReadOptions) -> ReadOptions:
+    """Without the names of columns that only the other two tables have."""
+    sides = [side for side in (options.items, options.candidates) if side is not None]
+
+    def own(names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(n for n in names if sheet.find(n) or not any(s.find(n) for s in sides))
+
+    asked = None if options.features is None else own(tuple(options.features))
+    ignore, categorical = own(tuple(options.ignore)), own(tuple(options.categorical))
+    return replace(options, features=asked, ignore=ignore, categorical=categorical)
+
+
+def join_tables(sheet: Sheet, parts: Roles, options: ReadOptions) -> Joined:
+    table, candidates, notes = options.items, options.candidates, list[str]()
+    if candidates is not None and "allowed" in parts:
+        raise sheet.error(f"candidates= and {show(parts['allowed'])} both list the candidates")
+    keys = Keys(parts.get("request", "request_id"), parts["action"])
+    like = options.like_sides or (None, None)
+
+    def reader(what: str, schema: Schema | None) -> joins.Reader:
+        def read(side: Sheet, columns: list[str]) -> Described:
+            described, said = side_features(side, columns, options, schema)
+            notes.extend(f"{what}: {note}" for note in said)
+            return described
+
+        return read
+
+    readers = reader("items", like[0]), reader("candidates", like[1])
+    shown = Key.of(sheet, parts["action"])
+    if table is not None:
+        shown.among(joins.item_key(table, keys))
+    offered, used = joins.read_offered(sheet, table, candidates, keys, *readers, is_whole=True)
+    row_of_item = np.argsort(offered.ids, kind="stable")
+    offered = joins.in_order(offered, row_of_item)
+    action = shown.ids.spread(cells.lookup(offered.ids.astype(str), shown.ids.names), -1)
+    copies, logging = [] if table is None else _copies(sheet, table, row_of_item[action]), None
+    if candidates is not None and offered.pair is not None:
+        if (action < 0).all():
+            shown.among(joins.item_key(candidates, keys))  # says if they are typed differently
+        row = offered.pair[np.arange(len(action)), np.maximum(action, 0)] * (action >= 0)
+        sheet.refuse(row == 0, f"is not among its candidates in {candidates.name}", shown.column)
+        copies += _copies(sheet, candidates, used[row - 1])
+        logging = _distributions(candidates, used, offered.pair)
+        notes += ["candidates: with the logger's probabilities"] * (logging is not None)
+        if spare := candidates.n_rows - len(used):
+            notes.append(f"candidates: {spare:,} rows are of requests that are not in the log")
+    n_unshown = len(offered.ids) - len(shown.ids.names)
+    notes.insert(0, f"items: {len(offered.ids):,} in the catalogue, {n_unshown:,} never shown")
+    described = offered.features or no_features(len(offered.ids))
+    catalogue = Catalogue(described, offered.pairs or no_features(0), keys)
+    copies = [column for column in copies if column not in parts.values()]
+    return Joined(offered.ids, action, catalogue, offered.pair, logging, copies, notes)
+
+
+def side_features(
+    sheet: Sheet, columns: list[str], options: ReadOptions, like: Schema | None
+) -> tuple[Described, list[str]]:
+    """And notes. An id that repeats here, such as `brand_id`, is a category."""
+
+    def found(names: object) -> list[str]:
+        return [c for name in names or () if (c := sheet.find(name)) in columns]  # type: ignore[attr-defined]
+
+    asked, categorical = found(options.features), found(options.categorical)
+    asked = found(like and like.numeric) + asked
+    categorical += found(like and like.categorical)
+    columns = [c for c in columns if c not in found(options.ignore)]
+    if options.features is not None:
+        columns = [c for c in columns if c in asked + categorical]
+    for column in filter(features.is_named_as_id, columns):
+        if column not in asked and len(cells.labels(sheet[column]).names) <= sheet.n_rows / 2:
+            categorical.append(column)
+    chosen, left = features.choose(sheet, columns, asked + categorical, categorical)
+    schema = features.schema_of(chosen)
+    notes = features.describe(schema) * bool(chosen)
+    notes += [f"left out ({why}): {listing(names)}" for why, names in left.items()]
+    return Described(features.to_matrix(chosen, schema, sheet.n_rows), schema), notes
+
+
+def _copies(sheet: Sheet, side: Sheet, row: np.ndarray) -> list[str]:
+    """The log's columns that have the name and the values of the side's, at these rows of it."""
+    some = np.arange(0, sheet.n_rows, 1 + sheet.n_rows // 1000)
+
+    def agree(ours: str, theirs: str) -> bool:
+        parts = (sheet.take(some), ours), (side.take(row[some]), theirs)
+        (one, odd), (other, _) = (cells.try_numbers(*part) for part in parts)
+        if not odd.any():
+            return np.allclose(one, other, 1e-3, 1e-6, equal_nan=True)
+        first, second = (cells.labels(each[column]) for each, column in parts)
+        return first.names.equals(second.names) and np.array_equal(first.codes, second.codes)
+
+    shared = ((c, side.find(c)) for c in sheet.columns)
+    return [ours for ours, theirs in shared if theirs and agree(ours, theirs)]
+
+
+def _distributions(
+    candidates: Sheet, used: np.ndarray, pair: sparse.csr_array
+) -> sparse.csr_array | None:
+    """From a column of propensities that add up to 1 in every request."""
+    if (column := candidates.find(*NAMES["propensity"])) is None:
+        return None
+    chance = cells.try_numbers(candidates, column)[0][used][pair.data - 1].astype(np.float32)
+    table = sparse.csr_array((chance, pair.indices, pair.indptr), pair.shape)
+    return table if (np.abs(table.sum(axis=1) - 1) <= 0.01).all() else None

@@ -1,0 +1,69 @@
+"""Features in a policy's own columns, matched by name."""
+
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import sparse
+
+from dualjax.base.errors import DualjaxWarning, InputError
+from dualjax.data.arrays import HostMatrix
+from dualjax.data.catalogue import Described
+from dualjax.data.encoder import recent_counts
+from dualjax.data.identities import with_user_feature
+from dualjax.data.log import Log
+from dualjax.data.schema import Schema
+from dualjax.io.cells import lookup
+
+
+def aligned_contexts(log: Log, schema: Schema, decay: float = 1.0) -> HostMatrix:
+    """[log's contexts, schema's columns]
+
+    If the schema knows users by their ids, no two users may share a context.
+    """
+    if schema.user and schema.user not in log.schema.categorical:
+        log = with_user_feature(log, schema.user, schema.categorical[schema.user])
+    return aligned_features(Described(recent_counts(log, decay), log.schema), schema, "feature")
+
+
+def aligned_features(given: Described, schema: Schema, what: str) -> HostMatrix:
+    matrix, have, want = given.values, given.schema.columns, schema.columns
+    if given.schema.kind != schema.kind:
+        raise InputError(
+            f"the policy reads {schema.kind} contexts; the log has {given.schema.kind}"
+        )
+    if have == want:
+        return matrix
+    if schema.kind == "table":
+        if "position" in schema.categorical and "position" not in given.schema.categorical:
+            top = np.ones((matrix.shape[0], 1), np.float32)  # every event is in the first slot
+            matrix = sparse.hstack([sparse.csr_array(matrix), top], format="csr")
+            have.append(("position", schema.categorical["position"][0]))
+        have, want = ([(name.casefold(), level) for name, level in cs] for cs in (have, want))
+        present = {(name, level is None) for name, level in have}
+        for name, level in want:
+            if (name, level is None) not in present:
+                kind = "numeric" if level is None else "categorical"
+                raise InputError(f"the policy needs the {kind} {what} {name!r}; the log has none")
+    spelt = (
+        [name if level is None else f"{name}\0{level}" for name, level in cs] for cs in (have, want)
+    )
+    matching, names = match_names(*spelt), {name for name, _ in want}
+    unseen = [have[j] for j in np.flatnonzero(matching.sum(axis=1) == 0)]
+    if unseen := [column for column in unseen if schema.kind != "table" or column[0] in names]:
+        example = "=".join(part for part in unseen[0] if part is not None)
+        message = f"{what}s that training never saw are ignored: {len(unseen)}, such as {example}"
+        warnings.warn(message, DualjaxWarning, stacklevel=2)
+    return matrix @ matching
+
+
+def as_ids(items: np.ndarray) -> list[str]:
+    return items.astype(str).tolist()
+
+
+def match_names(have: Sequence[str], want: Sequence[str]) -> sparse.csr_array:
+    """[have, want] 1 where the names are equal."""
+    column = lookup(want, have).astype(np.int32)
+    rows = np.flatnonzero(column >= 0).astype(np.int32)
+    ones = np.ones(len(rows), np.float32)
+    return sparse.csr_array((ones, (rows, column[rows])), shape=(len(have), len(want)))

@@ -1,0 +1,100 @@
+"""The items that a policy may show to some requests: those it knows, and any new ones."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from dualjax.base.errors import InputError
+from dualjax.data.arrays import HostMatrix
+from dualjax.data.catalogue import Offered
+from dualjax.data.log import Log
+from dualjax.data.pair_encoder import PairEncoder
+from dualjax.io.cells import lookup
+from dualjax.serving.alignment import aligned_features, as_ids
+
+
+class Assortment(NamedTuple):
+    """Known items keep their places, and new ones follow."""
+
+    items: np.ndarray
+    features: HostMatrix | None = None  # [items, ...] raw, for a policy that scores pairs
+    allowed: HostMatrix | None = None  # [rows or 1, items]
+    pair: HostMatrix | None = None  # as `allowed`, with 1 + the row of `pairs`
+    pairs: HostMatrix | None = None  # raw
+
+
+def offered_in(log: Log) -> Offered:
+    """For each of the log's contexts."""
+    catalogue, pair = log.catalogue, log.pair
+    if pair is None and log.allowed is not None:
+        pair = log.allowed.astype(np.int32)
+    if catalogue is None:
+        return Offered(log.items, None, pair)
+    features = catalogue.items if catalogue.items.schema.width else None
+    return Offered(log.items, features, pair, None if log.pair is None else catalogue.pairs)
+
+
+def assorted(known: Assortment, offered: Offered, encoder: object) -> Assortment:
+    """An offered item that the policy cannot score is passed over."""
+    place = lookup(as_ids(known.items), as_ids(offered.ids))
+    items, features, pairs = known.items, known.features, None
+    if isinstance(encoder, PairEncoder):
+        n_described = 0 if offered.features is None else offered.features.values.shape[0]
+        is_new = place < 0
+        if encoder.item_schema.width:
+            is_new[n_described:] = False
+        place[is_new] = len(items) + np.arange(is_new.sum())
+        items = _appended(items, offered.ids[is_new])
+        features = _updated(features, len(items), place[:n_described], offered, encoder)
+        if encoder.pair_schema.width and offered.pairs is not None:
+            pairs = aligned_features(offered.pairs, encoder.pair_schema, "pair feature")
+    if offered.pair is None:
+        allowed = np.bincount(place[place >= 0], minlength=len(items))[None] > 0
+        return Assortment(items, features, sparse.csr_array(allowed))
+    pair = _moved(offered.pair, place, len(items))
+    return Assortment(items, features, pair.astype(bool), None if pairs is None else pair, pairs)
+
+
+def unscorable(assortment: Assortment, offered: Offered) -> list[str]:
+    ids = as_ids(offered.ids)
+    return [ids[j] for j in np.flatnonzero(lookup(as_ids(assortment.items), ids) < 0)]
+
+
+def check_pairs(assortment: Assortment, encoder: object) -> None:
+    if isinstance(encoder, PairEncoder) and encoder.pair_schema.width and assortment.pair is None:
+        name = encoder.pair_schema.columns[0][0]
+        raise InputError(f"the policy reads {name!r} of each candidate, so it needs candidates=")
+
+
+def _appended(items: np.ndarray, new: np.ndarray) -> np.ndarray:
+    if not len(new):
+        return items
+    are_numbers = items.dtype.kind in "iu" and new.dtype.kind in "iu"
+    return np.append(items, new) if are_numbers else np.append(items.astype(str), new.astype(str))
+
+
+def _updated(
+    stored: HostMatrix, n_items: int, place: np.ndarray, offered: Offered, encoder: PairEncoder
+) -> HostMatrix:
+    """Features that come with a request replace the stored ones, as when a price has changed."""
+    if not encoder.item_schema.width:
+        return stored if n_items == stored.shape[0] else np.zeros((n_items, 0), np.float32)
+    if offered.features is None:
+        return stored
+    given = aligned_features(offered.features, encoder.item_schema, "item feature")
+    row = np.arange(n_items)
+    row[place] = stored.shape[0] + np.arange(len(place))
+    if sparse.issparse(stored) or sparse.issparse(given):
+        return sparse.vstack([sparse.csr_array(stored), sparse.csr_array(given)], format="csr")[row]
+    return np.vstack([stored, given])[row]
+
+
+def _moved(table: sparse.csr_array, place: np.ndarray, n_items: int) -> sparse.csr_array:
+    """Each column at its new place, or gone if that is -1."""
+    column = place.astype(np.int32)[table.indices]
+    parts = table.data * (column >= 0), np.maximum(column, 0), table.indptr.copy()
+    moved = sparse.csr_array(parts, (table.shape[0], n_items))
+    moved.eliminate_zeros()
+    moved.sort_indices()
+    return moved

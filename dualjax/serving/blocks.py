@@ -1,0 +1,77 @@
+"""A policy's scores of a few requests at a time, so that no rows x items array is needed."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from dualjax import models
+from dualjax.base.aliases import Array
+from dualjax.base.errors import InputError
+from dualjax.base.feature_rows import FeatureRows
+from dualjax.data.catalogue import candidate_table
+from dualjax.data.encoder import Encoder
+from dualjax.data.pair_encoder import PairSource
+from dualjax.serving.requests import Requests
+
+SCORES_PER_BLOCK = 2**22
+PAIRS_PER_BLOCK = 2**17  # each holds a few dozen numbers
+
+
+class Block(NamedTuple):
+    score: np.ndarray  # [rows, columns] -inf where there is no allowed item
+    item: np.ndarray | None = None  # [rows, columns] each one's item; None if column j is item j
+
+    def items_at(self, column: np.ndarray) -> np.ndarray:
+        """Of [rows, k] columns."""
+        return column if self.item is None else np.take_along_axis(self.item, column, axis=1)
+
+    def whole(self, n_items: int) -> np.ndarray:
+        """[rows, items]"""
+        if self.item is None:
+            return self.score
+        table = np.full((len(self.score), n_items + 1), -np.inf, self.score.dtype)
+        np.put_along_axis(table, self.item, self.score, axis=1)  # padding lands in the last column
+        return table[:, :-1]
+
+
+def item_blocks(
+    score: Callable[[np.ndarray], Array], encoder: Encoder, model: object, requests: Requests
+) -> Iterator[Block]:
+    """`score` takes raw contexts, and gives a number for every item."""
+    n_rows, n_features = requests.contexts.shape
+    depth = len(model.spread) if isinstance(model, models.LowerBound) else 1
+    # The ids of returning users stay sparse, and a kernel compares each row with its landmarks.
+    width = max(n_features - encoder.n_ids, 512 * isinstance(model, models.Blend))
+    size = max(1, SCORES_PER_BLOCK // max(len(requests.assortment.items) * depth, width))
+    for first in range(0, max(n_rows, 1), size):
+        contexts, assortment = requests.select(slice(first, first + size))
+        with np.errstate(over="ignore", invalid="ignore"):
+            scores = finite(score(contexts), first)
+        if assortment.allowed is not None:
+            scores = np.where(assortment.allowed.toarray(), scores, -np.inf)
+        yield Block(scores)
+
+
+def pair_blocks(
+    score: Callable[[FeatureRows, FeatureRows, FeatureRows], Array],
+    source: PairSource,
+    requests: Requests,
+) -> Iterator[Block]:
+    """`score` takes a pair model's inputs. The cost follows the candidates."""
+    n_rows, (items, _, allowed, _, _) = requests.contexts.shape[0], requests.assortment
+    most = len(items) if allowed is None else int(np.diff(allowed.indptr).max(initial=1))
+    size = max(1, PAIRS_PER_BLOCK // most)
+    for first in range(0, max(n_rows, 1), size):
+        contexts, part = requests.select(slice(first, first + size))
+        item, pair = candidate_table(part.allowed, part.pair, (contexts.shape[0], len(items)))
+        item = np.broadcast_to(item, (contexts.shape[0], item.shape[1]))
+        pair = None if pair is None else np.broadcast_to(pair, item.shape)
+        scores = np.broadcast_to(score(*source.inputs(contexts, item, pair)), item.shape)
+        yield Block(np.where(item < 0, -np.inf, finite(scores, first)), item)
+
+
+def finite(scores: Array, first_row: int) -> np.ndarray:
+    if (bad := ~np.isfinite(scores := np.asarray(scores)).all(1)).any():
+        raise InputError(f"row {first_row + bad.argmax()}: a feature is too large to score")
+    return scores

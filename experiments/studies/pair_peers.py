@@ -1,0 +1,263 @@
+"""The learners that a shop would try first, on the same features of visitor, item and pair.
+
+Each is tuned on held-out requests. On pages each gets the position as a feature, and ranks a
+request's candidates as if all stood in the top slot.
+"""
+
+import itertools
+import tempfile
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from dualjax import Log, Policy
+from dualjax.base.backend import cores
+from dualjax.data.arrays import HostMatrix
+from dualjax.data.catalogue import Described, candidate_table
+from dualjax.data.encoder import Encoder, learn_scaling
+from dualjax.data.pair_encoder import catalogue_of, learn_pair_encoder
+from dualjax.data.schema import Schema
+from dualjax.serving.blocks import Block
+from dualjax.serving.ranking import best
+from dualjax.serving.requests import Requests, as_requests
+from dualjax.serving.scorer import Scorer
+from experiments.studies.tuned_peers import hold_out
+
+TREE_GRID = {"num_leaves": (15, 63), "min_data_in_leaf": (20, 200), "cat_smooth": (10, 100)}
+LOGISTIC_GRID = (0.003, 0.03, 0.3)
+ADF_SEARCH = (
+    ("-l 0.03", "-l 0.005", "-l 0.2"),
+    ("-q vi", "-q vi -q vp", ""),
+    ("--cb_type mtr", "--cb_type dm"),
+    ("--passes 1", "--passes 3"),
+)
+
+
+class Sides(NamedTuple):
+    """Raw features, with a row for each pair."""
+
+    visitor: Described
+    item: Described
+    pair: Described
+    id: np.ndarray  # the item's place in the training log's catalogue, or -1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class PairPeer(Policy):
+    """Its `params` is a function from `Sides` to scores."""
+
+    def recommend(self, contexts: Any, k: int = 1, **sides: Any) -> np.ndarray:
+        requests = as_requests(self.origin, contexts, **sides)
+        firsts = range(0, requests.contexts.shape[0], 2000)
+        blocks = (self._block(requests.select(slice(first, first + 2000))) for first in firsts)
+        return requests.assortment.items[
+            np.concatenate([b.items_at(best(b.score, k)) for b in blocks])
+        ]
+
+    def _block(self, requests: Requests) -> Block:
+        contexts, (items, features, allowed, pair, pairs) = requests
+        item, pair = candidate_table(allowed, pair, (contexts.shape[0], len(items)))
+        row, own = np.nonzero(item >= 0)[0], item[item >= 0]
+        of_pairs = np.zeros((len(row), 0)) if pair is None else pairs[pair[item >= 0]]  # type: ignore[index]
+        values = contexts[row], features[own], of_pairs  # type: ignore[index]
+        described = map(Described, values, (self.schema, *self.encoder.side_schemas))
+        score = np.full(item.shape, -np.inf)
+        score[item >= 0] = self.scorer.params(
+            Sides(*described, np.where(own < self.n_items, own, -1))
+        )  # type: ignore[call-arg,arg-type]
+        return Block(score, item)
+
+
+def pair_boosted(log: Log, seed: int) -> Policy:
+    """LightGBM with native categories, stopped early, over a grid; with and without the item's id."""
+    import lightgbm
+
+    train, held = hold_out(log, seed)
+    tables, categories = zip(*(_tree_table(_logged(part)) for part in (train, held)), strict=True)
+    base = {"objective": "binary", "learning_rate": 0.05, "verbosity": -1, "seed": seed}
+
+    def fitted(settings: dict[str, Any], width: int) -> tuple[float, Any, int]:
+        named = [j for j in categories[0] if j < width]
+        data = (
+            lightgbm.Dataset(x[:, :width], part.reward, categorical_feature=named)
+            for x, part in zip(tables, (train, held), strict=True)
+        )
+        stop = [lightgbm.early_stopping(30, verbose=False)]
+        model = lightgbm.train(
+            base | settings | {"num_threads": cores()},
+            next(data),
+            1000,
+            [next(data)],
+            callbacks=stop,
+        )
+        return model.best_score["valid_0"]["binary_logloss"], model, width
+
+    grid = [
+        dict(zip(TREE_GRID, values, strict=True))
+        for values in itertools.product(*TREE_GRID.values())
+    ]
+    fits = [fitted(settings, tables[0].shape[1] - 1) for settings in grid]
+    chosen = grid[int(np.argmin([each[0] for each in fits]))]
+    _, model, width = min([*fits, fitted(chosen, tables[0].shape[1])], key=lambda each: each[0])
+    return _peer(log, lambda sides: model.predict(_tree_table(sides)[0][:, :width]), str(chosen))
+
+
+def pair_logistic(log: Log, seed: int) -> Policy:
+    """On scaled numbers, levels and the item's id; with and without all visitor x item products."""
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.metrics import log_loss
+
+    encode, held = _scaler(log), log.folds(5, seed) == 0
+
+    def design(sides: Sides, crossed: float) -> sparse.csr_array:
+        x, z, p, own = encode(sides)
+        return sparse.hstack(
+            [x, z, p, own, *[crossed * _products(x, z)] * bool(crossed)], format="csr"
+        )
+
+    def fitted(x: HostMatrix, reward: np.ndarray, strength: float) -> Any:
+        with warnings.catch_warnings(action="ignore"):  # of iterations
+            return LogisticRegression(C=strength, max_iter=100).fit(x, reward)
+
+    losses = {}
+    for crossed in (0.0, 0.3):
+        x = design(_logged(log), crossed)
+        for strength in LOGISTIC_GRID:
+            model = fitted(x[~held], log.reward[~held], strength)
+            losses[crossed, strength] = log_loss(log.reward[held], model.predict_proba(x[held]))
+    crossed, strength = min(losses, key=losses.__getitem__)
+    model = fitted(design(_logged(log), crossed), log.reward, strength)
+    return _peer(
+        log, lambda s: model.decision_function(design(s, crossed)), f"{crossed=} C={strength}"
+    )
+
+
+def pair_vw(log: Log, seed: int) -> Policy:
+    """`--cb_adf` with interactions, searched one axis at a time by its correlation with held-out
+    rewards. mtr and dm learn from the shown action alone, so an example lists no other."""
+    from vowpalwabbit import Workspace
+
+    assert log.propensity is not None
+    encode, held = _scaler(log), log.folds(5, seed) == 0
+
+    def texts(sides: Sides) -> list[tuple[str, str]]:
+        x, z, p, own = map(_words, encode(sides), "xzpd")
+        return [
+            (f"shared |v {a}", f"|i {b} |p {c} |o {d}")
+            for a, b, c, d in zip(x, z, p, own, strict=True)
+        ]
+
+    def predict(workspace: Any, pairs: list[tuple[str, str]]) -> np.ndarray:
+        found = []
+        for shared, group in itertools.groupby(pairs, lambda pair: pair[0]):
+            found += workspace.predict([shared, *(action for _, action in group)])
+        return -np.array(found)
+
+    def learnt(rows: np.ndarray, flags: str) -> Any:
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            (data := Path(folder, "log")).open("w") as file,
+        ):
+            for j in np.random.default_rng(seed).permutation(rows):
+                label = f"0:{-log.reward[j]:g}:{log.propensity[j]:g}"  # type: ignore[index]
+                file.write(f"{logged[j][0]}\n{label} {logged[j][1]}\n\n")
+            file.flush()
+            files = ["-d", str(data), "--cache_file", f"{data}.cache"]
+            return Workspace(f"--cb_adf {flags} -b 22 --holdout_off --quiet", arg_list=files)
+
+    logged, choice, errors = texts(_logged(log)), [axis[0] for axis in ADF_SEARCH], {}
+    judged = np.flatnonzero(held)[:10_000]
+    for number, axis in enumerate(ADF_SEARCH):
+        tried = {c: " ".join([*choice[:number], c, *choice[number + 1 :]]) for c in axis}
+        for flags in set(tried.values()) - set(errors):
+            found = predict(learnt(np.flatnonzero(~held), flags), [logged[j] for j in judged])
+            errors[flags] = -np.nan_to_num(np.corrcoef(found, log.reward[judged])[0, 1])
+        choice[number] = min(axis, key=lambda c, tried=tried: errors[tried[c]])  # type: ignore[misc]
+    workspace = learnt(np.arange(len(log)), " ".join(choice))
+    return _peer(log, lambda sides: predict(workspace, texts(sides)), " ".join(choice))
+
+
+def _peer(log: Log, score: Callable[[Sides], np.ndarray], note: str) -> Policy:
+    """Of the encoder, only the schemas are used, to read requests."""
+    scorer = Scorer(learn_pair_encoder(log.select(slice(100))), score)
+    features = catalogue_of(log).items.values
+    return PairPeer(scorer, log.items, log.schema, notes=(note,), item_features=features)
+
+
+def _logged(log: Log) -> Sides:
+    items, pairs = catalogue_of(log)[:2]
+    of_pairs = np.zeros((len(log), 0))
+    if log.pair is not None:
+        of_pairs = pairs.values[log.pair[log.context, log.action] - 1]
+    visitor = Described(log.contexts[log.context], log.schema)
+    return Sides(
+        visitor,
+        items._replace(values=items.values[log.action]),
+        pairs._replace(values=of_pairs),
+        log.action,
+    )
+
+
+def _tree_table(sides: Sides) -> tuple[np.ndarray, list[int]]:
+    """Numbers as they are and each category as a code, with the id last; and the codes' columns."""
+    numbers, codes = [], []
+    for values, schema in sides[:3]:  # type: ignore[misc]
+        values, start = sparse.csc_array(values), len(schema.numeric)
+        numbers.append(values[:, :start].toarray())
+        for size in map(len, schema.categorical.values()):
+            codes.append(values[:, start : start + size] @ np.arange(1, size + 1) - 1)
+            start += size
+    table = np.column_stack([*numbers, *codes, sides.id])
+    return table, list(range(table.shape[1] - len(codes) - 1, table.shape[1]))
+
+
+def _scaler(log: Log) -> Callable[[Sides], list[sparse.csr_array]]:
+    """Numbers as z-scores, with gaps filled and flagged; levels and the id as 0/1 columns."""
+
+    def of_numbers(values: HostMatrix, schema: Schema) -> np.ndarray:
+        return sparse.csr_array(values)[:, : len(schema.numeric)].toarray()
+
+    def learnt(side: Described) -> Encoder:
+        numbers = of_numbers(*side)
+        return learn_scaling(Log.from_arrays(numbers, log.action, log.reward), "standard")
+
+    encoders = [learnt(side) for side in _logged(log)[:3]]  # type: ignore[arg-type]
+
+    def encode(sides: Sides) -> list[sparse.csr_array]:
+        parts = []
+        for encoder, (values, schema) in zip(encoders, sides, strict=False):  # type: ignore[misc]
+            scaled = sparse.csr_array(encoder(of_numbers(values, schema)).clip(-5, 5))
+            parts.append(
+                sparse.hstack(
+                    [scaled, sparse.csr_array(values)[:, len(schema.numeric) :]], format="csr"
+                )
+            )
+        known = np.flatnonzero(sides.id >= 0)
+        own = sparse.csr_array(
+            (np.ones(len(known)), (known, sides.id[known])), (len(sides.id), log.n_items)
+        )
+        return [*parts, own]
+
+    return encode
+
+
+def _products(x: sparse.csr_array, z: sparse.csr_array) -> sparse.csr_array:
+    """Each row's outer product."""
+    x = x.tocoo()
+    spread = sparse.coo_array(z[x.row])
+    cell = x.col[spread.row].astype(np.int64) * z.shape[1] + spread.col
+    entries = (x.data[spread.row] * spread.data).astype(np.float32), (x.row[spread.row], cell)
+    return sparse.csr_array(entries, (x.shape[0], x.shape[1] * z.shape[1]))
+
+
+def _words(matrix: sparse.csr_array, prefix: str) -> list[str]:
+    words = [
+        f"{prefix}{j}:{v:.3g}"
+        for j, v in zip(matrix.indices.tolist(), matrix.data.tolist(), strict=True)
+    ]
+    return [" ".join(words[a:b]) for a, b in itertools.pairwise(matrix.indptr)]
