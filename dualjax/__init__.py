@@ -23,6 +23,7 @@ from dualjax.io import read_log, write_log
 from dualjax.learners.minimising import minimise
 from dualjax.serving.policy import Policy, load_policy
 from dualjax.solve.solution import Solution, Status
+from dualjax.workflows import updating as _updating  # noqa: F401 (it completes Policy.update)
 from dualjax.workflows.auditing import audit
 from dualjax.workflows.comparison import compare
 from dualjax.workflows.evaluation import evaluate

@@ -41,7 +41,10 @@ def suspects(sample: Sample) -> Suspects:
         return Suspects({}, {}, None)
     subsets, varies = _feature_subsets(sample), 0 < sample.rewarded.mean() < 1
     outcomes = _separating(sample) | _telling_values(sample, subsets) if varies else {}
-    return Suspects(outcomes, _item_facts(sample), subsets)
+    facts = _item_facts(sample)
+    if sample.log.position is not None:  # a slot is chosen first, even if one item always fills it
+        facts.pop("position", None)
+    return Suspects(outcomes, facts, subsets)
 
 
 def leak_findings(sample: Sample, found: Suspects, has_propensities: bool) -> list[Finding]:

@@ -25,7 +25,8 @@ from dualjax.io import read_contexts
 from dualjax.io.layouts.probabilities import read_groups, read_probabilities
 from dualjax.learners.built_in import METHODS
 from dualjax.ope.result import as_json
-from dualjax.serving.policy import Policy, ranked
+from dualjax.serving.engine import ranked
+from dualjax.serving.policy import Policy, exploration_of
 from dualjax.serving.requests import as_requests
 from dualjax.sim.policies import LOGGERS, Actable
 from dualjax.workflows.judging import reading_for
@@ -101,9 +102,23 @@ def recommend(flags: Namespace) -> None:
     }
     contexts = read_contexts(flags.contexts, policy.schema, policy.items, **how)
     requests = as_requests(policy.origin, contexts)
-    items = requests.assortment.items
-    ranking = ranked(policy, requests, min(flags.k, len(items)), flags.epsilon or 0.0, flags.seed)
-    print_ranking(ranking, items, flags.epsilon is not None)
+    epsilon = flags.epsilon if flags.method else flags.epsilon or 0.0
+    exploration = exploration_of(policy, flags.method or "epsilon", epsilon, flags.temperature)
+    scored = policy.engine.of_many(requests)
+    ranking = ranked(scored, k := min(flags.k, len(scored.items)), exploration, flags.seed)
+    propensity = None if flags.epsilon is None and flags.method is None else "propensity"
+    if exploration.method != "epsilon" and k > 1:
+        propensity = "conditional_propensity"
+    print_ranking(ranking, scored.items, propensity, contexts.sheet if flags.method else None)
+
+
+def update(flags: Namespace) -> None:
+    policy = _load(flags.policy, flags.model)
+    log = _read(flags, policy)
+    with _naming(flags.log):
+        policy = policy.update(log, forget=flags.forget)
+    policy.save(flags.out)
+    _describe_run(flags.log, log, flags.out, policy)
 
 
 def simulate(flags: Namespace) -> None:

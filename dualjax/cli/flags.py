@@ -10,6 +10,7 @@ from dualjax.cli import commands
 from dualjax.cli.settings import FILE, FIT, READER, SIDE_TABLES, WORLD, Flag
 from dualjax.io.containers.opening import source_name
 from dualjax.learners.built_in import METHODS
+from dualjax.serving.exploration import EXPLORATIONS
 from dualjax.sim.policies import LOGGERS
 from dualjax.workflows.tuning import RANKERS
 
@@ -38,6 +39,7 @@ def parser() -> argparse.ArgumentParser:
         (commands.inspect, _inspect, "describe a log or a policy"),
         (commands.audit, _audit, "look for what could mislead a fit or a verdict on a log"),
         (commands.fit, _fit, "learn a policy from a log"),
+        (commands.update, _update, "add a new log to a policy, without the earlier ones"),
         (commands.tune, _tune, "choose a method from a log alone, and judge the choice"),
         (commands.evaluate, _evaluate, "estimate whether a policy beats the one that made a log"),
         (commands.recommend, _recommend, "print row, rank, item and score as CSV"),
@@ -78,6 +80,18 @@ def _fit(command: argparse.ArgumentParser) -> None:
     _group(command, "settings of the method", FIT)
 
 
+def _update(command: argparse.ArgumentParser) -> None:
+    command.add_argument("policy", metavar="POLICY")
+    _logs(command)
+    about = "the policy file to write, which may be the same"
+    _add(command, "out", str, about, required=True, metavar="POLICY")
+    _add(
+        command, "forget", float, "the share of their weight that earlier events lose", default=0.0
+    )
+    _own_model(command)
+    _group(command, "reading the log", READER)
+
+
 def _tune(command: argparse.ArgumentParser) -> None:
     _logs(command)
     _add(command, "method", _listed(str), "the candidates, with commas between", action="extend")
@@ -115,6 +129,9 @@ def _recommend(command: argparse.ArgumentParser) -> None:
     command.add_argument("contexts", metavar="CONTEXTS")
     _add(command, "k", int, "items for each row (default 1)", default=1)
     _add(command, "epsilon", float, "the share of rows that get random items; adds propensities")
+    about = f"explore by {', '.join(EXPLORATIONS)}; adds propensities and the contexts' columns"
+    _add(command, "method", str, about)
+    _add(command, "temperature", float, "above 1, a --method explores more", default=1.0)
     _add(command, "seed", int, "of the exploration (default: different on every run)")
     _group(command, "reading the contexts", SIDE_TABLES | FILE)
     _own_model(command)

@@ -13,10 +13,13 @@ import numpy as np
 
 from dualjax.base.errors import InputError
 from dualjax.cli.settings import OPTIONS
+from dualjax.io.cells import labels, try_numbers
+from dualjax.io.roles import NAMES
+from dualjax.io.sheet import Sheet, is_unnamed, key
 from dualjax.serving.ranking import Ranking
 
 _OPTION = re.compile(rf"(?<![\w'\"/.-])({'|'.join(OPTIONS)})=(?:True\b|'(\w+)'|(\d+)|(?![\w'\"]))")
-_PLAIN_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?")
+_PLAIN_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")
 INPUT_FLAGS = "files", "policy", "item_features", "groups", "items", "candidates"
 ROWS_AT_A_TIME = 50_000
 
@@ -49,7 +52,8 @@ def _with_flags(text: str) -> str:
 
 def check_outputs(flags: argparse.Namespace) -> None:
     """Refuses, before any work, a file that cannot be written or that the command also needs."""
-    given = (getattr(flags, name, None) for name in INPUT_FLAGS)
+    replaced = "policy" if hasattr(flags, "forget") else None  # an update may take its place
+    given = (getattr(flags, name, None) for name in INPUT_FLAGS if name != replaced)
     inputs = (name for each in given for name in (each if isinstance(each, list) else [each]))
     taken = [Path(name) for name in inputs if name and os.path.exists(name)]
     for option in ("out", "report", "checkpoint"):
@@ -71,19 +75,44 @@ def check_outputs(flags: argparse.Namespace) -> None:
         taken.append(path)
 
 
-def print_ranking(ranking: Ranking, items: np.ndarray, with_propensity: bool) -> None:
-    """CSV in UTF-8, without the slots for which no allowed item was left."""
+def print_ranking(
+    ranking: Ranking, items: np.ndarray, propensity: str | None, contexts: Sheet | None
+) -> None:
+    """CSV in UTF-8, without the slots for which no allowed item was left.
+
+    `propensity` names that column. With the columns of `contexts`, only rewards lack for a log.
+    """
     cells = np.array([cell(str(item)) for item in items], object)
+    header = ["row", "rank", "item", "score", *filter(None, [propensity])]
+    own = {} if contexts is None else _context_cells(contexts, header)
     sys.stdout.flush()
-    _write("row,rank,item,score" + ",propensity" * with_propensity + "\n")
+    _write(",".join([*header, *map(cell, own)]) + "\n")
     size = max(1, ROWS_AT_A_TIME // ranking.item.shape[1])
     for first in range(0, len(ranking.item), size):
-        item, score, propensity = (field[first : first + size] for field in ranking)
+        item, score, chance = (field[first : first + size] for field in ranking)
         row, slot = filled = np.nonzero(np.isfinite(score))
         columns = [row + first, slot + 1, cells[item[filled]], score[filled]]
-        columns += [propensity[filled]] * with_propensity
+        columns += [chance[filled]] * bool(propensity) + [c[row + first] for c in own.values()]
         lines = zip(*(c if c.dtype == object else c.astype(str) for c in columns), strict=True)
         _write("".join(",".join(line) + "\n" for line in lines))
+
+
+def _context_cells(sheet: Sheet, header: list[str]) -> dict[str, np.ndarray]:
+    """[rows] each column's cells, but for those that speak of an earlier recommendation."""
+    parts = "action", "reward", "propensity", "position"
+    outdated, found = {key(name) for part in parts for name in NAMES[part]}, {}
+    for name in sheet.columns:
+        if key(name) in outdated or is_unnamed(name):
+            continue
+        if key(name) in map(key, header):
+            raise sheet.error(f"the output has a column {name!r} of its own; rename this one")
+        values, other = try_numbers(sheet, name)
+        codes, texts = labels(sheet[name])
+        if not other.any() and sheet.decimal == "," and texts.str.contains(",").any():
+            found[name] = np.where(np.isnan(values), "", values.astype(str)).astype(object)
+        else:
+            found[name] = np.array([*map(cell, texts), ""], object)[codes]
+    return found
 
 
 def cell(text: str) -> str:

@@ -32,13 +32,18 @@ class Encoder:
     embedding: Array | None = None  # [features, k]
     fill: Array | None = None  # [features]
     gaps: Array | None = None  # [columns with gaps]
+    order: Array | None = None  # [features] where updates have added columns: the old ones first
     length: float = field(default=0.0, metadata={"static": True})
     n_ids: int = field(default=0, metadata={"static": True})
 
     def __call__(self, x: HostMatrix) -> HostMatrix:
         if self.n_ids:
-            x, cut = sparse.csr_array(x), x.shape[1] - self.n_ids
-            inputs = sparse.csr_array(replace(self, n_ids=0)(x[:, :cut]))
+            x, plain = x if self.order is None else x[:, self.order], replace(self, n_ids=0)
+            cut = x.shape[1] - self.n_ids
+            if x.shape[0] == 1 and not sparse.issparse(x):  # one request should not wait for SciPy
+                return np.hstack([plain(x[:, :cut]), x[:, cut:]])
+            x = sparse.csr_array(x)
+            inputs = sparse.csr_array(plain(x[:, :cut]))
             return sparse.hstack([inputs, x[:, cut:]], format="csr")
         if self.fill is not None:
             x = _filled(x, self.fill, self.gaps)

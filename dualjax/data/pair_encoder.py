@@ -153,7 +153,7 @@ def learn_pair_encoder(log: Log, *, matches: bool = True) -> PairEncoder:
     logged = no_features(len(log))
     if log.pair is not None:
         logged = pairs._replace(values=pairs.values[log.pair[log.context, log.action] - 1])
-    found = _matches(visitor, log.schema, item, schema) if matches else []
+    found = find_matches(visitor, log.schema, item, schema) if matches else []
     pair = learn_side(logged, count)
     return PairEncoder(visitor, item, pair, tuple(found), ids, items.schema, pairs.schema, keys)
 
@@ -164,7 +164,9 @@ def _with_own(raw: HostMatrix, own: np.ndarray, n_ids: int) -> sparse.csr_array:
     return sparse.hstack([sparse.csr_array(raw), flags], format="csr")
 
 
-def _matches(visitor: SideEncoder, ours: Schema, item: SideEncoder, theirs: Schema) -> list[Match]:
+def find_matches(
+    visitor: SideEncoder, ours: Schema, item: SideEncoder, theirs: Schema
+) -> list[Match]:
     found = []
     for name, left in _labelled(visitor, ours).items():
         for other, right in _labelled(item, theirs).items():

@@ -58,7 +58,7 @@ def learn_side(described: Described, usage: np.ndarray) -> SideEncoder:
     n_numeric = len(schema.numeric)
     is_few = schema.kind == "table" and n_numeric <= FEW_NUMBERS
     numeric = np.flatnonzero(frequency[:n_numeric] > (0 if is_few else 0.5 * usage.sum()))
-    stems = _stems(schema)
+    stems = field_names(schema)
     is_lone = np.array([stems[j] == schema.numeric[j] for j in numeric], bool)
     sample = _dense(raw[:, numeric][drawn])
     curves = learn_curves(sample, is_lone & (is_lone.sum() <= FEW_NUMBERS // 2))
@@ -79,15 +79,15 @@ def learn_side(described: Described, usage: np.ndarray) -> SideEncoder:
     return SideEncoder(numeric, curves, place[: len(stems)], factor, codes, field, tuple(distinct))
 
 
-def _stems(schema: Schema) -> list[str]:
+def field_names(schema: Schema) -> list[str]:
     """[raw columns] the field's name: a category's, a vector's, or a namespace's."""
+    levels = [name for name, each in schema.categorical.items() for _ in each]
     if schema.kind == "views":
-        return ["views"] * schema.width
+        return ["views"] * len(schema.numeric) + levels
     if schema.kind == "tokens":
-        stems = [re.match(r"[^^]*\^|", name)[0] + _key(name) for name in schema.numeric]  # type: ignore[index]
-        return (
-            stems if len(set(stems)) <= 2 * FEW_NUMBERS else [s[: s.find("^") + 1] for s in stems]
-        )
+        spaces = [name[: name.find("^") + 1] for name in schema.numeric]
+        stems = [space + _key(name) for space, name in zip(spaces, schema.numeric, strict=True)]
+        return (stems if len(set(stems)) <= 2 * FEW_NUMBERS else spaces) + levels
     stems = [re.sub(r"\[\d+\]$|[_.]\d+$", "", name) for name in schema.numeric]
     if len(set(stems)) > FEW_NUMBERS:
         stems = [re.sub(r"\d+$", "", stem) for stem in stems]
@@ -95,7 +95,7 @@ def _stems(schema: Schema) -> list[str]:
         stems = ["numbers"] * len(stems)
     sizes = Counter(stems)
     stems = [s if sizes[s] >= 4 else name for s, name in zip(stems, schema.numeric, strict=True)]
-    return stems + [name for name, levels in schema.categorical.items() for _ in levels]
+    return stems + levels
 
 
 def _key(token: str) -> str:

@@ -20,13 +20,53 @@ N_STRETCHES = 16  # of consecutive events, which stand for a longer log
 OUTCOME_BITS = 24
 
 
+N_DIGESTS = 256  # of the latest logs
+_NONE = np.zeros(0, np.uint64)
+
+
 class Sketch(NamedTuple):
+    """Of the training log, or after updates of the latest ones; with a trace of those before."""
+
     hashes: np.ndarray  # [events] in the log's order
     n_events: int  # in the log, which may be more
+    earlier: np.ndarray = _NONE  # stretches of the events before those
+    n_earlier: int = 0
+    digests: np.ndarray = _NONE  # of whole logs
+    n_logs: int = 1
+    capacity: int = 0  # for `hashes` and `earlier` together, once there have been updates
 
     @property
     def is_whole(self) -> bool:
         return len(self.hashes) == self.n_events
+
+
+def capacity_for(n_events: int) -> int:
+    """Room for eight such logs. It is taken at once, so that updates leave a file's size alone."""
+    return int(np.clip(2 ** (8 * n_events - 1).bit_length(), 2**12, MAX_SKETCH))
+
+
+def digest(hashes: np.ndarray) -> np.ndarray:
+    """[1] of a whole log, in any order."""
+    return scramble(hashes).sum(keepdims=True)
+
+
+def extended(seen: Sketch | None, hashes: np.ndarray) -> Sketch:
+    """With another log's events. The oldest are thinned out to make room."""
+    seen = seen or Sketch(_NONE, 0)
+    capacity = seen.capacity or capacity_for(seen.n_events)
+    capacity = (
+        capacity if len(hashes) <= capacity // 4 else max(capacity, capacity_for(len(hashes)))
+    )
+    digests = np.append(digest(seen.hashes) if seen.n_logs == 1 else seen.digests, digest(hashes))
+    recent, n_events = np.append(seen.hashes, hashes), seen.n_earlier + seen.n_events + len(hashes)
+    n_old = 0 if seen.is_whole else len(seen.hashes)
+    if len(seen.earlier) + len(recent) > capacity:
+        n_old = max(n_old, len(recent) - 3 * capacity // 4)
+    earlier, recent = np.append(seen.earlier, recent[:n_old]), recent[n_old:]
+    while len(earlier) > capacity - len(recent):
+        earlier = earlier[np.arange(len(earlier)) // (capacity // 64) % 2 == 0]
+    counts = n_events - len(recent), digests[-N_DIGESTS:], seen.n_logs + 1, capacity
+    return Sketch(recent, len(recent), earlier, *counts)
 
 
 def sketch(log: Log, schema: Schema) -> Sketch:

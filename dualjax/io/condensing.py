@@ -16,6 +16,7 @@ from dualjax.data.arrays import own_random
 from dualjax.data.log import Log
 from dualjax.io import roles
 from dualjax.io.containers.joining import aligned, stacked
+from dualjax.io.layouts.side_tables import own_options
 from dualjax.io.layouts.table import read_table
 from dualjax.io.roles import ReadOptions, Roles
 from dualjax.io.sheet import Sheet
@@ -51,7 +52,7 @@ def read_condensed(
     first: Sheet, batches: Iterable[Sheet], options: ReadOptions, advance: Callable[[int], object]
 ) -> Log:
     """`first` is also among the batches. `advance` is told of each one's rows."""
-    parts = roles.assign(first, options, stream=False)
+    parts = roles.assign(first, own_options(first, options), stream=False)
     roles.require(first, parts, "action", "reward")
     sheet, weight, is_exact = _condensed(first, batches, parts, advance)
     pa.default_memory_pool().release_unused()

@@ -40,7 +40,7 @@ class Contexts(NamedTuple):
     allowed: HostMatrix | None  # [rows, items] sparse bool
     views: Views | None  # the views behind `matrix`, where the source was a stream
     offered: Offered | None = None  # where items or candidates came with them
-    request: np.ndarray | None = None  # [rows] the request ids, as written, if there are any
+    sheet: Sheet | None = None  # the table behind `matrix`, if there is one
 
 
 Unknown = dict[str, Sequence[str]]  # what the policy never saw in training, by where it stood
@@ -77,9 +77,7 @@ def read_contexts(
             (sheet := joined(parts, name)).require_rows()
             read = _from_table if schema.kind == "table" else _from_views
             contexts, unknown = read(sheet, schema, items)
-        if contexts.views is None and (column := sheet.find(keys_of(encoder).request)):
-            codes, ids = cells.whole(cells.labels(sheet[column]))
-            contexts = contexts._replace(request=np.append(ids.to_numpy(object), "")[codes])
+        contexts = contexts._replace(sheet=sheet if schema.kind == "table" else None)
     _warn_of_unknown(name, unknown)
     if sides[0] is None and sides[1] is None:
         return contexts

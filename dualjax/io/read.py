@@ -17,6 +17,7 @@ from dualjax.io.containers.joining import as_sheet, joined
 from dualjax.io.containers.opening import hints_for, open_parts, reading, source_name
 from dualjax.io.joins import open_side
 from dualjax.io.layouts.obp import is_feedback, read_feedback
+from dualjax.io.layouts.side_tables import own_options
 from dualjax.io.layouts.stream import read_stream, stream_roles
 from dualjax.io.layouts.table import read_table
 from dualjax.io.layouts.vw import all_text, read_vw
@@ -161,13 +162,15 @@ def _read_parts(
             break
     first = next((sheet for sheet in held if sheet.n_rows), first)
     is_large = condense and n_cells > condensing.WHOLE_CELLS and len(held) > 1
-    is_whole = not is_large or stream_roles(first, options)  # which needs all of a user's history
+    is_whole = not is_large or stream_roles(
+        first, own_options(first, options)
+    )  # which needs all of a user's history
     n_rows, limit = sum(sheet.n_rows for sheet in held), MAX_EVENTS if is_whole else MAX_CONDENSED
     if n_rows > limit:
         raise InputError(f"{name}: {n_rows:,} rows are more than the limit of {limit:,}")
     if is_whole:
         sheet = joined([*held, *rest], name)
-        found = stream_roles(sheet, options)
+        found = stream_roles(sheet, own_options(sheet, options))
         if found is None:
             return read_table(sheet, options)
         for option in ("items", "candidates", "request", "page_reward", "propensity_kind"):

@@ -1,7 +1,7 @@
 """Which column plays which part: by option, or else by its usual names."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ NAMES = {  # in order of preference
         "action_prob",
         "probability",
         "prob",
+        "conditional_propensity",
     ),
     "user": ("user", "user_id", "uid"),
     "weight": ("weight", "sample_weight", "row_weight"),
@@ -136,6 +137,21 @@ def assign(sheet: Sheet, options: ReadOptions, stream: bool) -> Roles:
         if not set(OUTCOMES) & set(roles) and (column := sheet.find(*names)) not in {None, *taken}:
             roles[part] = column or ""
     return roles
+
+
+def for_our_output(sheet: Sheet, options: ReadOptions) -> ReadOptions:
+    """The options that `dualjax recommend`'s own columns imply, once rewards are joined to them."""
+    if sheet.find("conditional_propensity") and options.propensity is None:
+        options = replace(options, propensity_kind=options.propensity_kind or "conditional")
+    if tuple(sheet.columns[:4]) != ("row", "rank", "item", "score") or options.features is not None:
+        return options
+    is_list = len(cells.labels(sheet["rank"]).names) > 1
+    return replace(
+        options,
+        ignore=(*options.ignore, "score", *["rank"] * (not is_list)),
+        position=options.position or ("rank" if is_list else None),
+        request=options.request or (None if sheet.find("request_id") or not is_list else "row"),
+    )
 
 
 def refuse_event_types(sheet: Sheet, roles: Roles, options: ReadOptions) -> None:

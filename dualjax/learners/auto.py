@@ -32,8 +32,8 @@ def auto(log: Log, *, seed: int) -> Policy:
     if log.catalogue is not None or has_slots(log):
         return pair_regression(log, seed)
     posed = _posed_if_affordable(log, seed)
-    policy = regression(log, seed) if posed is None else _blended(posed, seed)
-    return with_posterior(with_users(policy, log, seed), log)
+    policy = regression(log, seed) if posed is None else with_posterior(_blended(posed, seed), log)
+    return with_users(policy, log, seed)
 
 
 def _blended(posed: Posed, seed: int) -> Policy:

@@ -1,14 +1,19 @@
 """Bayesian regressions on a few sets of inputs, chosen by their evidence."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
 
 from dualjax.data.log import Log
 from dualjax.learners import design as designs
 from dualjax.learners.design import Design
 from dualjax.learners.embedding import learn_embedding
+from dualjax.learners.laplace import posterior_of
 from dualjax.learners.latent import to_policy
 from dualjax.learners.likelihoods import likelihood_of, smoothed_rate
 from dualjax.learners.regression import Regression, regress
+from dualjax.models import Linear
 from dualjax.serving.policy import Policy
 
 RANK = 16  # an axis that predicts little is scaled down, so spare ones do no harm
@@ -46,7 +51,12 @@ def regression(log: Log, seed: int = 0) -> Policy:
         f"prior spreads set by the evidence (intercepts first): {spreads}",
         *(f"log evidence {lead:,.2f} higher than with {other}" for other, lead in rivals.items()),
     )
-    return to_policy(log, design, posterior, notes)
+    policy, mean = to_policy(log, design, posterior, notes), posterior.prior_mean.astype(np.float32)
+    # Where the views say what to expect of an item, updates should keep to that.
+    expected = (
+        design.scorer(Linear(mean[:, 1:].T, mean[:, 0])).params if design.prior.ties.size else None
+    )
+    return replace(policy, posterior=posterior_of(policy, log, prior=expected))
 
 
 def select(log: Log, seed: int) -> tuple[str, Design, Regression, dict[str, float]]:

@@ -10,6 +10,7 @@ import numpy as np
 from scipy import special
 
 from dualjax.base.aliases import HParams, Scalar
+from dualjax.data.arrays import pick
 from dualjax.data.examples import Examples
 from dualjax.losses import Loss, Scores, likelihood, squared_error, term
 from dualjax.packing.batch import Batch
@@ -48,6 +49,11 @@ def likelihood_of(examples: Examples, ceiling: float = 1.0, plain: bool = False)
     return Likelihood(capped_likelihood, {n: np.float32(v) for n, v in shape.items()}, level)
 
 
+def likelihood_in(unit: float, level: float) -> Likelihood:
+    """The one that a posterior names: logistic if its unit is 0."""
+    return Likelihood(squared_error, {}, level, unit) if unit else Likelihood(likelihood, {}, level)
+
+
 def smoothed_rate(examples: Examples) -> float:
     """The mean reward, kept off 0 and 1."""
     total = examples.count.sum()
@@ -73,10 +79,12 @@ class Blocks(NamedTuple):
     context: np.ndarray  # [blocks, rows]
     reward: np.ndarray  # [blocks, rows] the mean over the row's events
     count: np.ndarray  # type: ignore[assignment]  # [blocks, rows]
+    offset: np.ndarray  # [blocks, rows] added to the score
     scatter: float  # the sum of squares around those means
 
 
-def to_blocks(examples: Examples, unit: float) -> Blocks:
+def to_blocks(examples: Examples, unit: float, offset: np.ndarray | None = None) -> Blocks:
+    """An `offset` for each event must depend on its context and item alone."""
     wanted = max(len(examples) / examples.n_items / 8, examples.n_inputs / 2)
     size = min(BLOCK_ROWS, key=lambda rows: abs(np.log(rows / (1 + wanted))))
     # A few items at a time: sorting all events at once would take several times the log's memory.
@@ -86,15 +94,17 @@ def to_blocks(examples: Examples, unit: float) -> Blocks:
         (examples.action >= low) & (examples.action < high)
         for low, high in itertools.pairwise([*starts, len(piece)])
     )
-    parts = [_blocks(examples.rows(mask), unit, size) for mask in masks if mask.any()]
+    parts = [
+        _blocks(examples.rows(mask), unit, size, pick(offset, mask)) for mask in masks if mask.any()
+    ]
     *columns, scatter = zip(*parts, strict=True)
     spare = -sum(map(len, columns[0])) % _blocks_per_chunk(size, examples.n_inputs)
     item = np.pad(np.concatenate(columns[0]), (0, spare), mode="edge")
-    rest = (np.concatenate([*c, np.zeros((spare, size), c[0].dtype)]) for c in columns[1:])
+    rest = (np.concatenate([*c, np.zeros((spare, c[0].shape[1]), c[0].dtype)]) for c in columns[1:])
     return Blocks._make([item, *rest, sum(scatter)])
 
 
-def _blocks(examples: Examples, unit: float, size: int) -> Blocks:
+def _blocks(examples: Examples, unit: float, size: int, offset: np.ndarray | None) -> Blocks:
     pair = examples.action.astype(np.int64) * examples.n_contexts + examples.context
     keys, row = np.unique(pair, return_inverse=True)
     count, total, squares = (
@@ -114,7 +124,10 @@ def _blocks(examples: Examples, unit: float, size: int) -> Blocks:
 
     owner = np.repeat(np.arange(len(n_rows)), n_blocks)
     columns = spread(context, np.int32), spread(mean, np.float32), spread(count, np.float32)
-    return Blocks(owner, *columns, float(squares.sum() - total @ mean))
+    shift = np.zeros((len(owner), 1 if offset is None else size), np.float32)
+    if offset is not None:
+        shift.ravel()[place[row]] = offset
+    return Blocks(owner, *columns, shift, float(squares.sum() - total @ mean))
 
 
 def expand(
@@ -122,15 +135,15 @@ def expand(
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """Each item's negative Hessian and gradient of the log-likelihood, and its value.
 
-    A row's score is `level + (1, inputs) . theta[item]`. Chunks of one shape go to the device in
+    A row's score is `level + offset + (1, inputs) . theta[item]`. Chunks of one shape go to the device in
     turn, and their sums are kept in float64, so that no log is too long.
     """
     hessian, gradient = np.zeros((*theta.shape, theta.shape[1])), np.zeros(theta.shape)
     value, step = 0.0, _blocks_per_chunk(blocks.count.shape[1], inputs.shape[1])
     moved = (theta + fit.level * np.eye(1, theta.shape[1])).astype(np.float32)
     for first in range(0, len(blocks.item), step):
-        item, context, reward, count = (column[first : first + step] for column in blocks[:4])  # type: ignore[index]
-        found = _expand(fit.loss, fit.hparams, inputs.take(context, 0), moved[item], reward, count)
+        item, context, *rows = (column[first : first + step] for column in blocks[:5])  # type: ignore[index]
+        found = _expand(fit.loss, fit.hparams, inputs.take(context, 0), moved[item], *rows)
         starts = np.flatnonzero(np.diff(item, prepend=-1))
         hessian[item[starts]] += np.add.reduceat(np.asarray(found[0]), starts)
         gradient[item[starts]] -= np.add.reduceat(np.asarray(found[1]), starts)
@@ -160,9 +173,10 @@ def _expand(
     theta: jax.Array,
     reward: jax.Array,
     count: jax.Array,
+    offset: jax.Array,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     x = jnp.pad(x, ((0, 0), (0, 0), (1, 0)), constant_values=1)
-    logit, total = (x * theta[:, None]).sum(2), partial(total_loss, loss, hparams)
+    logit, total = (x * theta[:, None]).sum(2) + offset, partial(total_loss, loss, hparams)
     value, slope = jax.value_and_grad(total)(logit, reward, count)
     if loss.rewards == (0, 1):
         # The expected curvature is never negative. It is minus the product of these two slopes.

@@ -5,11 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from dualjax.base.errors import warn_of
-from dualjax.data.arrays import own_random
 from dualjax.data.examples import Examples
 from dualjax.data.identities import ids_of, with_user_feature
 from dualjax.data.log import Log
 from dualjax.data.pair_encoder import PairEncoder, PairSource, catalogue_of, learn_pair_encoder
+from dualjax.data.thinning import affordable
 from dualjax.learners.likelihoods import Likelihood, likelihood_of
 from dualjax.learners.slots import slot_notes, slot_start, without_position
 from dualjax.learners.variational import CROSSES, MAINS, TOWERS, Ascent, Outcomes
@@ -23,7 +23,6 @@ from dualjax.serving.scorer import Scorer
 TOWER_RANK = 8
 SETTLED = 0.005  # a sweep that moves the scores less ends a stage
 SWEEP_EVENTS = 600_000  # a stage may sweep over so many, in 4 to 40 sweeps
-MAX_PAIR_EVENTS = 1_000_000  # of a longer log, a weighted sample is used
 MIN_VISITS, MAX_VISITORS = 3, 200_000  # for a user's id to be a feature; and of such users
 
 
@@ -77,10 +76,10 @@ def start_ascent(
     inputs = PairSource.of(encoder, log).inputs(
         log.contexts[log.context], log.action[:, None], pair
     )
-    reward, count = np.float32(log.reward / fit.unit), np.float32(log.count)
+    reward, count = (log.reward / fit.unit).astype(np.float32), log.count.astype(np.float32)
     outcomes = Outcomes(
         reward, count, log.position if len(start.log_seen) else None, fit.is_logistic
-    )  # type: ignore[arg-type]
+    )
     return Ascent(encoder, inputs, outcomes, start, earlier)
 
 
@@ -108,17 +107,6 @@ def pair_policy(log: Log, encoder: PairEncoder, fit: Likelihood, ascent: Ascent)
         item_features=catalogue_of(log).items.values,
         position_bias=seen,
     )
-
-
-def affordable(log: Log, seed: int) -> Log:
-    """Rows whose reward is far from the mean are kept first, and weighted to keep sums right."""
-    if len(log) <= MAX_PAIR_EVENTS:
-        return log
-    size = log.count * (np.abs(log.reward - log.mean_reward) + 0.1 * log.reward.std() + 1e-12)
-    priority = size / (1 - own_random(seed).random(len(log)))
-    threshold = np.partition(priority, -MAX_PAIR_EVENTS - 1)[-MAX_PAIR_EVENTS - 1]
-    kept = priority > threshold
-    return replace(log.select(kept), weight=log.count[kept] * np.maximum(1, threshold / size[kept]))
 
 
 def _with_visitors(log: Log) -> Log:

@@ -9,8 +9,9 @@ from scipy import special
 from dualjax.data.examples import Examples
 from dualjax.data.log import Log
 from dualjax.data.pair_encoder import PairSource, learn_pair_encoder
+from dualjax.data.thinning import affordable
 from dualjax.learners.likelihoods import likelihood_of
-from dualjax.learners.pair_regression import affordable, blank_model, start_ascent
+from dualjax.learners.pair_regression import blank_model, start_ascent
 from dualjax.learners.variational import CROSSES, MAINS
 from dualjax.models.crossed_towers import CrossedTowers
 from dualjax.models.positioned import Positioned

@@ -21,7 +21,7 @@ from dualjax.learners.initial import initial_params
 from dualjax.learners.problem import Problem
 from dualjax.learners.training import train
 from dualjax.losses import log_cb
-from dualjax.serving.policy import Policy, score_blocks
+from dualjax.serving.policy import Policy
 from dualjax.serving.requests import requests_of
 from dualjax.serving.scorer import Scorer
 
@@ -51,7 +51,7 @@ def with_estimated_propensity(log: Log, seed: int = 0) -> Log:
     logger = Policy(scorer, log.items, log.schema, item_features=features)
     propensity, order, first = np.empty(len(log)), np.argsort(log.context, kind="stable"), 0
     contexts = log.context[order]
-    for block in score_blocks(logger, requests_of(log, logger.origin)):
+    for block in logger.engine.of_many(requests_of(log, logger.origin)).scores():
         events = order[slice(*np.searchsorted(contexts, [first, first + len(block.score)]))]
         row, column = log.context[events] - first, log.action[events]
         column = column if block.item is None else places_of(block.item, row, column)

@@ -34,16 +34,34 @@ class Regression(NamedTuple):
     evidence: float  # the log marginal likelihood
     converged: bool
     ceiling: float  # of a logistic link
+    mode: np.ndarray  # these three in the likelihood's units, as in a `Posterior`
+    hessian: np.ndarray
+    information: np.ndarray
+
+
+class Resumed(NamedTuple):
+    """Where a regression starts, and what earlier logs said."""
+
+    mode: np.ndarray  # [items, 1 + features]
+    offset: np.ndarray | None  # [events] added to each score
+    hessian: np.ndarray | float = 0.0
+    information: np.ndarray | float = 0.0
+    n_passes: int = MAX_PASSES
 
 
 def regress(
-    examples: Examples, prior: Prior, link: Likelihood | None = None, effect: float | None = None
+    examples: Examples,
+    prior: Prior,
+    link: Likelihood | None = None,
+    effect: float | None = None,
+    resumed: Resumed | None = None,
 ) -> Regression:
     """Newton's method on dense, centred inputs. `effect` fixes every group's spread."""
     n_items, width = examples.n_items, examples.n_inputs + 1
     link = link or likelihood_of(examples)
     unit, level, logistic = link.unit, link.level, link.is_logistic
-    blocks = to_blocks(examples, unit)
+    resumed = resumed or Resumed(np.zeros((n_items, width)), None)
+    blocks = to_blocks(examples, unit, resumed.offset)
     sample = examples.inputs[examples.context[:: max(1, len(examples) // 100_000)]]
     power = np.append(1, np.mean(sample.astype(float) ** 2, axis=0))
     group = np.unique(np.append(0, prior.group), return_inverse=True)[1]
@@ -51,11 +69,12 @@ def regress(
     typical = (effect or TYPICAL_EFFECT) ** 2 / group_power
     ties = np.concatenate([np.broadcast_to(np.eye(width), (n_items, width, width)), prior.ties], 2)
 
-    theta, variance, converged = np.zeros((n_items, width)), typical, False
-    for _ in range(MAX_PASSES):
+    theta, variance, converged = resumed.mode.astype(float), typical, False
+    for _ in range(resumed.n_passes):
         hessian, gradient, likelihood = expand(link, examples.inputs, blocks, theta)
         hessian *= 1 + ROUNDING_RIDGE * np.eye(width)
-        information = gradient + np.einsum("aij,aj->ai", hessian, theta)
+        information = gradient + np.einsum("aij,aj->ai", hessian, theta) + resumed.information
+        hessian += resumed.hessian
         for _ in range(1 if effect else 3):
             fit = _combine(hessian, information, variance[group], ties)
             if not effect:
@@ -76,6 +95,9 @@ def regress(
         likelihood - fit.complexity,
         bool(converged),
         float(link.hparams.get("ceiling", 1)),
+        theta,
+        hessian,
+        information,
     )
 
 

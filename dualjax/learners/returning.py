@@ -74,7 +74,6 @@ def with_users(policy: Policy, log: Log, seed: int = 0) -> Policy:
         scorer=Scorer(replace(policy.encoder, n_ids=len(users)), model),
         schema=with_user_feature(log.select([0]), name, ids_of(log, users)).schema,
         notes=(*policy.notes, note),
-        posterior=None,
     )
 
 

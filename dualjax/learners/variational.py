@@ -214,10 +214,12 @@ class Ascent:
         group = self.groups.group[block.index]
         if block.part != "bias":
             own, code = np.unique(group, return_inverse=True)
-            statistics = (each[block.index].ravel() for each in (self.hessian, self.information))
+            hessian, information = (
+                a[block.index].ravel() for a in (self.hessian, self.information)
+            )
             price, total = PRICES.get(block.part, 0.0), self.hessian[0] + 1e-9
             self.prior[own], self.gain[own] = best_variances(
-                code.ravel(), *statistics, total, price
+                code.ravel(), hessian, information, total, price
             )
         return self.prior[group]
 

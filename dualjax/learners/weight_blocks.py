@@ -66,7 +66,7 @@ class WeightBlock(NamedTuple):
     part: str  # the model's field that holds it
     left: Piece
     right: Piece | None  # dense; None in a tower, where the other tower's output stands for it
-    index: np.ndarray  # [left's columns, right's] places in the flattened model
+    index: np.ndarray  # type: ignore[assignment]  # [left's columns, right's] places in the flattened model
 
 
 def pieces_of(rows: FeatureRows, field: np.ndarray) -> list[Piece]:

@@ -195,7 +195,10 @@ class Scores:
             return self._sampled_log_probability()
         if (listed := self.batch.listed) is not None:
             each = log_conditionals(take(self._softmax[0], self.batch.context), listed)
-            return (each * jnp.where(self.batch.is_joint, 1, listed == self._place[:, None])).sum(1)
+            return (
+                each
+                * jnp.where(jnp.asarray(self.batch.is_joint), 1, listed == self._place[:, None])
+            ).sum(1)
         if self._needs_blocks:
             normaliser = log_normaliser(self._hidden, self._head, self.params.bias)
             return self.logit - take(normaliser, self.batch.context)

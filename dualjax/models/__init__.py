@@ -22,6 +22,7 @@ from dualjax.models.protocol import Model as Model
 from dualjax.models.protocol import PairModel as PairModel
 from dualjax.models.protocol import scores as scores
 from dualjax.models.towers import Towers as Towers
+from dualjax.models.updated import Updated as Updated
 
 # By the class's name in snake case. Policy files hold these names, so no class may be renamed.
 STORED = {

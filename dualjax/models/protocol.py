@@ -145,7 +145,7 @@ def trainable(model: PyTree) -> PyTree:
     """Turns weights that were written as integers, such as `bias=0`, into floats."""
     if not is_model(model):
         return model
-    names, ours = ("head", "bias"), is_ours(model) and not hasattr(model, "parts")
+    names, ours = ("head", "bias"), is_ours(model) and not {"parts", "base"} & {*dir(model)}
     penalised = () if ours else getattr(model, "penalised", ())
 
     def convert(path: tuple[Any, ...], leaf: Any) -> Any:

@@ -165,8 +165,9 @@ def pseudo_inverse(reward: Array, shown: Array, target: Array, together: Array) 
 def uniform_pseudo_inverse(reward: Array, target: Array, n_items: Array, n_slots: Array) -> Values:
     """Its closed form for a uniform logger. `target` is as in `position_based`; the rest [pages]."""
     same_slot, same_page = np.trace(target, axis1=1, axis2=2), target.sum(axis=(1, 2))
-    missing = (n_slots - same_page) / np.maximum(n_items - n_slots, 1)
-    return Values(reward * (1 + (n_items - 1) * (same_slot - missing - 1)))
+    spare = n_items - n_slots
+    missing = np.where(spare > 0, (n_slots - same_page) / np.maximum(spare, 1), 1)
+    return Values(reward * (1 + (n_items - 1) * (same_slot - missing)))
 
 
 def _ratios(pages: Pages, estimator: str, *kinds: str) -> Array:

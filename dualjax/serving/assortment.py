@@ -45,7 +45,7 @@ def assorted(known: Assortment, offered: Offered, encoder: object) -> Assortment
         if encoder.item_schema.width:
             is_new[n_described:] = False
         place[is_new] = len(items) + np.arange(is_new.sum())
-        items = _appended(items, offered.ids[is_new])
+        items = appended(items, offered.ids[is_new])
         features = _updated(features, len(items), place[:n_described], offered, encoder)
         if encoder.pair_schema.width and offered.pairs is not None:
             pairs = aligned_features(offered.pairs, encoder.pair_schema, "pair feature")
@@ -67,7 +67,7 @@ def check_pairs(assortment: Assortment, encoder: object) -> None:
         raise InputError(f"the policy reads {name!r} of each candidate, so it needs candidates=")
 
 
-def _appended(items: np.ndarray, new: np.ndarray) -> np.ndarray:
+def appended(items: np.ndarray, new: np.ndarray) -> np.ndarray:
     if not len(new):
         return items
     are_numbers = items.dtype.kind in "iu" and new.dtype.kind in "iu"

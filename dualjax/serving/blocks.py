@@ -42,7 +42,7 @@ def item_blocks(
     n_rows, n_features = requests.contexts.shape
     depth = len(model.spread) if isinstance(model, models.LowerBound) else 1
     # The ids of returning users stay sparse, and a kernel compares each row with its landmarks.
-    width = max(n_features - encoder.n_ids, 512 * isinstance(model, models.Blend))
+    width = max(n_features - encoder.n_ids, 512 * isinstance(model, models.Blend | models.Updated))
     size = max(1, SCORES_PER_BLOCK // max(len(requests.assortment.items) * depth, width))
     for first in range(0, max(n_rows, 1), size):
         contexts, assortment = requests.select(slice(first, first + size))

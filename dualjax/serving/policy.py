@@ -1,8 +1,8 @@
 """A learnt policy, and how it serves."""
 
-from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property, partial
+from functools import cached_property, singledispatch
 from typing import Any
 
 import jax
@@ -10,27 +10,29 @@ import numpy as np
 from scipy import special
 
 from dualjax.base.aliases import FilePath, PyTree
-from dualjax.base.errors import InputError, check_count, check_fraction
-from dualjax.base.feature_rows import FeatureRows
+from dualjax.base.errors import InputError
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.encoder import Encoder
 from dualjax.data.log import Log
-from dualjax.data.pair_encoder import PairEncoder, PairSource
+from dualjax.data.pair_encoder import PairEncoder
 from dualjax.data.schema import Schema
 from dualjax.data.sketch import Sketch, sketch
 from dualjax.io import LogSource, read_log
 from dualjax.io.contexts import read_sides, unnamed_requests
-from dualjax.models.pair_posterior import PairPosterior, score_variance
+from dualjax.models.pair_posterior import PairPosterior
 from dualjax.models.positioned import Positioned
 from dualjax.models.posterior import Posterior
 from dualjax.models.protocol import Model, PairModel, checked, is_pair_model
 from dualjax.serving import origins, policy_file
 from dualjax.serving.assortment import Assortment, assorted
-from dualjax.serving.blocks import Block, item_blocks, pair_blocks
+from dualjax.serving.engine import Engine, Scored, ranked
+from dualjax.serving.exploration import LEAST_EPSILON, Exploration
+from dualjax.serving.one_request import Unusual, is_record
 from dualjax.serving.origins import Origin
-from dualjax.serving.ranking import Ranking, rank
-from dualjax.serving.requests import ContextSource, Mask, Requests, as_requests
+from dualjax.serving.requests import ContextSource, Mask, as_requests
 from dualjax.serving.scorer import Scorer
+
+USUAL_EPSILON = float("0.1")  # an object of its own, which tells a default from a given 0.1
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,7 +40,8 @@ class Policy:
     """What `fit` learns. It shows the allowed item with the highest score.
 
     Wherever a method takes `contexts`, they are a [rows, features] array or sparse matrix (view
-    counts, for a policy learnt from views), a DataFrame or file with named columns, or a `Log`.
+    counts, for a policy learnt from views), a DataFrame or file with named columns, a `Log`, or one
+    request as a dict of its values, which is the quickest.
     `items` and `candidates` are tables or files as in `read_log`; candidates without a `request_id`,
     or a list of ids, are for every row. A policy that was learnt with item features scores new items
     from theirs. In a table of scores, new items follow the known ones.
@@ -60,7 +63,7 @@ class Policy:
         >>> dualjax.fit(log, "best_item").recommend(log).shape == (len(log), 1)
         True
 
-    Internal: `encoder`, `item_features`, `origin`, `posterior`, `schema`, `scorer`, `seen`, `trained_on`.
+    Internal: `encoder`, `engine`, `item_features`, `origin`, `posterior`, `schema`, `scorer`, `seen`, `trained_on`.
     """
 
     scorer: Scorer
@@ -151,8 +154,8 @@ class Policy:
             >>> policy.scores(np.arange(10))[0, :3].tolist()
             [0.0, 1.0, 2.0]
         """
-        requests = as_requests(self.origin, contexts, allowed, items, candidates)
-        return _whole(score_blocks(self, requests), requests)
+        scored = self._scored(contexts, allowed, items, candidates)
+        return np.concatenate([block.whole(len(scored.items)) for block in scored.scores()])
 
     def probabilities(
         self,
@@ -185,16 +188,15 @@ class Policy:
 
         Args:
             contexts: [rows, features], in any of the forms above.
-            items, candidates: Today's catalogue, and each request's candidates. Others get NaN.
+            items, candidates: Today's catalogue, and each request's candidates. An item that
+                is not allowed gets NaN.
 
         Example:
             >>> bool((dualjax.fit(log).deviations(np.ones(10)) > 0).all())
             True
         """
-        requests = as_requests(self.origin, contexts, None, items, candidates)
-        if not isinstance(self.encoder, PairEncoder) and items is None and candidates is None:
-            requests = requests._replace(assortment=Assortment(self.items))
-        table = _whole(deviation_blocks(self, requests), requests)
+        scored = self._scored(contexts, None, items, candidates)
+        table = np.concatenate([block.whole(len(scored.items)) for block in scored.deviations()])
         return np.where(table < 0, np.nan, table)
 
     def with_items(self, items: Any) -> "Policy":
@@ -215,9 +217,19 @@ class Policy:
         merged = assorted(Assortment(self.items, self.item_features), offered, self.encoder)
         return replace(self, items=merged.items, item_features=merged.features)
 
+    def _scored(
+        self, contexts: ContextSource, allowed: Mask, items: Any, candidates: Any
+    ) -> Scored:
+        if is_record(contexts, self.schema):
+            if allowed is None and items is None:
+                with suppress(Unusual):
+                    return self.engine.of_one(contexts, candidates)  # type: ignore[arg-type]
+            contexts = self.engine.as_table(contexts)  # type: ignore[arg-type]
+        return self.engine.of_many(as_requests(self.origin, contexts, allowed, items, candidates))
+
     @cached_property
-    def _item_rows(self) -> FeatureRows:
-        return self.encoder.of_items(self.item_features, self.items)
+    def engine(self) -> Engine:
+        return Engine(self.scorer, self.origin, self.posterior)
 
     def recommend(
         self,
@@ -249,32 +261,65 @@ class Policy:
         contexts: ContextSource,
         k: int = 1,
         *,
-        epsilon: float = 0.1,
+        method: str = "epsilon",
+        epsilon: float = USUAL_EPSILON,
+        temperature: float = 1.0,
         allowed: Mask = None,
         seed: int | None = None,
         items: Any = None,
         candidates: Any = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """[rows, k] item ids, and [rows, k] the propensity of each in its slot, for the next log.
+        """[rows, k] item ids, and [rows, k] the exact probability of each, for the next log.
+
+        In a list, `epsilon` gives the probability of the item in its slot. The other methods draw
+        slot by slot, and give it given the slots above: read their log with
+        `propensity_kind="conditional"`.
 
         Args:
             contexts: [rows, features], in any of the forms above.
             k: The length of each list.
-            epsilon: How often a row gets a random list of allowed items instead of the best.
+            method: `epsilon` shows the best items. `thompson`, which loses the least, shows each by
+                the chance that it is the best, and needs a posterior. `squarecb` goes by its
+                shortfall in predicted reward, and `softmax` by its score.
+            epsilon: How often the choice is uniformly random instead. With any method but
+                `epsilon`, the default is 0.01.
+            temperature: Above 1 the other methods explore more, and below 1 less.
             allowed: A [rows, items] or [items] mask, in the order of `items`.
-            items, candidates: Today's catalogue, and each request's candidates.
             seed: Of the draws; by default they differ on every call.
+            items, candidates: Today's catalogue, and each request's candidates.
 
         Example:
             >>> items, propensity = policy.explore(np.arange(10), epsilon=0.2, seed=0)
             >>> items.tolist(), propensity.round(2).tolist()
             ([[9]], [[0.82]])
         """
-        requests = as_requests(self.origin, contexts, allowed, items, candidates)
-        ranking = ranked(self, requests, k, epsilon, seed)
+        how = exploration_of(
+            self, method, None if epsilon is USUAL_EPSILON else epsilon, temperature
+        )
+        scored = self._scored(contexts, allowed, items, candidates)
+        ranking = ranked(scored, k, how, seed)
         if (short := np.isinf(ranking.score).any(1)).any():
             raise InputError(f"row {short.argmax()} allows fewer than k = {k} items")
-        return requests.assortment.items[ranking.item], ranking.propensity
+        return scored.items[ranking.item], ranking.propensity
+
+    def update(
+        self, log: LogSource, *, forget: float = 0.0, items: Any = None, candidates: Any = None
+    ) -> "Policy":
+        """A new policy from this one and the new events alone. This one stays as it is.
+
+        It takes new items, users and categories, and leaves out events that it has seen before.
+
+        Args:
+            log: A `Log`, or anything that `read_log` reads.
+            forget: The share of their weight that all earlier events lose, from 0 to 1.
+            items, candidates: As in `read_log`.
+
+        Example:
+            >>> tuesday = sim.simulate(world, "uniform", 100, seed=1)
+            >>> dualjax.fit(log).update(tuesday, forget=0.1).notes[-1][:10]
+            'updates: 1'
+        """
+        return updated(self.posterior, self, log, forget, items=items, candidates=candidates)
 
     def save(self, path: FilePath) -> None:
         """Writes a versioned file with no code in it, for `load_policy`.
@@ -301,44 +346,25 @@ def provenance(log: Log, schema: Schema) -> dict[str, Any]:
     return {"trained_on": log.fingerprint, "seen": sketch(log, schema)}
 
 
-def ranked(policy: Policy, requests: Requests, k: int, epsilon: float, seed: int | None) -> Ranking:
-    check_count("k", k, 1, len(requests.assortment.items))
-    check_fraction("epsilon", epsilon)
-    random = np.random.default_rng(seed)
-    blocks = [rank(block, k, epsilon, random) for block in score_blocks(policy, requests)]
-    return Ranking(*map(np.concatenate, zip(*blocks, strict=True)))
+@singledispatch
+def updated(posterior: object, policy: Policy, *_: Any, **__: Any) -> Policy:
+    """`workflows.updating` adds what to do for each kind of posterior, as it needs the learners."""
+    raise InputError(
+        "this policy has no posterior, so it cannot be updated; fit it once more on its whole log "
+        "with auto, or add one with recipe.with_posterior(policy, its log)"
+    )
 
 
-def score_blocks(policy: Policy, requests: Requests) -> Iterator[Block]:
-    if isinstance(policy.encoder, PairEncoder):
-        return pair_blocks(policy.scorer.pairs, _source(policy, requests.assortment), requests)
-    return item_blocks(policy.scorer.__call__, policy.encoder, policy.scorer.params, requests)
-
-
-def deviation_blocks(policy: Policy, requests: Requests) -> Iterator[Block]:
-    """The same blocks as of the scores."""
-    (encoder, model), posterior = policy.scorer, policy.posterior
-    if posterior is None:
-        raise InputError("this policy has no posterior; add one with recipe.with_posterior")
-    if isinstance(posterior, Posterior):
-        return item_blocks(
-            lambda x: posterior.deviations(model, encoder(x)), encoder, model, requests
-        )
-    unit, weights = posterior.unit or np.float32(1), posterior.variance.model
-    variance = partial(score_variance, model._replace(left=model.left / unit), weights)
-    source = _source(policy, requests.assortment)
-    return pair_blocks(lambda *inputs: unit * np.sqrt(variance(*inputs)), source, requests)
-
-
-def _source(policy: Policy, assortment: Assortment) -> PairSource:
-    if assortment.features is policy.item_features:
-        return PairSource(policy.encoder, policy._item_rows, assortment.pairs)
-    items = policy.encoder.of_items(assortment.features, assortment.items)
-    return PairSource(policy.encoder, items, assortment.pairs)
-
-
-def _whole(blocks: Iterator[Block], requests: Requests) -> np.ndarray:
-    return np.concatenate([block.whole(len(requests.assortment.items)) for block in blocks])
+def exploration_of(
+    policy: Policy, method: str, epsilon: float | None, temperature: float
+) -> Exploration:
+    if epsilon is None:
+        epsilon = USUAL_EPSILON if method == "epsilon" else LEAST_EPSILON
+    n_events = 1 if policy.seen is None else policy.seen.n_events + policy.seen.n_earlier
+    is_logistic = policy.posterior is None or not policy.posterior.unit
+    how = Exploration(method, epsilon, temperature, n_events, is_logistic)
+    how.check()
+    return how
 
 
 def load_policy(path: FilePath, *, model: object = None) -> Policy:

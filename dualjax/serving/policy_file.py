@@ -1,6 +1,6 @@
 """The policy file, as docs/file-formats.md describes it."""
 
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from dualjax.base.errors import InputError, check_choice, check_fraction
 from dualjax.base.options import SCALES
 from dualjax.data.encoder import Encoder
 from dualjax.data.pair_encoder import PairEncoder, PairSource
-from dualjax.data.sketch import Sketch
+from dualjax.data.sketch import N_DIGESTS, Sketch, capacity_for
 from dualjax.models.pair_posterior import PairPosterior
 from dualjax.models.posterior import Posterior
 from dualjax.models.protocol import is_model
@@ -22,7 +22,8 @@ from dualjax.serving.scorer import Scorer
 
 POLICY_VERSION = 3
 DETAILS = ("method", "hparams", "status", "loss", "iterations", "notes", "trained_on")
-ENCODER_ARRAYS = ("shift", "factor", "embedding", "fill", "gaps")
+ENCODER_ARRAYS = ("shift", "factor", "embedding", "fill", "gaps", "order")
+SKETCH_COUNTS = ("n_events", "n_earlier", "n_logs", "capacity")
 MAY_HAVE_GAPS = ("params/check", "pairs/catalogue/data")
 
 
@@ -30,7 +31,7 @@ def write(path: FilePath, policy: dict[str, Any]) -> None:
     """From the fields of a `Policy`."""
     (encoder, params), posterior = policy["scorer"], policy["posterior"]
     model = next((name for name, kind in models.STORED.items() if type(params) is kind), None)
-    if model is not None and not isinstance(params, models.Blend):  # which holds other models
+    if model is not None and not isinstance(params, models.Blend | models.Updated):  # nested
         weights = params._asdict()
     elif is_model(params):
         model, weights = own_model.take_apart(params, _probe(encoder, policy))
@@ -49,9 +50,11 @@ def write(path: FilePath, policy: dict[str, Any]) -> None:
     if isinstance(posterior, PairPosterior):
         groups["posterior/"] = pair_file.posterior_arrays(posterior)
     elif posterior is not None:
-        groups["posterior/"] = posterior._asdict()
+        groups["posterior/"] = {
+            each.name: getattr(posterior, each.name) for each in fields(posterior)
+        }
     if policy["seen"] is not None:
-        groups[""]["seen"], header["n_seen"] = policy["seen"]
+        header["seen"], groups[""]["seen"] = _packed(policy["seen"], posterior is not None)
     arrays = {prefix + name: a for prefix, group in groups.items() for name, a in group.items()}
     present = {name: array for name, array in arrays.items() if array is not None}
     write_archive(path, "policy", POLICY_VERSION, header, present)
@@ -89,19 +92,21 @@ def _rebuild(header: dict[str, Any], arrays: dict[str, Any], model: object) -> d
     else:
         check_choice("scale", header["scale"], SCALES)
         check_fraction("decay", header["decay"])
-        fields = {name: header.get(name, 0) for name in ("length", "n_ids")}  # none in version 1
-        encoder = Encoder(header["scale"], header["decay"], **fields, **group("features/"))
+        later = {name: header.get(name, 0) for name in ("length", "n_ids")}  # none in version 1
+        encoder = Encoder(header["scale"], header["decay"], **later, **group("features/"))
     probe = _probe(encoder, policy)
     if isinstance(kind := header["model"], str):
         params = models.STORED[kind](**group("params/"))
     else:
         params = own_model.rebuild(kind, group("params/"), probe, model)
-    if unsure := group("posterior/"):
+    if (unsure := group("posterior/")) and header["version"] > 2:  # which could not be updated
         is_of_pairs = "pairs" in header
         policy["posterior"] = (
             pair_file.rebuild_posterior(unsure) if is_of_pairs else Posterior(**unsure)
         )
-    if "n_seen" in header:
+    if "seen" in header:
+        policy["seen"] = _unpacked(header["seen"], arrays["seen"].astype(np.uint64).ravel())
+    elif "n_seen" in header:
         policy["seen"] = Sketch(arrays["seen"].astype(np.uint64).ravel(), header["n_seen"])
     scorer = Scorer(encoder, params)
     if isinstance(encoder, PairEncoder):
@@ -111,6 +116,20 @@ def _rebuild(header: dict[str, Any], arrays: dict[str, Any], model: object) -> d
     if shape != (1, *items.shape) or items.dtype.kind not in "iuU":
         raise ValueError("the weights do not fit the items")
     return policy | {"scorer": scorer}
+
+
+def _packed(seen: Sketch, is_updatable: bool) -> tuple[dict[str, Any], np.ndarray]:
+    parts = seen.hashes, seen.earlier, seen.digests
+    size = (seen.capacity or capacity_for(seen.n_events)) + N_DIGESTS if is_updatable else 0
+    counts = {name: int(getattr(seen, name)) for name in SKETCH_COUNTS}
+    whole = np.concatenate(parts)
+    return counts | {"lengths": [*map(len, parts)]}, np.pad(whole, (0, max(0, size - len(whole))))
+
+
+def _unpacked(entry: dict[str, Any], whole: np.ndarray) -> Sketch:
+    hashes, earlier, digests, _ = np.split(whole, np.cumsum(entry["lengths"]))
+    counts: dict[str, Any] = {name: int(entry[name]) for name in SKETCH_COUNTS}
+    return Sketch(hashes, earlier=earlier, digests=digests, **counts)
 
 
 def _probe(encoder: Encoder | PairEncoder, policy: dict[str, Any]) -> Probe:

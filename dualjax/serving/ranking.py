@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from dualjax.serving.blocks import Block
+from dualjax.serving.exploration import Exploration
 
 
 class Ranking(NamedTuple):
@@ -13,31 +14,67 @@ class Ranking(NamedTuple):
 
     item: np.ndarray  # an index into the policy's items
     score: np.ndarray
-    propensity: np.ndarray  # of this item in this slot
+    propensity: np.ndarray  # of this item in this slot; given those above, unless by epsilon alone
 
 
 def best(scores: np.ndarray, k: int) -> np.ndarray:
     """[rows, k] the highest first; ties go to the earlier item."""
     if k == 1:
         return scores.argmax(1)[:, None]
-    if scores.size < 2**18:  # not worth a compilation
+    if scores.size < 2**18 or len(scores) == 1:  # not worth a compilation
         return np.argsort(-scores, axis=1, kind="stable")[:, :k]
     return np.asarray(jax.lax.top_k(scores, k)[1])
 
 
-def rank(block: Block, k: int, epsilon: float, random: np.random.Generator) -> Ranking:
+def rank(
+    block: Block,
+    deviation: np.ndarray | None,
+    k: int,
+    how: Exploration,
+    seed: np.random.Generator | None,
+) -> Ranking:
+    """`seed` may be None if nothing is random."""
+    n_slots = min(k, block.score.shape[1])
+    if how.method == "epsilon":
+        column, propensity = _best_or_random(block.score, n_slots, how.epsilon, seed)
+        score = np.take_along_axis(block.score, column, axis=1)
+    else:
+        assert seed is not None
+        column, score, propensity = _slot_by_slot(block.score, deviation, n_slots, how, seed)
+    found = Ranking(block.items_at(column), score, propensity)
+    if n_slots == k:
+        return found
+    spare, fills = ((0, 0), (0, k - n_slots)), (0, -np.inf, 1)
+    return Ranking(
+        *(np.pad(x, spare, constant_values=f) for x, f in zip(found, fills, strict=True))
+    )
+
+
+def _best_or_random(
+    scores: np.ndarray, k: int, epsilon: float, random: np.random.Generator | None
+) -> tuple[np.ndarray, np.ndarray]:
     """The best k items or, with probability `epsilon`, a random list of allowed items."""
-    if block.item is not None and (lacking := k - block.score.shape[1]) > 0:
-        spare = ((0, 0), (0, lacking))
-        block = Block(
-            np.pad(block.score, spare, constant_values=-np.inf), np.pad(block.item, spare)
-        )
-    greedy = best(scores := block.score, k)
-    item, propensity = greedy.copy(), np.ones(greedy.shape)
-    if epsilon:
-        allowed = scores > -np.inf
-        explores = random.random(len(scores)) < epsilon
-        noise = random.random((explores.sum(), scores.shape[1]), np.float32)
-        item[explores] = best(np.where(allowed[explores], noise, -np.inf), k)
-        propensity = (1 - epsilon) * (item == greedy) + epsilon / allowed.sum(1, keepdims=True)
-    return Ranking(block.items_at(item), np.take_along_axis(scores, item, axis=1), propensity)
+    greedy = best(scores, k)
+    if not epsilon or random is None:
+        return greedy, np.ones(greedy.shape)
+    item, allowed = greedy.copy(), scores > -np.inf
+    explores = random.random(len(scores)) < epsilon
+    noise = random.random((explores.sum(), scores.shape[1]), np.float32)
+    item[explores] = best(np.where(allowed[explores], noise, -np.inf), k)
+    return item, (1 - epsilon) * (item == greedy) + epsilon / allowed.sum(1, keepdims=True)
+
+
+def _slot_by_slot(
+    scores: np.ndarray,
+    deviation: np.ndarray | None,
+    k: int,
+    how: Exploration,
+    random: np.random.Generator,
+) -> tuple[np.ndarray, ...]:
+    left, rows, slots = scores.copy(), np.arange(len(scores)), []
+    for _ in range(k):
+        total = np.cumsum(chance := how.chances(left, deviation), axis=1)
+        column = (total > random.random((len(rows), 1)) * total[:, -1:]).argmax(axis=1)
+        slots.append((column, left[rows, column], chance[rows, column].clip(max=1)))
+        left[rows, column] = -np.inf
+    return tuple(map(np.column_stack, zip(*slots, strict=True)))

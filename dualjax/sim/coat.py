@@ -100,7 +100,7 @@ docs/real-data.md says where to get it
             check_choice("policy", policy, self.policies)
             logged = data.train[self._is_logged] >= LIKED
             by_name = logged, is_liked[data.test > 0], is_liked.any(axis=1)
-            return by_name[self.policies.index(policy)]
+            return np.asarray(by_name[self.policies.index(policy)])
         candidates = pd.DataFrame(np.argwhere(data.test), columns=["request_id", "item_id"])
         requests = data.users.assign(request_id=data.users.index)
         return is_liked[requests.index, policy.recommend(requests, candidates=candidates)[:, 0]]

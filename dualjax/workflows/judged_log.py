@@ -11,7 +11,7 @@ from dualjax.base.errors import InputError
 from dualjax.checks.examination import Examination
 from dualjax.checks.overlap import Overlap, find_overlap, overlap_finding
 from dualjax.data.log import Log
-from dualjax.data.sketch import event_hashes
+from dualjax.data.sketch import Sketch, digest, event_hashes
 from dualjax.data.splitting import deal_counts, without_features
 from dualjax.learners.propensity import with_estimated_propensity
 from dualjax.learners.reward_model import RewardModel, reward_fitter
@@ -108,7 +108,7 @@ def fresh_rows(log: Log, policies: Sequence[object]) -> tuple[np.ndarray, list[l
     kept = log.count > 0
     findings: list[list[Finding]] = []
     for policy in policies:
-        overlap = _overlap(log, policy) if isinstance(policy, Policy) else None
+        overlap = overlap_with(log, policy) if isinstance(policy, Policy) else None
         if overlap is None:
             findings.append([])
             continue
@@ -119,10 +119,21 @@ def fresh_rows(log: Log, policies: Sequence[object]) -> tuple[np.ndarray, list[l
     return kept, findings
 
 
-def _overlap(log: Log, policy: Policy) -> Overlap | None:
+def overlap_with(log: Log, policy: Policy) -> Overlap | None:
     if "overlap" in log.declared.trusted:
         return None
     if policy.seen is None:  # a version-1 file knows only the whole log
         is_same = policy.trained_on == log.fingerprint
         return Overlap(np.ones(len(log), bool), True) if is_same else None
-    return find_overlap(log, event_hashes(log, policy.schema), policy.seen)
+    hashes, seen = event_hashes(log, policy.schema), policy.seen
+    if digest(hashes) in seen.digests:
+        return Overlap(np.ones(len(log), bool), True)
+    recent = find_overlap(log, hashes, seen)
+    old = (
+        find_overlap(log, hashes, Sketch(seen.earlier, seen.n_earlier))
+        if len(seen.earlier)
+        else None
+    )
+    if recent is None or old is None:
+        return recent or old
+    return Overlap(recent.shared | old.shared, recent.is_complete and old.is_complete)

@@ -15,7 +15,9 @@ from dualjax.data.pages import has_slots, in_top_slot, n_slots, page_events
 from dualjax.io.cells import lookup
 from dualjax.serving.alignment import as_ids
 from dualjax.serving.blocks import SCORES_PER_BLOCK
-from dualjax.serving.policy import Policy, ranked
+from dualjax.serving.engine import ranked
+from dualjax.serving.exploration import Exploration
+from dualjax.serving.policy import Policy
 from dualjax.serving.requests import requests_of
 from dualjax.workflows.list_targets import Served, open_counts, running, weighing
 
@@ -86,7 +88,7 @@ def choices(log: Log, policy: Policy) -> tuple[np.ndarray, np.ndarray, np.ndarra
     if is_asked.any():
         asked = requests if is_asked.all() else requests.select(np.flatnonzero(is_asked))
         policy.encoder.check(asked.contexts)
-        ranking = ranked(policy, asked, k := min(length, len(items)), 0.0, 0)
+        ranking = ranked(policy.engine.of_many(asked), k := min(length, len(items)), Exploration())
         lists[is_asked, :k] = place[np.where(np.isinf(ranking.score), -1, ranking.item)]
     return lists[context], n_open[context], np.isin(np.arange(log.n_items), place)
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from dualjax import Log, Policy
+from dualjax import InputError, Log, Policy
 from dualjax.base.backend import cores
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.catalogue import Described, candidate_table
@@ -65,11 +65,13 @@ class PairPeer(Policy):
         row, own = np.nonzero(item >= 0)[0], item[item >= 0]
         of_pairs = np.zeros((len(row), 0)) if pair is None else pairs[pair[item >= 0]]  # type: ignore[index]
         values = contexts[row], features[own], of_pairs  # type: ignore[index]
-        described = map(Described, values, (self.schema, *self.encoder.side_schemas))
+        visitor, of_item, of_pair = map(
+            Described, values, (self.schema, *self.encoder.side_schemas)
+        )
         score = np.full(item.shape, -np.inf)
         score[item >= 0] = self.scorer.params(
-            Sides(*described, np.where(own < self.n_items, own, -1))
-        )  # type: ignore[call-arg,arg-type]
+            Sides(visitor, of_item, of_pair, np.where(own < self.n_items, own, -1))
+        )
         return Block(score, item)
 
 
@@ -87,7 +89,7 @@ def pair_boosted(log: Log, seed: int) -> Policy:
             lightgbm.Dataset(x[:, :width], part.reward, categorical_feature=named)
             for x, part in zip(tables, (train, held), strict=True)
         )
-        stop = [lightgbm.early_stopping(30, verbose=False)]
+        stop: list[Any] = [lightgbm.early_stopping(30, verbose=False)]
         model = lightgbm.train(
             base | settings | {"num_threads": cores()},
             next(data),
@@ -142,7 +144,8 @@ def pair_vw(log: Log, seed: int) -> Policy:
     rewards. mtr and dm learn from the shown action alone, so an example lists no other."""
     from vowpalwabbit import Workspace
 
-    assert log.propensity is not None
+    if (propensity := log.propensity) is None:
+        raise InputError("pair_vw needs propensities, and the log has none")
     encode, held = _scaler(log), log.folds(5, seed) == 0
 
     def texts(sides: Sides) -> list[tuple[str, str]]:
@@ -164,20 +167,24 @@ def pair_vw(log: Log, seed: int) -> Policy:
             (data := Path(folder, "log")).open("w") as file,
         ):
             for j in np.random.default_rng(seed).permutation(rows):
-                label = f"0:{-log.reward[j]:g}:{log.propensity[j]:g}"  # type: ignore[index]
+                label = f"0:{-log.reward[j]:g}:{propensity[j]:g}"
                 file.write(f"{logged[j][0]}\n{label} {logged[j][1]}\n\n")
             file.flush()
             files = ["-d", str(data), "--cache_file", f"{data}.cache"]
             return Workspace(f"--cb_adf {flags} -b 22 --holdout_off --quiet", arg_list=files)
 
-    logged, choice, errors = texts(_logged(log)), [axis[0] for axis in ADF_SEARCH], {}
+    logged, choice, errors = (
+        texts(_logged(log)),
+        [axis[0] for axis in ADF_SEARCH],
+        dict[str, float](),
+    )
     judged = np.flatnonzero(held)[:10_000]
     for number, axis in enumerate(ADF_SEARCH):
         tried = {c: " ".join([*choice[:number], c, *choice[number + 1 :]]) for c in axis}
         for flags in set(tried.values()) - set(errors):
             found = predict(learnt(np.flatnonzero(~held), flags), [logged[j] for j in judged])
             errors[flags] = -np.nan_to_num(np.corrcoef(found, log.reward[judged])[0, 1])
-        choice[number] = min(axis, key=lambda c, tried=tried: errors[tried[c]])  # type: ignore[misc]
+        choice[number] = axis[int(np.argmin([errors[flags] for flags in tried.values()]))]
     workspace = learnt(np.arange(len(log)), " ".join(choice))
     return _peer(log, lambda sides: predict(workspace, texts(sides)), " ".join(choice))
 
@@ -206,7 +213,7 @@ def _logged(log: Log) -> Sides:
 def _tree_table(sides: Sides) -> tuple[np.ndarray, list[int]]:
     """Numbers as they are and each category as a code, with the id last; and the codes' columns."""
     numbers, codes = [], []
-    for values, schema in sides[:3]:  # type: ignore[misc]
+    for values, schema in sides[:3]:
         values, start = sparse.csc_array(values), len(schema.numeric)
         numbers.append(values[:, :start].toarray())
         for size in map(len, schema.categorical.values()):
@@ -226,11 +233,11 @@ def _scaler(log: Log) -> Callable[[Sides], list[sparse.csr_array]]:
         numbers = of_numbers(*side)
         return learn_scaling(Log.from_arrays(numbers, log.action, log.reward), "standard")
 
-    encoders = [learnt(side) for side in _logged(log)[:3]]  # type: ignore[arg-type]
+    encoders = [learnt(side) for side in _logged(log)[:3]]
 
     def encode(sides: Sides) -> list[sparse.csr_array]:
         parts = []
-        for encoder, (values, schema) in zip(encoders, sides, strict=False):  # type: ignore[misc]
+        for encoder, (values, schema) in zip(encoders, sides[:3], strict=True):
             scaled = sparse.csr_array(encoder(of_numbers(values, schema)).clip(-5, 5))
             parts.append(
                 sparse.hstack(

@@ -38,8 +38,8 @@ def test_the_reported_users_take_no_part_in_the_choice(monkeypatch):
     monkeypatch.setattr(tuning, "as_target", lambda log, p: judged.append(log) or target(log, p))
     methods = ["best_item", "pessimistic_ridge"]
     first = tune(log, methods)
-    held = np.isin(log.user, judged[0].user)
-    assert held.sum() == len(judged[0]) == 900  # whole users
+    held = np.isin(log.user, judged[-1].user)
+    assert held.sum() == len(judged[-1]) == 900  # whole users
     second = tune(replace(log, reward=np.where(held, 1 - log.reward, log.reward)), methods)
     assert first.to_frame().equals(second.to_frame())
     assert (first.evaluation.verdict, second.evaluation.verdict) == ("better", "worse")

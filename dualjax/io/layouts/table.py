@@ -23,7 +23,7 @@ _OPEN_BANDIT = {"action": "itemid", "reward": "click", "propensity": "propensity
 
 def read_table(sheet: Sheet, options: ReadOptions, stands_for: np.ndarray | None = None) -> Log:
     """`stands_for` is each row's weight, if the source was condensed."""
-    own = own_options(sheet, options)
+    own = own_options(sheet, options := roles.for_our_output(sheet, options))
     parts = roles.assign(sheet, own, stream=False)
     roles.refuse_event_types(sheet, parts, options)
     roles.require(sheet, parts, "action", "reward")

@@ -1,0 +1,157 @@
+"""One request from a plain dict, without the readers of tables, which take milliseconds.
+
+Only plain values are handled here. Anything else is left to those readers, so that results,
+warnings and errors are the same as in a batch.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dualjax.data.pair_encoder import PairEncoder
+from dualjax.data.schema import Schema
+from dualjax.io.roles import NAMES
+from dualjax.io.sheet import key
+from dualjax.serving.origins import Origin
+
+_NUMBERS = (int, float, np.integer, np.floating)
+_SPECIAL = {key(name) for name in (*NAMES["allowed"], *NAMES["user"], "position")}
+
+
+class Unusual(Exception):
+    """The request needs the readers."""
+
+
+class Columns(NamedTuple):
+    """Where a schema's features go, by name."""
+
+    schema: Schema
+    width: int
+    numeric: dict[str, int]
+    levels: dict[str, dict[str, int]]
+
+    @classmethod
+    def of(cls, schema: Schema) -> "Columns":
+        levels: dict[str, dict[str, int]] = {name: {} for name in schema.categorical}
+        for j, (name, level) in enumerate(schema.columns):
+            if level is not None:
+                levels[name][level] = j
+        return cls(schema, schema.width, {name: j for j, name in enumerate(schema.numeric)}, levels)
+
+    def matrix(self, records: Sequence[Mapping[Any, Any]]) -> np.ndarray:
+        rows = np.zeros((len(records), self.width), np.float32)
+        for row, record in zip(rows, records, strict=True):
+            if self.schema.kind == "table":
+                self._fill(row, record)
+                continue
+            for name, value in record.items():  # words and views that training never saw are 0
+                if (j := self.numeric.get(str(name))) is not None:
+                    row[j] = _number(value)
+        return rows
+
+    def _fill(self, row: np.ndarray, record: Mapping[Any, Any]) -> None:
+        for name, j in self.numeric.items():
+            if name in record:
+                row[j] = _number(record[name])
+            elif name.endswith("]") and (stem := name[: name.rfind("[")]) in record:
+                row[j] = _entry(record[stem], int(name[len(stem) + 1 : -1]))
+            else:
+                raise Unusual
+        for name, levels in self.levels.items():
+            if name == self.schema.user and name not in record:
+                continue
+            if (j := levels.get(_label(record.get(name, Unusual)))) is not None:
+                row[j] = 1
+            elif name != self.schema.user:
+                raise Unusual
+
+
+class Request(NamedTuple):
+    context: np.ndarray  # [1, features]
+    item: np.ndarray | None  # [1, candidates] in rising order; None for every item
+    pairs: np.ndarray | None  # [candidates, pair features]
+
+
+class RequestReader:
+    """It is built once for a policy, and never changes."""
+
+    def __init__(self, origin: Origin) -> None:
+        self.visitor, self.encoder = Columns.of(origin.schema), origin.encoder
+        self.items = {name: j for j, name in enumerate(origin.items.astype(str).tolist())}
+        self.pair, self.item_key = Columns.of(Schema("table")), "item_id"
+        if isinstance(origin.encoder, PairEncoder):
+            self.pair, self.item_key = (
+                Columns.of(origin.encoder.pair_schema),
+                origin.encoder.keys.item,
+            )
+
+    def __call__(self, record: Mapping[Any, Any], candidates: Any) -> Request:
+        known = self.visitor.numeric, self.visitor.levels
+        if self.visitor.schema.kind == "table":
+            others = (name for name in record if name not in known[0] and name not in known[1])
+            if any(key(str(name)) in _SPECIAL and self._may_matter(str(name)) for name in others):
+                raise Unusual
+        self.encoder.check(context := self.visitor.matrix([record]))
+        if candidates is None:
+            if self.pair.width:
+                raise Unusual
+            return Request(context, None, None)
+        records = self._records(candidates)
+        names = [_label(each.get(self.item_key, each.get("item_id"))) for each in records]
+        item = np.array([self.items.get(name, -1) for name in names], np.int32)
+        if not len(item) or item.min() < 0 or len(set(names)) < len(names):
+            raise Unusual
+        order = np.argsort(item)
+        return Request(context, item[None, order], self.pair.matrix(records)[order])
+
+    def _may_matter(self, name: str) -> bool:
+        return self.visitor.schema.user is not None or key(name) in map(key, NAMES["allowed"])
+
+    def _records(self, candidates: Any) -> Sequence[Mapping[Any, Any]]:
+        if isinstance(candidates, Mapping):
+            if len({np.shape(column)[:1] for column in candidates.values()}) != 1:
+                raise Unusual
+            rows = zip(*candidates.values(), strict=True)
+            candidates = [dict(zip(candidates, row, strict=True)) for row in rows]
+        if not isinstance(candidates, list | tuple | np.ndarray):
+            raise Unusual
+        records = [each if isinstance(each, dict) else {"item_id": each} for each in candidates]
+        if len({each.get("request_id") for each in records}) > 1:
+            raise Unusual
+        return records
+
+
+def is_record(source: object, schema: Schema) -> bool:
+    """A dict of one request's values, and not of columns or of Open Bandit Pipeline's arrays."""
+    if not isinstance(source, dict) or "n_rounds" in source or "n_actions" in source:
+        return False
+    return not source or any(
+        isinstance(value, (str, *_NUMBERS))
+        or value is None
+        or (f"{name}[0]" in schema.numeric[:1]
+        and not np.ndim(value[0]))
+        for name, value in source.items()
+    )
+
+
+def _number(value: Any) -> float:
+    if value is None:
+        return np.nan
+    if not isinstance(value, _NUMBERS) or abs(value) > 3e38:
+        raise Unusual
+    return float(value)
+
+
+def _entry(vector: Any, place: int) -> float:
+    if not isinstance(vector, list | tuple | np.ndarray) or place >= len(vector):
+        raise Unusual
+    return _number(vector[place])
+
+
+def _label(value: Any) -> str:
+    if isinstance(value, str) or (
+        isinstance(value, int | np.integer) and not isinstance(value, bool)
+    ):
+        return str(value)
+    raise Unusual
