@@ -1,34 +1,63 @@
-"""Log, learn, deploy with exploration, and learn again: CTR by round.
+"""Log, learn, serve with exploration, and learn again: CTR and regret by round.
 
     python -m experiments.rounds --n_items=25 --rounds=5
+    python -m experiments.rounds --methods=auto,linucb --explore=epsilon,thompson --learn=update
 
-Each round's policy learns from all logs so far. Its CTR is that of an A/B test without
-exploration; `deployed_ctr` is what the next round's users really give it.
+`ctr` is that of a round's policy in an A/B test without exploration, and `deployed_ctr` what it
+earns with it. `regret` adds up, over the rounds so far, the users times the skyline's lead.
 """
 
 import itertools
+import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from absl import flags
 from matplotlib.figure import Figure
-from scipy import sparse
 from tqdm import tqdm
 
-import dualjax
-from dualjax import sim
-from dualjax.base.errors import check_choice, check_count, check_fraction
-from dualjax.data.log import Log
-from dualjax.data.views import Views
+from dualjax.base.errors import (
+    DualjaxWarning,
+    InputError,
+    check_choice,
+    check_count,
+    check_fraction,
+)
 from dualjax.learners.built_in import METHODS
-from dualjax.sim.policies import LOGGERS, Actable
+from dualjax.serving.exploration import EXPLORATIONS
+from experiments.loop.agents import PEER_GRIDS, Agent, Ours, peer
+from experiments.loop.arenas import Arena, arena_of
 from experiments.plotting import style
-from experiments.runner import flagfiles, store, sweep_flags
+from experiments.runner import flagfiles, sources, store, sweep_flags
+from experiments.runner.study import ENVIRONMENTS, Study
 from experiments.runner.summary import over_seeds
+
+# A folder from before these flags existed has no record of them.
+LATER_FLAGS = ("environment", "task", "data_dir", "explore", "learn", "forget", "drift")
+
+
+class Arm(NamedTuple):
+    method: str
+    epsilon: float | None = None  # None is the default of its kind of exploration
+    explore: str = ""  # for a peer, its setting
+    learn: str = "update"
+    forget: float = 0.0
+
+    @property
+    def label(self) -> str:
+        how = f"epsilon {self.epsilon:g}" if self.explore == "epsilon" else self.explore
+        forgets = f", forget {self.forget:g}" * bool(self.forget)
+        return f"{self.method}: {how}" + f", {self.learn}{forgets}" * (self.method in METHODS)
+
+    def agent(self, seed: int) -> Agent:
+        if self.method in PEER_GRIDS:
+            return peer(self.method, self.explore)
+        forget = self.forget if self.learn == "update" else None
+        return Ours(self.method, self.explore, self.epsilon, forget, seed)
 
 
 def define() -> flags.FlagValues:
@@ -36,14 +65,26 @@ def define() -> flags.FlagValues:
     for flag in [
         ("n_items", int, 25, "catalogue size"),
         ("world_seed", int, 42, "seed of the items' factors"),
-        ("logging", tuple(LOGGERS), "popularity", "the policy of the first round"),
-        ("methods", [str], "auto,log_dual_bandit", "learners"),
-        ("epsilon", [float], "0,0.2", "shares of random recommendations in later rounds"),
+        ("logging", str, "popularity", "the policy of the first round"),
+        (
+            "methods",
+            [str],
+            "auto,log_dual_bandit",
+            f"learners, and the peers {', '.join(PEER_GRIDS)}",
+        ),
+        ("epsilon", [float], "0,0.2", "shares of random recommendations, for --explore=epsilon"),
         ("rounds", int, 5, "how many"),
         ("users", int, 1000, "users in each round"),
         ("test_users", int, 10_000, "users in each A/B test"),
         ("seeds", int, 3, "repetitions"),
         ("output_dir", str, "results/rounds", "where results go"),
+        ("environment", str, "jax", f"{', '.join(ENVIRONMENTS)}, or module:name"),
+        ("task", str, "", "the data set of --environment=real"),
+        ("data_dir", str, None, "the folder of its files"),
+        ("explore", [str], "epsilon", f"kinds of exploration: {', '.join(EXPLORATIONS)}"),
+        ("learn", [str], "refit", "refit on all rounds, update by the last, or both"),
+        ("forget", [float], "0", "shares of their weight that earlier rounds lose at an update"),
+        ("drift", float, 0.0, "the share of items that swap their roles before each round"),
     ]:
         sweep_flags.add_flag(values, *flag)
     return values
@@ -51,84 +92,125 @@ def define() -> flags.FlagValues:
 
 def main(argv: Sequence[str]) -> None:
     values = flagfiles.parse(define(), argv, __doc__)
+    arms, folder = checked_arms(values), Path(values.output_dir)
+    is_own = ":" in values.environment
+    own = sources.collect(sources.module_of(values.environment)) if is_own else {}
+    own = {name: source for name, source in own.items() if source.is_own}
+    recorded = [
+        n for n in values if n != "output_dir" and (n not in LATER_FLAGS or values[n].present)
+    ]
+    with sources.importable(own), warnings.catch_warnings(action="ignore", category=DualjaxWarning):
+        arena = _arena(values, Study(values.environment, {}, {}, 0, 0, values.data_dir, own))
+        with store.claim(folder, {name: values[name].value for name in recorded}):
+            runs = list(itertools.product(arms, range(values.seeds)))
+            table = pd.DataFrame([row for run in tqdm(runs) for row in play(arena, values, *run)])
+            store.write_text(folder / "rounds.csv", table.to_csv(index=False, float_format="%.6g"))
+            path = style.save(draw(table := with_tuned_peers(table)), folder / "figure")
+    last = table[table["round"] == values.rounds].groupby("arm", sort=False).regret.mean()
+    by_round = (100 * table.pivot_table("ctr", "arm", "round", sort=False)).round(3)
+    print("CTR in %, without exploration", by_round.to_string(), sep="\n")
+    print("Cumulative regret", last.round(2).to_string(header=False), sep="\n")
+    print(f"Wrote {folder / 'rounds.csv'} and {path}")
+
+
+def checked_arms(values: flags.FlagValues) -> list[Arm]:
     for name in ("rounds", "users", "test_users", "seeds"):
         check_count(
             f"--{name}", values[name].value, 1, 1000 if name in ("rounds", "seeds") else 10**6
         )
-    for method in values.methods:
-        check_choice("--methods", method, METHODS)
-    for epsilon in values.epsilon:
-        check_fraction("--epsilon", epsilon)
-    world, folder = sim.World(values.n_items, values.world_seed), Path(values.output_dir)
-    with store.claim(folder, {n: values[n].value for n in values if n != "output_dir"}):
-        arms = list(itertools.product(values.methods, values.epsilon, range(values.seeds)))
-        table = pd.DataFrame([row for arm in tqdm(arms) for row in play(world, values, *arm)])
-        store.write_text(folder / "rounds.csv", table.to_csv(index=False, float_format="%.6g"))
-        path = style.save(draw(table), folder / "figure")
-    print(
-        "CTR in %",
-        (100 * table.pivot_table("ctr", ["method", "epsilon"], "round")).round(3),
-        sep="\n",
-    )
-    print(f"Wrote {folder / 'rounds.csv'} and {path}")
+    choices = {
+        "methods": [*METHODS, *PEER_GRIDS],
+        "explore": EXPLORATIONS,
+        "learn": ("refit", "update"),
+    }
+    for name, known in choices.items():
+        for value in values[name].value:
+            check_choice(f"--{name}", value, known)
+    for name, shares in (
+        ("epsilon", values.epsilon),
+        ("forget", values.forget),
+        ("drift", [values.drift]),
+    ):
+        for share in shares:
+            check_fraction(f"--{name}", share)
+    plain = [method for method in values.methods if method not in ("auto", *PEER_GRIDS)]
+    if plain and ("update" in values.learn or "thompson" in values.explore):
+        raise InputError(f"{plain[0]} has no posterior, so it can neither update nor use thompson")
+    arms = []
+    for method, explore, learn in itertools.product(values.methods, values.explore, values.learn):
+        if method in PEER_GRIDS:
+            arms += [Arm(method, explore=setting) for setting in PEER_GRIDS[method]]
+            continue
+        epsilons = values.epsilon if explore == "epsilon" else [None]
+        forgets = values.forget if learn == "update" else [0.0]
+        arms += [Arm(method, e, explore, learn, f) for e, f in itertools.product(epsilons, forgets)]
+    return list(dict.fromkeys(arms))
 
 
-def play(
-    world: sim.World, values: flags.FlagValues, method: str, epsilon: float, seed: int
-) -> Iterator[dict[str, Any]]:
-    learnt: Actable = values.logging
-    deployed, logs = learnt, []
+def play(arena: Arena, values: flags.FlagValues, arm: Arm, seed: int) -> Iterator[dict[str, Any]]:
+    """Round 0 is the logging policy's. Round n is served by what has learnt from n logs."""
+    agent, logs = arm.agent(seed), [arena.start(1000 * seed)]
+    ctr = value = arena.reference(arena.logging, seed)
+    skyline, regret = arena.reference("skyline", seed), 0.0
     for number in range(values.rounds + 1):
-        test = sim.ab_test(world, [learnt, deployed], values.test_users, seed=seed)
-        results = list(test.values())
-        yield {"method": method, "epsilon": epsilon, "seed": seed, "round": number} | {
-            "ctr": results[0].ctr, "deployed_ctr": results[-1].ctr,
-        }  # fmt: skip
-        if number < values.rounds:
-            logs.append(sim.simulate(world, deployed, values.users, seed=1000 * seed + number))
-            learnt = dualjax.fit(join(logs, values.users), method, seed=seed)
-            deployed = sim.epsilon_greedy(learnt, epsilon)
+        if number:
+            agent.learn(logs[-1], partial(arena.joined, logs))
+            if values.drift:
+                arena.drift(values.drift, logs[0].n_items, np.random.default_rng([seed, number]))
+            log, value = arena.serve(agent, 1000 * seed + number, seed)
+            logs, ctr = [*logs, log], arena.greedy_value(agent, seed)
+        regret += values.users * (skyline - value)
+        results = {
+            "seed": seed,
+            "round": number,
+            "ctr": ctr,
+            "deployed_ctr": value,
+            "regret": regret,
+        }
+        yield (
+            {"method": arm.method, "epsilon": arm.epsilon}
+            | results
+            | arm._asdict()
+            | {"arm": arm.label}
+        )
 
 
-def join(logs: Sequence[Log], n_users: int) -> Log:
-    """Simulated logs of `n_users` each, as one."""
-
-    def chain(arrays: Sequence[Any], sizes: Sequence[int] = ()) -> np.ndarray:
-        offsets = np.cumsum([0, *sizes]) if sizes else np.zeros(len(arrays), int)
-        return np.concatenate([a + offset for a, offset in zip(arrays, offsets, strict=False)])
-
-    views = [log.views for log in logs if log.views is not None]
-    user, item, start, stop = zip(*views, strict=True)
-    users, n_views = [n_users] * len(logs), [len(items) for items in item]
-    log = Log.from_arrays(
-        sparse.vstack([log.contexts for log in logs]),
-        *(
-            chain([getattr(log, name) for log in logs])
-            for name in ("action", "reward", "propensity")
-        ),
-        context=chain([log.context for log in logs], [log.contexts.shape[0] for log in logs]),
-        user=chain([log.user for log in logs], users),
-        items=logs[0].items,
-    )
-    return replace(
-        log,
-        schema=logs[0].schema,
-        views=Views(chain(user, users), chain(item), chain(start, n_views), chain(stop, n_views)),
-    )
+def with_tuned_peers(table: pd.DataFrame) -> pd.DataFrame:
+    """Of each peer, only the setting with the least regret in the end."""
+    last = table[table.method.isin(PEER_GRIDS) & (table["round"] == table["round"].max())]
+    ranked = last.groupby(["method", "arm"], as_index=False).regret.mean().sort_values("regret")
+    return table[
+        ~table.method.isin(PEER_GRIDS) | table.arm.isin(ranked.drop_duplicates("method").arm)
+    ]
 
 
 def draw(table: pd.DataFrame) -> Figure:
-    figure, axes = style.panels(1, table.method.nunique(), sharey=True)
-    means = over_seeds(table, ["method", "epsilon", "round"])
-    for axis, (method, part) in zip(axes.flat, means.groupby("method", sort=False), strict=True):
-        for number, (epsilon, line) in enumerate(part.groupby("epsilon")):
-            look = style.look(f"exploration {epsilon:g}", number) | {"linestyle": "-"}
+    figure, axes = style.panels(1, 2)
+    panels = ("deployed_ctr", 1, "CTR with exploration (%)"), ("regret", 0.01, "Cumulative regret")
+    for axis, (column, factor, title) in zip(axes.flat, panels, strict=True):
+        means = over_seeds(table.assign(ctr=factor * table[column]), ["arm", "round"])
+        for number, (label, line) in enumerate(means.groupby("arm", sort=False)):
+            look = style.look(str(label), number) | {"linestyle": "-"}
             style.band(axis, line["round"], line["mean"], line["half"], look)
-        axis.set(title=method, xlabel="Rounds learnt from", xticks=part["round"].unique())
-    axes[0, 0].set_ylabel("CTR (%)")
-    figure.suptitle("CTR of each round's policy: mean and 95% interval over seeds", fontsize=11)
+        axis.set(title=title, xlabel="Rounds learnt from")
+    figure.suptitle("Mean and 95% interval over seeds", fontsize=11)
     style.legend(figure)
     return figure
+
+
+def _arena(values: flags.FlagValues, study: Study) -> Arena:
+    n_items = (
+        values.n_items if values["n_items"].present else study.default_n_items or values.n_items
+    )
+    if (values.environment == "real") != bool(values.task):
+        raise InputError("--environment=real and --task go together")
+    environment = study.environment_of(n_items, values.world_seed, values.task)
+    known = [name for name in environment.policies if name != "skyline"]
+    logging = values.logging if values["logging"].present or values.logging in known else known[0]
+    check_choice("--logging", logging, known)
+    if "skyline" not in environment.policies:
+        raise InputError(f"--environment={values.environment} has no skyline to measure regret by")
+    return arena_of(environment, logging, values.users, values.test_users)
 
 
 if __name__ == "__main__":

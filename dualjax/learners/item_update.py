@@ -24,7 +24,7 @@ from dualjax.serving.requests import aligned_log
 from dualjax.serving.scorer import Scorer
 
 MAX_TABLE = 2_000_000  # inputs x items
-TABLE_STEPS = 6
+UPDATE_PASSES, TABLE_STEPS = 5, 6
 
 
 def update_items(policy: Policy, log: Log, kept: float) -> Policy:
@@ -35,7 +35,8 @@ def update_items(policy: Policy, log: Log, kept: float) -> Policy:
     fit = likelihood_in(float(old.unit), float(old.level))
     examples, offset = in_factors(policy, log, Projection(old.basis, old.centre), old.mode, fit)
     model, prior, table = policy.scorer.params, Prior(old.group, old.ties), old.table
-    earlier = Resumed(old.mode, offset, kept * old.hessian, kept * old.information)
+    statistics = kept * old.hessian, kept * old.information, old.prior_variance
+    earlier = Resumed(old.mode, offset, *statistics, n_passes=UPDATE_PASSES)
     found = regress(examples, prior, fit, resumed=earlier)
     if len(model.table):
         along = np.einsum("ek,ek->e", examples.inputs[log.context], found.mode[log.action, 1:])
@@ -47,7 +48,10 @@ def update_items(policy: Policy, log: Log, kept: float) -> Policy:
         weights, table, moved = _fitted_table(log, last, score, model.table / fit.unit, table, fit)
         model = model._replace(table=np.float32(fit.unit) * weights)
         found = regress(
-            examples, prior, fit, resumed=earlier._replace(mode=found.mode, offset=offset + moved)
+            examples,
+            prior,
+            fit,
+            resumed=earlier._replace(mode=found.mode, offset=offset + moved, n_passes=2),
         )
     change = (fit.unit * (found.mode - old.mode)).astype(np.float32)
     model = model._replace(slopes=model.slopes + change[:, 1:].T, bias=model.bias + change[:, 0])

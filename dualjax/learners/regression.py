@@ -46,6 +46,9 @@ class Resumed(NamedTuple):
     offset: np.ndarray | None  # [events] added to each score
     hessian: np.ndarray | float = 0.0
     information: np.ndarray | float = 0.0
+    variance: np.ndarray | None = (
+        None  # [1 + features] of the prior, which then moves only a little
+    )
     n_passes: int = MAX_PASSES
 
 
@@ -67,16 +70,16 @@ def regress(
     group = np.unique(np.append(0, prior.group), return_inverse=True)[1]
     group_power = np.maximum(np.bincount(group, power), 1e-12)
     typical = (effect or TYPICAL_EFFECT) ** 2 / group_power
-    ties = np.concatenate([np.broadcast_to(np.eye(width), (n_items, width, width)), prior.ties], 2)
-
     theta, variance, converged = resumed.mode.astype(float), typical, False
+    if resumed.variance is not None:
+        variance = np.bincount(group, resumed.variance) / np.bincount(group)
     for _ in range(resumed.n_passes):
         hessian, gradient, likelihood = expand(link, examples.inputs, blocks, theta)
         hessian *= 1 + ROUNDING_RIDGE * np.eye(width)
         information = gradient + np.einsum("aij,aj->ai", hessian, theta) + resumed.information
         hessian += resumed.hessian
-        for _ in range(1 if effect else 3):
-            fit = _combine(hessian, information, variance[group], ties)
+        for _ in range(1 if effect or resumed.variance is not None else 3):
+            fit = _combine(hessian, information, variance[group], prior.ties)
             if not effect:
                 size = np.bincount(group, fit.squares) + BELIEF * typical
                 freedom = np.maximum(np.bincount(group, fit.freedom), 0)
@@ -90,7 +93,7 @@ def regress(
     return Regression(
         Linear(weights.astype(np.float32), bias.astype(np.float32)),
         unit * np.sqrt(variance * group_power),
-        unit * (ties @ fit.shared + level * np.eye(width)[0]),
+        unit * (_prior_mean(fit.shared, prior.ties) + level * np.eye(width)[0]),
         unit**2 * variance[group],
         likelihood - fit.complexity,
         bool(converged),
@@ -116,19 +119,27 @@ def _combine(
     width = len(variance)
     precision = hessian + np.diag(1 / variance)
     covariance = np.linalg.inv(precision)
-    gain = covariance @ hessian
+    gain = np.eye(width) - covariance / variance  # covariance @ hessian
     own = np.einsum("aij,aj->ai", covariance, information)
-    moved = gain @ ties
+    # All items share a value for each coefficient, and one for each of the ties.
+    moved, scaled = np.concatenate([gain, gain @ ties], axis=2), ties / variance[:, None]
     # The common intercept is left nearly free; the common slopes are as large as an item's own.
-    shared_variance = np.full(ties.shape[2], TYPICAL_EFFECT**2)
+    shared_variance = np.full(moved.shape[2], TYPICAL_EFFECT**2)
     shared_variance[:width] = np.append(4, variance[1:])
-    scaled = (ties / variance[:, None]).reshape(-1, ties.shape[2])
-    shared_precision = np.diag(1 / shared_variance) + scaled.T @ moved.reshape(scaled.shape)
-    shared = np.linalg.solve(shared_precision, scaled.T @ own.ravel())
+    rows = moved.sum(0) / variance[:, None], np.tensordot(scaled, moved, ([0, 1], [0, 1]))
+    shared_precision = np.diag(1 / shared_variance) + np.vstack(rows)
+    pull = np.append(own.sum(0) / variance, np.tensordot(own, scaled, 2))
+    shared = np.linalg.solve(shared_precision, pull)
     offset = own - moved @ shared
     squares = (offset**2).sum(0)
     volume = np.linalg.slogdet(precision)[1].sum() + len(information) * np.log(variance).sum()
     volume += np.linalg.slogdet(shared_precision)[1] + np.log(shared_variance).sum()
     distance = squares @ (1 / variance) + shared**2 @ (1 / shared_variance)
     freedom = np.einsum("aii->i", gain)
-    return _Fit(offset + ties @ shared, shared, squares, freedom, (volume + distance) / 2)
+    return _Fit(
+        offset + _prior_mean(shared, ties), shared, squares, freedom, (volume + distance) / 2
+    )
+
+
+def _prior_mean(shared: np.ndarray, ties: np.ndarray) -> np.ndarray:
+    return shared[: ties.shape[1]] + ties @ shared[ties.shape[1] :]

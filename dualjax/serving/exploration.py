@@ -8,8 +8,9 @@ from scipy import special
 from dualjax.base.errors import InputError, check_choice, check_fraction
 
 EXPLORATIONS = ("epsilon", "thompson", "squarecb", "softmax")
-LEAST_EPSILON = 0.01  # the default beside another kind, which keeps every weight bounded
-THOMPSON_SPREAD = 0.5  # of the posterior's deviations, at a temperature of 1
+LEAST_EPSILON = 0.002  # the default beside another kind, which keeps every weight bounded
+# Of the posterior's deviations, at a temperature of 1. Visitors differ, which explores by itself.
+THOMPSON_SPREAD = 0.25
 N_CELLS, REACH = 128, 6.0  # of Thompson's quadrature, and its half-width in deviations
 _LOG_CDF = special.log_ndtr(np.linspace(-8, 8, 2**16 + 1)).astype(np.float32)
 

@@ -129,8 +129,7 @@ def is_record(source: object, schema: Schema) -> bool:
     return not source or any(
         isinstance(value, (str, *_NUMBERS))
         or value is None
-        or (f"{name}[0]" in schema.numeric[:1]
-        and not np.ndim(value[0]))
+        or (f"{name}[0]" in schema.numeric[:1] and not np.ndim(value[0]))
         for name, value in source.items()
     )
 

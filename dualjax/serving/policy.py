@@ -282,7 +282,7 @@ class Policy:
                 the chance that it is the best, and needs a posterior. `squarecb` goes by its
                 shortfall in predicted reward, and `softmax` by its score.
             epsilon: How often the choice is uniformly random instead. With any method but
-                `epsilon`, the default is 0.01.
+                `epsilon`, the default is 0.002.
             temperature: Above 1 the other methods explore more, and below 1 less.
             allowed: A [rows, items] or [items] mask, in the order of `items`.
             seed: Of the draws; by default they differ on every call.

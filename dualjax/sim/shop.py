@@ -59,7 +59,7 @@ class Shop:
         >>> values["uniform"] < values["retrieval"] < values["top"] < values["skyline"]
         True
 
-    Internal: `traffic`, `value_of`.
+    Internal: `frames`, `logged`, `traffic`, `value_of`.
     """
 
     n_items: int = 2000
@@ -105,15 +105,26 @@ class Shop:
         is_open |= (traffic.item >= 0) & (is_open.sum(1, keepdims=True) < self.n_slots)
         logger = self._logger(policy, traffic, is_open)
         place, chance = shelves.draw_pages(logger, self.n_slots, propensity_kind, random)
-        clicks = shelves.draw_clicks(
-            np.take_along_axis(traffic.relevance, place, 1), self.clicks, random
+        return self.logged(traffic, place, chance, new, random)
+
+    def logged(
+        self,
+        traffic: Traffic,
+        place: np.ndarray,
+        chance: np.ndarray,
+        new: bool,
+        random: np.random.Generator,
+    ) -> Tables:
+        """With clicks on the candidates at these [requests, slots] places."""
+        relevance, shown = (
+            np.take_along_axis(x, place, 1) for x in (traffic.relevance, traffic.item)
         )
-        visitors, items, candidates = self._frames(traffic, new)
-        log = visitors.iloc[np.repeat(np.arange(n_users), self.n_slots)].reset_index(drop=True)
+        clicks = shelves.draw_clicks(relevance, self.clicks, random).astype(int)
+        visitors, items, candidates = self.frames(traffic, new)
+        log = visitors.iloc[np.repeat(np.arange(len(place)), self.n_slots)].reset_index(drop=True)
         if self.n_slots > 1:
-            log["position"] = np.tile(np.arange(1, self.n_slots + 1), n_users)
-        shown = np.take_along_axis(traffic.item, place, 1).ravel()
-        log = log.assign(item_id=shown, click=clicks.ravel().astype(int), propensity=chance.ravel())
+            log["position"] = np.tile(np.arange(1, self.n_slots + 1), len(place))
+        log = log.assign(item_id=shown.ravel(), click=clicks.ravel(), propensity=chance.ravel())
         return Tables(log, items, candidates)
 
     def simulate(self, policy: str, n_users: int, *, seed: int = 0) -> Log:
@@ -155,7 +166,7 @@ class Shop:
             logger = self._logger(policy, traffic, traffic.item >= 0)
             place = shelves.draw_pages(logger, self.n_slots, None, np.random.default_rng(0))[0]
         else:
-            visitors, items, candidates = self._frames(traffic, True)
+            visitors, items, candidates = self.frames(traffic, True)
             chosen = policy.recommend(visitors, self.n_slots, items=items, candidates=candidates)
             place = (traffic.item[:, None] == chosen[:, :, None]).argmax(2)
         relevance = np.take_along_axis(traffic.relevance, place, 1)
@@ -186,7 +197,7 @@ class Shop:
         sharpness, epsilon = {"uniform": (0, 1), "retrieval": (1.5, 0.2)}.get(name, (None, 0))
         return shelves.Logger(np.where(is_open, score, -np.inf), sharpness, epsilon)
 
-    def _frames(self, traffic: Traffic, new: bool) -> Tables:
+    def frames(self, traffic: Traffic, new: bool) -> Tables:
         row, column = np.nonzero(traffic.item >= 0)
         candidates = {"request_id": row, "item_id": traffic.item[row, column]}
         visitors = traffic.visitors.frame.reset_index(drop=True)

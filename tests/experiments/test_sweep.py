@@ -17,6 +17,7 @@ from jax.flatten_util import ravel_pytree
 import dualjax
 from dualjax import InputError, losses, sim
 from experiments import figures, rounds, sweep
+from experiments.loop import arenas
 from experiments.plotting import toys
 from experiments.runner import family, store, summary
 from experiments.runner.plan import Cell, Run
@@ -226,7 +227,7 @@ def test_toy_optima_are_the_papers():
 
 def test_rounds(tmp_path):
     logs = [sim.simulate(sim.World(10), "uniform", 30, seed=seed) for seed in range(2)]
-    joined = rounds.join(logs, 30)
+    joined = arenas.join(logs, 30)
     assert (joined.views.counts(10) != joined.contexts).nnz == 0
     assert joined.n_users == sum(log.n_users for log in logs)
     flags = "--n_items=10 --methods=best_item --epsilon=0.5 --rounds=2 --seeds=1 --logging=uniform"

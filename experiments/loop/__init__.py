@@ -1,0 +1,1 @@
+"""The loop of serving, logging and learning, for `experiments.rounds`."""
