@@ -63,7 +63,7 @@ def trial(seed: int, kind: str) -> dict[str, float]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--logs", type=int, default=400)
+    parser.add_argument("--logs", type=int, default=200)
     seeds = range(parser.parse_args().logs)
     with warnings.catch_warnings(action="ignore", category=dualjax.DualjaxWarning):
         means = {

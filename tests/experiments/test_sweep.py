@@ -234,3 +234,23 @@ def test_rounds(tmp_path):
     rounds.main([*flags.split(), f"--output_dir={tmp_path}"])
     first, _, last = pd.read_csv(tmp_path / "rounds.csv").itertuples()
     assert first.ctr < last.deployed_ctr < last.ctr
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--environment=shop_pages --n_items=100 --methods=auto --learn=update,refit --users=300",
+        "--environment=tests.experiments.test_sweep:people --methods=auto,linucb --learn=update "
+        "--drift=0.5 --users=200",
+    ],
+)
+def test_rounds_in_other_environments(flags, tmp_path):
+    common = "--explore=thompson --rounds=2 --seeds=1 --test_users=200 --logging=uniform"
+    rounds.main([*flags.split(), *common.split(), f"--output_dir={tmp_path}"])
+    table = pd.read_csv(tmp_path / "rounds.csv")
+    assert table.arm.nunique() > 1 and (table.groupby("arm").regret.diff().dropna() > 0).all()
+
+
+def people():
+    x = np.random.default_rng(0).normal(size=(400, 4))
+    return sim.Observed(x, x > 0.5, x, x > 0.5)
