@@ -124,7 +124,7 @@ def checked_arms(values: flags.FlagValues) -> list[Arm]:
         "learn": ("refit", "update"),
     }
     for name, known in choices.items():
-        for value in values[name].value:
+        for value in values[name].value or ():
             check_choice(f"--{name}", value, known)
     for name, shares in (
         ("epsilon", values.epsilon),

@@ -94,7 +94,7 @@ def _trusted(log: Log) -> set[str]:
     told = log.declared
     for name in told.trusted:
         parts = "propensity", told.weight_column, told.time_column
-        columns = [*parts, *log.ids, *log.schema.numeric, *log.schema.categorical]
+        columns = [*parts, *log.ids, *log.schema.numeric, *log.schema.categorical, *told.guessed]
         check_choice("check or column in trust=", name, dict.fromkeys([*CHECKS, *columns]))
     return set(told.trusted)
 

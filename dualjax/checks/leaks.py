@@ -1,5 +1,6 @@
 """Features that were not known before the recommendation: outcomes, and facts about the item."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -40,7 +41,7 @@ def suspects(sample: Sample) -> Suspects:
     if sample.log.schema.kind == "views":  # the reader itself counted only the earlier ones
         return Suspects({}, {}, None)
     subsets, varies = _feature_subsets(sample), 0 < sample.rewarded.mean() < 1
-    outcomes = _separating(sample) | _telling_values(sample, subsets) if varies else {}
+    outcomes = _outcomes(sample, subsets) | _pair_outcomes(sample) if varies else {}
     facts = _item_facts(sample)
     if sample.log.position is not None:  # a slot is chosen first, even if one item always fills it
         facts.pop("position", None)
@@ -67,6 +68,23 @@ def leak_findings(sample: Sample, found: Suspects, has_propensities: bool) -> li
             remedy = _NOT_USED if name in sample.log.declared.guessed else _ASKED_FOR
             findings.append(Finding(check, name, f"{name!r} {what}: {evidence}", remedy))
     return findings
+
+
+def _outcomes(sample: Sample, subsets: Subsets) -> dict[str, str]:
+    return _separating(sample) | _telling_values(sample, subsets)
+
+
+def _pair_outcomes(sample: Sample) -> dict[str, str]:
+    """Among the candidates' features, as when a later outcome was joined onto the shown ones."""
+    log = sample.log
+    if log.pair is None or log.catalogue is None:
+        return {}
+    values, schema = log.catalogue.pairs
+    shown = values[log.pair[log.context, log.action] - 1]
+    sample = replace(
+        sample, log=replace(log, contexts=shown, context=np.arange(len(log)), schema=schema)
+    )
+    return _outcomes(sample, _feature_subsets(sample))
 
 
 def _feature_subsets(sample: Sample) -> Subsets:

@@ -78,7 +78,7 @@ def candidate_table(
 
 
 def places_of(item: np.ndarray, context: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Where each `wanted` item stands in its context's row of `item`. It must be there, or be -1."""
+    """Each `wanted` item's place in its context's row of `item`. It must be there, or be -1."""
     if item.strides[0] == 0:  # every item is a candidate
         return wanted.astype(np.int32)
     limit = int(item.max(initial=0)) + 2

@@ -7,14 +7,28 @@ from typing import NamedTuple
 import numpy as np
 
 from dualjax.data.arrays import own_random
+from dualjax.data.catalogue import Described
 from dualjax.data.log import Log
 
 
 def without_features(log: Log, names: Collection[str]) -> Log:
-    schema = log.schema
+    """Of the visitor, and of the candidates."""
+    if log.catalogue is not None:
+        pairs = _without(log.catalogue.pairs, names)
+        log = (
+            replace(log, catalogue=log.catalogue._replace(pairs=pairs))
+            if pairs is not log.catalogue.pairs
+            else log
+        )
+    contexts, schema = _without(Described(log.contexts, log.schema), names)
+    return log if schema is log.schema else replace(log, contexts=contexts, schema=schema)
+
+
+def _without(described: Described, names: Collection[str]) -> Described:
+    values, schema = described
     gone = np.array([name in names for name, _ in schema.columns], bool)
     if not gone.any():
-        return log
+        return described
     original = np.delete(np.arange(len(gone) + len(schema.dropped)), list(schema.dropped))
     schema = replace(
         schema,
@@ -22,7 +36,7 @@ def without_features(log: Log, names: Collection[str]) -> Log:
         categorical={n: levels for n, levels in schema.categorical.items() if n not in names},
         dropped=tuple(sorted([*schema.dropped, *original[gone].tolist()])),
     )
-    return replace(log, contexts=log.contexts[:, ~gone], schema=schema)
+    return Described(values[:, ~gone], schema)
 
 
 class Dealt(NamedTuple):

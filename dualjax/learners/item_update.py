@@ -44,7 +44,7 @@ def update_items(policy: Policy, log: Log, kept: float) -> Policy:
         last = model.last_inputs(
             sparse.csr_array(policy.encoder(recent_counts(log, policy.encoder.decay)))
         )
-        table = table * np.float32([kept, kept, 1])[:, None, None]
+        table = table * np.array([kept, kept, 1], np.float32)[:, None, None]
         weights, table, moved = _fitted_table(log, last, score, model.table / fit.unit, table, fit)
         model = model._replace(table=np.float32(fit.unit) * weights)
         found = regress(
@@ -152,8 +152,8 @@ def _fitted_table(
         slope = design.T @ (count * (reward - predicted)) + old_information - old_hessian * weights
         information, known = slope + hessian * weights, np.flatnonzero(hessian)
         total = curvature.sum() * hessian.sum() / max((hessian - old_hessian).sum(), 1e-9)
-        prior = best_variances(0 * known, hessian[known], information[known], total, 0)[0]
-        prior = max(prior.sum(), 1e-9)
+        variances = best_variances(0 * known, hessian[known], information[known], total, 0)[0]
+        prior = max(variances.sum(), 1e-9)
         change = design @ (step := (prior * slope - weights) / (1 + prior * hessian))
         bend = curvature @ change**2 + step**2 @ (old_hessian + 1 / prior) + 1e-30
         size = min(step @ (slope - weights / prior) / bend, 3 / (np.abs(change).max() + 1e-30))

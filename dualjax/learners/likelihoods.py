@@ -135,8 +135,8 @@ def expand(
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """Each item's negative Hessian and gradient of the log-likelihood, and its value.
 
-    A row's score is `level + offset + (1, inputs) . theta[item]`. Chunks of one shape go to the device in
-    turn, and their sums are kept in float64, so that no log is too long.
+    A row's score is `level + offset + (1, inputs) . theta[item]`. Chunks of one shape go to the
+    device in turn, and their sums are kept in float64, so that no log is too long.
     """
     hessian, gradient = np.zeros((*theta.shape, theta.shape[1])), np.zeros(theta.shape)
     value, step = 0.0, _blocks_per_chunk(blocks.count.shape[1], inputs.shape[1])

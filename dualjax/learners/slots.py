@@ -1,5 +1,7 @@
 """Position bias in a fit: where it starts, and what to tell the user of it."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from dualjax.data.log import Log
@@ -12,7 +14,8 @@ def without_position(log: Log) -> tuple[Log, bool]:
     stand in for that. A page's one reward says nothing of its slots."""
     if not has_slots(log):
         return log, False
-    return without_features(log, ["position"]), not log.declared.reward_per_page
+    plain = without_features(replace(log, catalogue=None), ["position"])  # a candidate's is a rank
+    return replace(plain, catalogue=log.catalogue), not log.declared.reward_per_page
 
 
 def slot_start(log: Log) -> np.ndarray:

@@ -77,7 +77,7 @@ class Ascent:
         return PairPosterior(hessian, information, prior, np.array(unit, np.float32))
 
     def sweep(self, parts: Collection[str], wake: bool = True) -> float:
-        """Updates these parts' blocks, the idle ones only with `wake`. Says how far scores moved."""
+        """Updates these parts' blocks, idle ones only with `wake`. Says how far scores moved."""
         before = self.score.copy()
         for _ in range(0 if self.outcomes.position is None else 3):
             self._update_slots()

@@ -33,7 +33,7 @@ class Posterior:
     def factors(self, model: Model, inputs: Inputs) -> np.ndarray:
         """[rows, 1 + k]"""
         if isinstance(model, Updated):
-            model, inputs = model.base, model.base_inputs(inputs)
+            inputs, model = model.base_inputs(inputs), model.base
         found = np.asarray(Projection(self.basis, self.centre)(model, inputs))
         return np.column_stack([np.ones(len(found), np.float32), found])
 

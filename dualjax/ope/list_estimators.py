@@ -113,7 +113,8 @@ def position_based(
 ) -> Values:
     """Assumes that a click is an item's relevance times its slot's rate (Oosterhuis 2023).
 
-        mean sum (T_k / E_k) (r_k - seen_k relevance_k),   E_k = logger_k . seen,  T_k = target_k . seen
+        mean sum (T_k / E_k) (r_k - seen_k relevance_k)
+        E_k = logger_k . seen,  T_k = target_k . seen
 
     With a `relevance`, set the result's `base` to that model's value of the target's list.
 
@@ -163,7 +164,7 @@ def pseudo_inverse(reward: Array, shown: Array, target: Array, together: Array) 
 
 
 def uniform_pseudo_inverse(reward: Array, target: Array, n_items: Array, n_slots: Array) -> Values:
-    """Its closed form for a uniform logger. `target` is as in `position_based`; the rest [pages]."""
+    """Its closed form for a uniform logger. `target` as in `position_based`; the rest [pages]."""
     same_slot, same_page = np.trace(target, axis1=1, axis2=2), target.sum(axis=(1, 2))
     spare = n_items - n_slots
     missing = np.where(spare > 0, (n_slots - same_page) / np.maximum(spare, 1), 1)

@@ -64,7 +64,10 @@ def unscorable(assortment: Assortment, offered: Offered) -> list[str]:
 def check_pairs(assortment: Assortment, encoder: object) -> None:
     if isinstance(encoder, PairEncoder) and encoder.pair_schema.width and assortment.pair is None:
         name = encoder.pair_schema.columns[0][0]
-        raise InputError(f"the policy reads {name!r} of each candidate, so it needs candidates=")
+        raise InputError(
+            f"the policy reads {name!r} of each candidate, so it needs candidates= with the "
+            "requests, or in read_log"
+        )
 
 
 def appended(items: np.ndarray, new: np.ndarray) -> np.ndarray:

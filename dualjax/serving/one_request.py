@@ -61,8 +61,8 @@ class Columns(NamedTuple):
         for name, levels in self.levels.items():
             if name == self.schema.user and name not in record:
                 continue
-            if (j := levels.get(_label(record.get(name, Unusual)))) is not None:
-                row[j] = 1
+            if (column := levels.get(_label(record.get(name, Unusual)))) is not None:
+                row[column] = 1
             elif name != self.schema.user:
                 raise Unusual
 
@@ -137,7 +137,7 @@ def is_record(source: object, schema: Schema) -> bool:
 def _number(value: Any) -> float:
     if value is None:
         return np.nan
-    if not isinstance(value, _NUMBERS) or abs(value) > 3e38:
+    if not isinstance(value, _NUMBERS) or abs(float(value)) > 3e38:
         raise Unusual
     return float(value)
 

@@ -42,9 +42,10 @@ class Policy:
     Wherever a method takes `contexts`, they are a [rows, features] array or sparse matrix (view
     counts, for a policy learnt from views), a DataFrame or file with named columns, a `Log`, or one
     request as a dict of its values, which is the quickest.
-    `items` and `candidates` are tables or files as in `read_log`; candidates without a `request_id`,
-    or a list of ids, are for every row. A policy that was learnt with item features scores new items
-    from theirs. In a table of scores, new items follow the known ones.
+
+    `items` and `candidates` are tables or files as in `read_log`; candidates without a
+    `request_id`, or a list of ids, are for every row. A policy that was learnt with item features
+    scores new items from theirs. In a table of scores, new items follow the known ones.
 
     Attributes:
         items: [items] the ids, as the log had them.
@@ -63,7 +64,8 @@ class Policy:
         >>> dualjax.fit(log, "best_item").recommend(log).shape == (len(log), 1)
         True
 
-    Internal: `encoder`, `engine`, `item_features`, `origin`, `posterior`, `schema`, `scorer`, `seen`, `trained_on`.
+    Internal: `encoder`, `engine`, `item_features`, `origin`, `posterior`, `schema`, `scorer`, `seen`,
+    `trained_on`.
     """
 
     scorer: Scorer

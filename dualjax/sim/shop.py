@@ -41,8 +41,9 @@ class Traffic(NamedTuple):
 class Shop:
     """An environment in which each request brings 20 to 50 candidates. docs/items.md describes it.
 
-    The logger `uniform` shows any candidate alike. `retrieval` draws from a softmax of the retrieval
-    score, or a fifth of the time uniformly. `top` is that score's best, and `skyline` the truth's.
+    The logger `uniform` shows any candidate alike. `retrieval` draws from a softmax of the
+    retrieval score, or a fifth of the time uniformly. `top` is that score's best, and `skyline` the
+    truth's.
 
     Attributes:
         n_items: The size of the catalogue, new items included.

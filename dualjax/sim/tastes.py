@@ -70,7 +70,7 @@ class Tastes(NamedTuple):
     def judge(
         self, visitors: Visitors, item: np.ndarray, random: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
-        """[visitors, candidates] the true logits, and the retrieval's noisy, partial view of them."""
+        """[visitors, candidates] the true logits, and retrieval's noisy, partial view of them."""
         frame, category = visitors.frame, self.items["category"].cat.codes.to_numpy()[item]
         segment, last = (
             frame[n].cat.codes.to_numpy()[:, None] for n in ("segment", "last_category")

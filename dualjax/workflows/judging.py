@@ -178,7 +178,8 @@ def examined_for_verdict(log: Log, estimate_propensity: bool, seed: int) -> Exam
 def leaks_read(found: Examination, policy: TargetSource) -> list[Finding]:
     """A policy that reads a leak cannot be served as it is judged."""
     if isinstance(policy, Policy):
-        reads = {name.casefold() for name, _ in policy.schema.columns}
+        schemas = policy.schema, *getattr(policy.encoder, "side_schemas", ())
+        reads = {name.casefold() for schema in schemas for name, _ in schema.columns}
         names, who = [n for n in found.leaks if n.casefold() in reads], "the policy reads"
         remedy = "fit it again without that column"
     else:

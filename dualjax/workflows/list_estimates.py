@@ -65,7 +65,7 @@ def unfit_for(log: Log, has_list: bool) -> dict[str, str]:
 
 
 class ListEstimates:
-    """Each public method is the estimator of that name. `feedback` holds the reward model's word."""
+    """Each public method is the estimator of that name. `feedback` has the predicted rewards."""
 
     def __init__(self, log: Log, served: Served, feedback: Feedback, fold: np.ndarray) -> None:
         self.log, self.served, self.feedback, self.fold = log, served, feedback, fold

@@ -64,7 +64,7 @@ def weighing(log: Log) -> str:
 
 
 def logger_probability(log: Log) -> np.ndarray:
-    """[events] the propensity that goes with `weighing`: of the slots down to each, if conditional."""
+    """[events] the propensity for `weighing`: of the slots down to each, if conditional."""
     assert log.propensity is not None
     if (kind := weighing(log)) == "marginal":
         return log.propensity

@@ -59,16 +59,16 @@ def as_target(log: Log, policy: TargetSource, epsilon: float = 0.0) -> Target:
         return target
     if target.served is None:
         raise InputError(
-            f"a table of probabilities cannot give the {kind} probabilities that this log is judged "
-            "by, unless it holds one list for each page; pass the policy itself"
+            f"a table of probabilities cannot give the {kind} probabilities that this log is "
+            "judged by, unless it holds one list for each page; pass the policy itself"
         )
     is_possible = running(log, target.probability > 0, kind == "list")
     return target._replace(probability=is_possible * target.served.joint(log, kind == "list"))
 
 
 def choices(log: Log, policy: Policy) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """[events, slots] the served list as indices in the log (or -1), and [events] how many items the
-    policy may show; and for each of the log's items, whether the policy knows it."""
+    """[events, slots] the served list as indices in the log (or -1), and [events] how many items
+    the policy may show; and for each of the log's items, whether the policy knows it."""
     length = _list_length(log)
     requests = requests_of(log if length == 1 else in_top_slot(log), policy.origin)
     items, allowed = requests.assortment.items, requests.assortment.allowed

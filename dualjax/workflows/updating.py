@@ -37,7 +37,8 @@ def _(
             "the policy was learnt from rewards of 0 to 1, and the log has others; fit anew"
         )
     if (overlap := overlap_with(log, policy)) is not None:
-        said = f"{overlap.shared.sum():,} of the log's {len(log):,} events were learnt from before, and are left out"
+        share = f"{overlap.shared.sum():,} of the log's {len(log):,} events"
+        said = f"{share} were learnt from before, and are left out"
         doubt = "; more may have been, which the policy no longer remembers one by one"
         warn_of([said + doubt * (not overlap.is_complete)], depth=3)
         if overlap.shared.all():

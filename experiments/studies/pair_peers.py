@@ -76,7 +76,7 @@ class PairPeer(Policy):
 
 
 def pair_boosted(log: Log, seed: int) -> Policy:
-    """LightGBM with native categories, stopped early, over a grid; with and without the item's id."""
+    """LightGBM with native categories, stopped early, over a grid; with and without item ids."""
     import lightgbm
 
     train, held = hold_out(log, seed)

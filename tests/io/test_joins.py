@@ -95,7 +95,7 @@ def test_ids_that_lost_their_zeros_are_named(tmp_path):
 
 
 def adf_blocks(random, n):
-    """No action comes twice. A visitor of group g clicks on a large `size` if g is 1, else small."""
+    """No action comes twice. A visitor of group 1 clicks on a large `size`, others on small."""
     for _ in range(n):
         group, size = random.integers(2), random.normal(size=4).round(5)
         yield group, size, size * (2 * group - 1)

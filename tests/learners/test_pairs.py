@@ -157,6 +157,19 @@ def test_the_mass_on_new_items_is_unsupported(policy):
     assert {"mrdr", "mips"} <= set(result.estimates)
 
 
+def test_an_outcome_among_the_candidates_features_is_not_used():
+    events, items, candidates = SHOP.tables("uniform", 2000)
+    later = events[["request_id", "item_id"]].assign(dwell=events.click * np.arange(1, 2001))
+    sides = {"items": items, "candidates": candidates.merge(later, how="left").fillna(0)}
+    with pytest.warns(dualjax.DualjaxWarning, match="'dwell' is an outcome"):
+        honest = dualjax.fit(dualjax.read_log(events, **sides))
+    assert honest.encoder.pair_schema.numeric == ("retrieval_score",)
+    cheat = dualjax.fit(dualjax.read_log(events[:1000], trust="dwell", **sides))
+    with pytest.warns(dualjax.DualjaxWarning):
+        result = dualjax.evaluate(dualjax.read_log(events[1000:], **sides), cheat, estimators=())
+    assert result.verdict == "cannot tell" and "the policy reads 'dwell'" in result.reason
+
+
 def test_the_interval_holds_the_true_value(policy):
     result = dualjax.evaluate(SHOP.simulate("retrieval", 20_000, seed=1), policy, estimators=())
     truth, (_, low, high) = SHOP.ab_test({0: policy}, 5000, items="old")[0], result.estimates["dr"]

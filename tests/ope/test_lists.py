@@ -1,6 +1,7 @@
 """Lists: each estimator against enumeration, position bias, and the list that is served."""
 
 import itertools
+import json
 import warnings
 
 import jax
@@ -148,7 +149,7 @@ def test_the_best_list_and_the_bias_are_learnt(method, tmp_path):
 
 @pytest.mark.parametrize("dropped", [[], ["request_id"]])
 def test_the_list_that_is_judged_is_the_list_that_is_served(dropped):
-    """Slot by slot, a policy that reads the position as a feature would show its best item thrice."""
+    """Slot by slot, a policy with the position as a feature would show its best item thrice."""
     policy = dualjax.fit(carousel(3000, seed=0).drop(columns="request_id"), "likelihood")
     served = policy.recommend(pd.DataFrame({"anyone": [1]}), k=3)[0]
     result = dualjax.evaluate(carousel(20_000, seed=1).drop(columns=dropped), policy)
@@ -243,3 +244,15 @@ def test_the_open_bandit_sample_is_judged_as_lists(shared):
     with warnings.catch_warnings(action="ignore"):
         result = dualjax.evaluate(shared / "obd/random/men/men.csv", policy)
     assert len(policy.position_bias) == 3 and result.verdict == "cannot tell" and result.assumptions
+
+
+def test_open_bandit_pipelines_point_estimates(data):
+    stored = json.loads((data / "list_estimators.json").read_text())
+    pages = ope.Pages(*(np.array(stored[name]) for name in ope.Pages._fields[:3]), "conditional")
+    found = {
+        "whole_list_ips": ope.whole_list_ips(pages),
+        "item_position_ips": ope.item_position_ips(pages._replace(kind="marginal")),
+        "reward_interaction_ips": ope.reward_interaction_ips(pages),
+        "cascade_dr": ope.cascade_dr(pages, *np.array([stored["predicted"], stored["expected"]])),
+    }
+    assert {name: values.value for name, values in found.items()} == pytest.approx(stored["values"])

@@ -54,6 +54,8 @@ def read_table(sheet: Sheet, options: ReadOptions, stands_for: np.ndarray | None
     ids = _repeating_ids(sheet, repeating + [parts.get("request", "")] * (page is None))
     asked = roles.named(sheet, "features", [*(own.features or ()), *own.categorical])
     guessed = [] if options.features is not None else [n for n in found if n not in asked]
+    if joined and options.features is None:
+        guessed += [*dict.fromkeys(name for name, _ in joined.catalogue.pairs.schema.columns)]
     schema = features.schema_of(found)
     contexts = features.to_matrix(found, schema, sheet.n_rows)
     del found
