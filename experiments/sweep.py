@@ -5,6 +5,7 @@
 The same command resumes a sweep that was stopped.
 """
 
+import os
 import sys
 import time
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from absl import flags
 from tqdm import tqdm
 
 from experiments.runner import (
+    cards,
     checking,
     flagfiles,
     offline,
@@ -33,6 +35,10 @@ PROGRESS = "{desc}: {percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left"
 def main(argv: Sequence[str]) -> None:
     values = flagfiles.parse(sweep_flags.define(), argv, __doc__)
     folder, started = Path(values.output_dir).expanduser(), time.monotonic()
+    if values.scheduler is None or values.log is not None:
+        cards.insist_on(values.device)
+    else:  # the workers need the device, and this process may share a machine with them
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if values.log is not None:
         return offline.sweep(values, folder)
     study, request = checking.check(values)
@@ -73,7 +79,7 @@ def _compute(
     if values.scheduler is None:
         place = workers.local(values.workers, values.cache_dir)
     else:
-        place = workers.dask(values.scheduler, values.cache_dir)
+        place = workers.dask(values.scheduler, values.cache_dir, values.device)
     total = sum(plan.cost(*task) for task in work.items())
     pause = 0.5 if sys.stderr.isatty() else 10
     with (

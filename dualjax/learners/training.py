@@ -15,14 +15,12 @@ from dualjax.learners.epochs import by_minibatches
 from dualjax.learners.minimising import minimise
 from dualjax.learners.problem import Problem
 from dualjax.losses.compose import LossFunction
-from dualjax.packing.batch import Batch
 from dualjax.packing.padding import pad_alike, stack, to_batches
-from dualjax.solve import lbfgs
 from dualjax.solve.solution import Solution
 
 FULL_BATCH_SCORES = 100_000_000  # contexts x items, past which minibatches are the default
 MAX_SCORES = 600_000_000
-PARALLEL_BYTES = 3e9  # what the members that run side by side on a CPU may take together
+MOST_MEMBERS = 1024  # in one program on an accelerator
 
 
 def train(
@@ -70,7 +68,6 @@ def _by_lbfgs(
 ) -> list[list[Solution]]:
     batches = to_batches([problem.examples for problem in problems], linear=problems[0].is_linear)
     batches, starts = pad_alike(batches, min_lengths), [Parts.of(p.start) for p in problems]
-    size = _member_bytes(batches[0], starts[0], problems[0].width)
     alone = len(problems) == 1
     stacked = (batches[0], starts[0]) if alone else (stack(batches), stack(starts))
     del batches
@@ -84,8 +81,7 @@ def _by_lbfgs(
         ],
         static=(loss,),
         # A CPU is fastest with one member per core: its working set then stays in cache.
-        chunk=1 if on_cpu() else parallel.members_per_device(size),
-        threads=max(1, int(PARALLEL_BYTES / size)),
+        chunk=1 if on_cpu() else MOST_MEMBERS,
     )
     return [
         solutions[first : first + len(members)] for first in range(0, len(solutions), len(members))
@@ -98,8 +94,3 @@ def _solve(
     (problems, max_iterations), (number, hparams) = shared, member
     batch, start = problems if number is None else jax.tree.map(lambda x: x[number], problems)
     return minimise(loss, start.join(), batch, hparams, max_iterations=max_iterations)
-
-
-def _member_bytes(batch: Batch, start: Parts, width: int) -> float:
-    data, weights = (sum(np.size(x) for x in jax.tree.leaves(tree)) for tree in (batch, start))
-    return 4 * (2 * data + 5 * lbfgs.HISTORY * weights + 4 * len(batch.contexts.block) * width)

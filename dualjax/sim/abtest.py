@@ -85,7 +85,7 @@ def ab_test(world: World, policies: Arms, n_users: int = 10_000, *, seed: int = 
         (draws.stream(seed, "test"), world.hidden, n_users),
         actors,
         static=(n_lanes, world.drift_in_bandit),
-        chunk=1 if on_cpu() else min(16, parallel.members_per_device(24 * n_lanes * world.n_items)),
+        chunk=1 if on_cpu() else 16,
     )
     results = []
     for first, second, valid in moments:

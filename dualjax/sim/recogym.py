@@ -3,7 +3,6 @@
 import contextlib
 import importlib
 import importlib.util
-import io
 import sys
 from collections.abc import Iterator
 from functools import cache
@@ -147,8 +146,7 @@ def simulate(world: World, policy: Actable, n_users: int, *, seed: int = 0) -> L
     """
     check_count("n_users", n_users, 1, 2**16)
     env = environment(world, seed=seed)
-    with contextlib.redirect_stderr(io.StringIO()):  # its progress bars
-        frame = env.generate_logs(n_users, Agent(policy, world, seed=seed, env=env))
+    frame = env.generate_logs(n_users, Agent(policy, world, seed=seed, env=env))
     return read_log(frame, n_items=world.n_items)
 
 
@@ -201,7 +199,11 @@ def load() -> ModuleType:
                 sys.modules[name] = importlib.util.module_from_spec(spec)
         base = importlib.import_module("recogym.agents.abstract").Agent
         vars(sys.modules["recogym.agents"]).setdefault("Agent", base)
-        with contextlib.redirect_stderr(io.StringIO()):  # gym announces its retirement
-            return importlib.import_module("recogym.envs")
+        # Its noise is stopped at the source: redirecting stderr would silence every thread.
+        with contextlib.suppress(ImportError):
+            importlib.import_module("gym_notices.notices").notices.clear()
+        envs = importlib.import_module("recogym.envs")
+        vars(sys.modules["recogym.envs.abstract"])["trange"] = lambda n, **_: range(n)
+        return envs
     except ImportError as error:
         raise InputError(f"RecoGym needs {error.name}, which is missing; run: {INSTALL}") from None

@@ -5,8 +5,10 @@ false; a nested flagfile is found beside the file that names it; and the command
 flagfile wherever it stands.
 """
 
+import os
 import shlex
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -72,7 +74,10 @@ def run(main: Callable[[Sequence[str]], None]) -> None:
     except MemoryError:
         sys.exit("error: out of memory")
     except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
+        print("interrupted", file=sys.stderr, flush=True)
+        if any(not t.daemon for t in threading.enumerate() if t is not threading.main_thread()):
+            sys.stdout.flush()
+            os._exit(130)  # Python would wait for the threads to finish their cells
         sys.exit(130)
 
 

@@ -1,12 +1,14 @@
 """The sweep on a user's own log, where an offline estimate stands in for the A/B test."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
 from absl import flags
 
 import dualjax
+from dualjax.base import devices
 from dualjax.base.errors import check_choice
 from dualjax.learners.built_in import METHODS
 from dualjax.learners.probing import MethodLike, Shape
@@ -44,6 +46,7 @@ def _tune(
             print(f"{name}: {grid or 'defaults'}")
         return
     with store.claim(folder, {"log": f"(the log of fingerprint {log.fingerprint})"}):
+        print(f"computing on {devices.describe()}", file=sys.stderr)
         tuned = dualjax.tune(log, candidates)
         tuned.policy.save(folder / "best.policy")
         store.write_text(folder / "results.csv", tuned.to_frame().to_csv(index=False))

@@ -16,6 +16,7 @@ from dualjax.io.data_sets import TASKS
 from dualjax.learners.built_in import PAPER_METHODS
 from dualjax.sim import World
 from dualjax.sim.policies import LOGGERS
+from experiments.runner.cards import DEVICES
 from experiments.runner.plan import GRIDS, Value
 from experiments.runner.study import ENVIRONMENTS, KNOWN_METHODS
 
@@ -37,7 +38,7 @@ OPTION_FLAGS = {
     "l2": float,
     "prior": float,
 }
-INCIDENTAL = ("dry_run", "workers", "scheduler", "cache_dir")  # flags that change no result
+INCIDENTAL = ("dry_run", "workers", "scheduler", "cache_dir", "device")  # not part of a study
 
 
 class _List(flags.ArgumentParser):
@@ -119,6 +120,7 @@ def define() -> flags.FlagValues:
     add("output_dir", str, "results/quick", "where results go, and where a sweep resumes from")
     add("dry_run", bool, False, "list the work that is left, and do none")
     add("workers", int, None, "cells to run at once (default: one per core)")
+    add("device", DEVICES, None, "stop unless the cells run on this kind of device")
     add("scheduler", str, None, "address of a Dask scheduler to run the cells on")
     add("cache_dir", str, None, "for compiled programs (default: ~/.cache/dualjax), or 'none'")
     return values

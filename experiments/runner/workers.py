@@ -1,10 +1,13 @@
 """Where cells run: in a process per core, in threads that feed accelerators, or on Dask."""
 
 import gc
+import itertools
 import multiprocessing
 import os
 import signal
+import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from contextlib import contextmanager
@@ -13,8 +16,10 @@ from typing import Any, TypeAlias
 
 import jax
 
+from dualjax.base import devices
 from dualjax.base.backend import cores, on_cpu
 from dualjax.base.errors import InputError
+from experiments.runner import cards
 from experiments.runner.plan import Cell, Plan, Row, Run, cost
 from experiments.runner.running import run_cell, use_compilation_cache
 from experiments.runner.study import Study
@@ -24,16 +29,20 @@ Runner: TypeAlias = Callable[[Study, Plan], Iterator[tuple[Cell, dict[Run, Row]]
 FEEDERS = 8  # threads that simulate, pack and compile while an accelerator computes
 CONNECT_SECONDS = 10
 
+_cells_begun = itertools.count()
+_joining = threading.Lock()
+
 
 @contextmanager
 def local(n_workers: int | None, cache_dir: str | None) -> Iterator[Runner]:
+    print(f"computing on {devices.describe()}", file=sys.stderr)
     if not on_cpu() or jax.local_device_count() > 1:
         use_compilation_cache(cache_dir)
         threads = futures.ThreadPoolExecutor(n_workers or min(cores(), FEEDERS))
         try:
-            yield partial(_run, threads.submit, futures.as_completed)
-        finally:
-            threads.shutdown(cancel_futures=True)
+            yield partial(_run, partial(threads.submit, _on_next_device), futures.as_completed)
+        finally:  # a thread cannot be stopped, and nobody will store what it is busy with
+            threads.shutdown(wait=False, cancel_futures=True)
         return
     # A core to each process beats XLA's threads, and rounds alike whatever the number of cores.
     n_workers = n_workers or cores()
@@ -57,7 +66,7 @@ def local(n_workers: int | None, cache_dir: str | None) -> Iterator[Runner]:
 
 
 @contextmanager
-def dask(address: str, cache_dir: str | None) -> Iterator[Runner]:
+def dask(address: str, cache_dir: str | None, device: str | None = None) -> Iterator[Runner]:
     """The scheduler gives a dead worker's cells to the others. Only this process writes results."""
     try:
         import distributed
@@ -70,13 +79,19 @@ def dask(address: str, cache_dir: str | None) -> Iterator[Runner]:
 
     def submit(_: Any, *arguments: Any) -> Any:
         # A partial, because Dask would take the tuples among plain arguments for tasks.
-        return client.submit(partial(_run_on_dask, cache_dir, *arguments), pure=False)
+        return client.submit(partial(_run_on_dask, cache_dir, device, *arguments), pure=False)
 
     with client:
         try:
+            found = Counter(client.run(partial(_join, cache_dir, device)).values())
+            listed = ", ".join(f"{kind} ({n} workers)" for kind, n in found.items())
+            print(f"computing on {listed or 'workers that have yet to join'}", file=sys.stderr)
             yield partial(_run, submit, partial(distributed.as_completed, loop=client.loop))
         except (distributed.KilledWorker, futures.CancelledError) as error:
-            raise OSError(f"the cluster lost a cell; run again to resume ({error})") from None
+            raise OSError(
+                "the cluster lost a cell, perhaps to a worker's --memory-limit; "
+                f"run again to resume ({error})"
+            ) from None
         except ImportError as error:
             raise InputError(f"a Dask worker lacks a package: {error}") from None
 
@@ -117,9 +132,24 @@ def _start_worker(cache_dir: str | None) -> None:
     use_compilation_cache(cache_dir)
 
 
-def _run_on_dask(cache_dir: str | None, *arguments: Any) -> list[Row]:
-    os.environ.setdefault("PJRT_NPROC", "1")  # as in a local worker; read when JAX first computes
-    use_compilation_cache(cache_dir)
+def _on_next_device(function: Callable[..., list[Row]], *arguments: Any) -> list[Row]:
+    """What is not a grid, such as simulating a log, would otherwise all go to the first device."""
+    with jax.default_device(jax.local_devices()[next(_cells_begun) % jax.local_device_count()]):
+        return function(*arguments)
+
+
+def _join(cache_dir: str | None, device: str | None) -> str:
+    """Prepares a Dask worker, and names its device. JAX reads the settings when it first computes."""
+    with _joining:
+        os.environ.setdefault("PJRT_NPROC", "1")  # as in a local worker
+        cards.take_one_card()
+        cards.insist_on(device)
+        use_compilation_cache(cache_dir)
+    return devices.describe()
+
+
+def _run_on_dask(cache_dir: str | None, device: str | None, *arguments: Any) -> list[Row]:
+    _join(cache_dir, device)  # a worker may have come late
     return run_cell(*arguments)
 
 
