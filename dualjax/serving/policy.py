@@ -64,8 +64,8 @@ class Policy:
         >>> dualjax.fit(log, "best_item").recommend(log).shape == (len(log), 1)
         True
 
-    Internal: `encoder`, `engine`, `item_features`, `origin`, `posterior`, `schema`, `scorer`, `seen`,
-    `trained_on`.
+    Internal: `encoder`, `engine`, `item_features`, `origin`, `posterior`, `schema`, `scorer`,
+    `seen`, `trained_on`.
     """
 
     scorer: Scorer

@@ -13,7 +13,7 @@ from absl import flags
 
 from dualjax.base.backend import cores
 from dualjax.base.errors import check_choice
-from experiments.bench.measure import apart, device, report
+from experiments.bench.measure import apart, report
 from experiments.runner import flagfiles, sweep_flags
 from experiments.studies import rivals
 
@@ -41,7 +41,7 @@ def main(argv: Sequence[str]) -> None:
     os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     versions = ", ".join(f"{name} {version(name)}" for name in ("jax", "scikit-learn", "scipy"))
-    print(f"{cores()} cores ({platform.machine()}), {apart(device)}; {versions}", flush=True)
+    print(f"{cores()} cores ({platform.machine()}); {versions}", flush=True)
     for name in values.only:
         print(f"\n{name}", flush=True)
         apart(report, getattr(importlib.import_module(f"experiments.bench.{SECTIONS[name]}"), name))

@@ -10,6 +10,8 @@ from typing import Any
 
 import jax
 
+from dualjax.base.devices import describe
+
 
 def timed(work: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:
     """The least time of some runs, and the last result."""
@@ -33,8 +35,4 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def report(section: Callable[[], Iterable[str]]) -> None:
     for line in section():
-        print(f"  {line}", flush=True)
-
-
-def device() -> str:
-    return f"JAX on {jax.devices()[0].device_kind}"
+        print(f"  [{describe()}] {line}", flush=True)

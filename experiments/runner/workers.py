@@ -139,7 +139,7 @@ def _on_next_device(function: Callable[..., list[Row]], *arguments: Any) -> list
 
 
 def _join(cache_dir: str | None, device: str | None) -> str:
-    """Prepares a Dask worker, and names its device. JAX reads the settings when it first computes."""
+    """Prepares a Dask worker before JAX first computes there, and names its device."""
     with _joining:
         os.environ.setdefault("PJRT_NPROC", "1")  # as in a local worker
         cards.take_one_card()

@@ -1,7 +1,10 @@
 import numpy as np
+import pandas as pd
 import pytest
 
 from dualjax import InputError, sim
+from dualjax.io.coat_files import CoatData
+from experiments import rounds
 from experiments.runner import checking, flagfiles, sweep_flags
 
 
@@ -72,13 +75,19 @@ def test_bad_flags_are_named(flag, message):
         parse(flag)
 
 
-@pytest.mark.parametrize("name", sorted(path.stem for path in flagfiles.CONFIGS.glob("*.cfg")))
+def test_the_flagfile_for_rounds_is_valid():
+    assert len(rounds.checked_arms(flagfiles.parse(rounds.define(), ["--flagfile=regret"]))) > 4
+
+
+@pytest.mark.parametrize("name", sorted({p.stem for p in flagfiles.CONFIGS.glob("*.cfg")} - {"regret"}))
 def test_packaged_flagfiles_survive_a_round_trip(name, tmp_path, monkeypatch):
     monkeypatch.setattr("experiments.studies.rivals.check_installed", lambda method: None)
     monkeypatch.chdir(tmp_path)
     people = sim.Observed(*[np.eye(3)] * 4)
     monkeypatch.setattr(sim.Observed, "read", lambda task, folder: people)
-    values = parse(f"--flagfile={name}", *["--data_dir=data"] * (name == "real"))
+    coats = CoatData(*[np.eye(3)] * 3, *[pd.DataFrame(np.eye(3))] * 2)
+    monkeypatch.setattr("dualjax.sim.coat.read_coat", lambda folder: coats)
+    values = parse(f"--flagfile={name}", *["--data_dir=data"] * (name in ("real", "coat")))
     (tmp_path / "flags.cfg").write_text(
         flagfiles.serialise(values, sweep_flags.not_recorded(values))
     )

@@ -197,7 +197,7 @@ def test_a_users_own_log_takes_their_loss(data):
         ("--hparam=clip=high", "must be a number"),
         ("--hparam=clip=nan", "not finite"),
         ("--hparam=scale=cubic", "unknown scale"),
-        ("--environment=shop", "unknown --environment"),
+        ("--environment=market", "unknown --environment"),
         ("--environment=mine:SHARPNESS", "has no policies"),
         ("--environment=mine:Coins", "unknown --logging 'popularity'"),
         ("--environment=mine:Coins --n_items=3,4", "has no argument named n_items"),
