@@ -79,7 +79,9 @@ def test_the_flagfile_for_rounds_is_valid():
     assert len(rounds.checked_arms(flagfiles.parse(rounds.define(), ["--flagfile=regret"]))) > 4
 
 
-@pytest.mark.parametrize("name", sorted({p.stem for p in flagfiles.CONFIGS.glob("*.cfg")} - {"regret"}))
+@pytest.mark.parametrize(
+    "name", sorted({p.stem for p in flagfiles.CONFIGS.glob("*.cfg")} - {"regret"})
+)
 def test_packaged_flagfiles_survive_a_round_trip(name, tmp_path, monkeypatch):
     monkeypatch.setattr("experiments.studies.rivals.check_installed", lambda method: None)
     monkeypatch.chdir(tmp_path)

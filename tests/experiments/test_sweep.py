@@ -120,7 +120,13 @@ def test_dask_survives_a_killed_worker(tmp_path, undisturbed):
         n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0", scheduler_port=0
     )
     command = [sys.executable, "-m", "distributed.cli.dask_worker", cluster.scheduler_address]
-    command += ["--nthreads=1", "--memory-limit=0", "--no-nanny", "--no-dashboard", "--host=127.0.0.1"]
+    command += [
+        "--nthreads=1",
+        "--memory-limit=0",
+        "--no-nanny",
+        "--no-dashboard",
+        "--host=127.0.0.1",
+    ]
     command += ["--dashboard-address=127.0.0.1:0", f"--local-directory={tmp_path / 'dask'}"]
     workers = [subprocess.Popen(command, stderr=subprocess.DEVNULL) for _ in range(2)]
     try:
