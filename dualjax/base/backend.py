@@ -1,7 +1,6 @@
 """What differs between a CPU and an accelerator."""
 
 import os
-from functools import cache
 
 import jax
 import jax.numpy as jnp
@@ -19,17 +18,6 @@ def cores() -> int:
     if os.environ.get("PJRT_NPROC", "").isdigit():
         return max(1, int(os.environ["PJRT_NPROC"]))
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@cache
-def compiler_options() -> dict[str, bool]:
-    """XLA's older code generator for CPUs compiles in half the time, and its code is as fast."""
-    options = {"xla_cpu_use_fusion_emitters": False}
-    try:
-        jax.jit(jnp.negative).lower(0.0).compile(options)  # type: ignore[arg-type]
-    except jax.errors.JaxRuntimeError:  # a later XLA may have dropped it
-        return {}
-    return options
 
 
 def matmul(left: Array, right: Array) -> jax.Array:

@@ -10,7 +10,7 @@ from scipy import sparse
 from dualjax.data.examples import Examples
 from dualjax.learners.posing import Posed
 from dualjax.packing.batch import Batch, to_rows
-from dualjax.packing.matrix import Matrix, Pairs
+from dualjax.packing.matrix import Matrix, to_pairs
 from dualjax.packing.padding import longest, pad_alike
 
 MAX_GENEROUS_ROWS = 2**19  # rows
@@ -42,7 +42,7 @@ def pack_folds(
         total=one
     )
     if sparse.issparse(examples.inputs):
-        pairs = Pairs.of(examples.inputs[examples.context], examples.action, examples.n_items)
+        pairs = to_pairs(examples.inputs[examples.context], examples.action, examples.n_items)
         batch = batch._replace(pairs=pairs)
         if gain is None:  # the pairs are then all it reads, and other shapes call for more programs
             batch = batch._replace(contexts=Matrix(np.zeros((1, 0), np.float32), examples.n_inputs))
@@ -79,7 +79,9 @@ def _pad_generously(batch: Batch, n_events: int) -> Batch:
     """Pads generously where that is cheap, so that most logs of one kind share a program."""
     wanted = []
     for length, leaf in zip(longest([batch]), jax.tree.leaves(batch), strict=True):
-        if np.ndim(leaf) == 1:  # as if nothing had merged, and every event were a click
+        if np.shape(leaf)[1:] in ((), (1,)) and np.ndim(
+            leaf
+        ):  # as if nothing had merged, and every event were a click
             length = max(length * n_events // len(batch.action), n_events)
             wanted.append(min(2 ** max(11, (length - 1).bit_length()), MAX_GENEROUS_ROWS))
         else:

@@ -181,7 +181,7 @@ class Scores:
         bias = self._bias_of(self.action)
         bias = bias if batch.offset is None else bias + batch.offset
         if batch.pairs is not None and hidden is batch.contexts:
-            return pair_scores(batch.pairs, head.ravel(), len(self.action), head.size) + bias
+            return pair_scores(batch.pairs, head, len(self.action)) + bias
         n_logits = len(batch.contexts.block) * head.shape[1]
         if isinstance(hidden, Matrix) or n_logits <= len(self.action) * len(head):
             cell = batch.context * head.shape[1] + self.action
@@ -254,7 +254,7 @@ class Scores:
         contexts = self.batch.contexts
         if not isinstance(contexts, Matrix):
             raise InputError("this batch is for a model of pairs; pack the log like= your policy")
-        is_sparse = contexts.tail is not None or self.batch.pairs is not None
+        is_sparse = not contexts.is_dense or self.batch.pairs is not None
         keeps = is_sparse and accepts_sparse(self.params)
         return self.params.embed(contexts if keeps else contexts.dense())  # type: ignore[arg-type]
 

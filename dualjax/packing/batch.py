@@ -1,5 +1,6 @@
 """Examples as merged arrays: what every loss reads."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,13 +13,17 @@ from dualjax.base.aliases import Array
 from dualjax.base.backend import on_cpu, take
 from dualjax.base.errors import InputError
 from dualjax.base.feature_rows import FeatureRows
+from dualjax.data.arrays import HostMatrix
 from dualjax.data.catalogue import places_of
 from dualjax.data.examples import Examples, Predicted
 from dualjax.data.merge import merge_events
-from dualjax.packing.matrix import DENSE_UP_TO, Matrix, Pairs
+from dualjax.packing.matrix import DENSE_UP_TO, Matrix, to_pairs
 from dualjax.packing.offers import Offers, to_offers
+from dualjax.packing.tiles import Tiled, compact
 
 MAX_LINEAR_WEIGHTS = 25_000_000
+NARROW_UP_TO = 128  # features
+STRIP = 16  # rows
 
 
 class Batch(NamedTuple):
@@ -37,7 +42,7 @@ class Batch(NamedTuple):
     allowed: Matrix | None  # [contexts, items]
     logging: Matrix | None  # [contexts, items]
     predicted: Predicted | None
-    pairs: Pairs | None = None
+    pairs: Tiled | None = None
     clicked: "Batch | None" = None  # the rows with a reward: all that most policy terms need
     sampled: tuple[Array, Array] | None = None  # a sampled softmax's items and their log weights
     offset: Array | None = None  # [rows] added to the logged item's score, by an earlier model
@@ -47,31 +52,56 @@ class Batch(NamedTuple):
     is_joint: Array | np.bool_ | None = None  # as in `Examples`
 
 
-def to_batch(examples: Examples, *, merge: bool = True, linear: bool = True) -> Batch:
+class Layout(NamedTuple):
+    """How a linear model's contexts are stored. Batches that are stacked must share one."""
+
+    lanes: int = 1  # of the pairs
+    tiled: bool = False
+
+    @classmethod
+    def of(cls, many: Sequence[Examples]) -> "Layout":
+        """Rows of counts of a few features share many columns, and go faster in strips."""
+        tables = [each.inputs for each in many]
+        if not on_cpu() or not all(map(_are_narrow_counts, tables)):
+            return cls()
+        return cls(STRIP, all(x.nnz < x.shape[0] * x.shape[1] / 5 for x in tables))
+
+
+def _are_narrow_counts(x: HostMatrix) -> bool:
+    is_narrow = sparse.issparse(x) and x.shape[1] <= NARROW_UP_TO
+    return is_narrow and compact(x.data).dtype != np.float32
+
+
+def to_batch(
+    examples: Examples, *, merge: bool = True, linear: bool = True, layout: Layout | None = None
+) -> Batch:
     """The unpadded batch, on the host. `linear` adds the layout that only a linear model uses."""
+    lanes, tiled = layout or Layout()
     if merge:
         examples = merge_events(examples)
     rewarded = np.flatnonzero(examples.reward)
     n_events = np.float32(examples.count.sum())
     # Without a click, one row of count 0 keeps every shape valid.
     clicks = examples.select(rewarded if len(rewarded) else np.zeros(1, int))
-    clicked = to_rows(replace(clicks, count=clicks.count * (clicks.reward != 0)), n_events)
+    clicked = to_rows(replace(clicks, count=clicks.count * (clicks.reward != 0)), n_events, tiled)
     pairs = None
-    if linear and _pairs_are_faster(examples):
+    if linear and _pairs_are_faster(examples, lanes):
         # One item's rows side by side stay in the cache while its gradient is gathered.
         examples = examples.select(np.argsort(examples.action, kind="stable"))
-        pairs = Pairs.of(examples.inputs[examples.context], examples.action, examples.n_items)
-    return to_rows(examples, n_events)._replace(clicked=clicked, pairs=pairs)
+        inputs = examples.inputs[examples.context]
+        pairs = to_pairs(inputs, examples.action, examples.n_items, lanes)
+    return to_rows(examples, n_events, tiled)._replace(clicked=clicked, pairs=pairs)
 
 
-def to_rows(examples: Examples, n_events: np.floating) -> Batch:
+def to_rows(examples: Examples, n_events: np.floating, tiled: bool = False) -> Batch:
     propensity, allowed, logging = examples.propensity, examples.allowed, examples.logging
     offers, listed, source = None, examples.listed, examples.source
     if examples.by_candidates:
         (offers, item), allowed, logging = to_offers(examples), None, None
         listed = None if listed is None else places_of(item, examples.context[:, None], listed)
+    inputs = examples.inputs
     return Batch(
-        contexts=(Matrix.of if source is None else source.encoder.visitor)(examples.inputs),
+        contexts=Matrix.of(inputs, tiled) if source is None else source.encoder.visitor(inputs),
         context=examples.context.astype(np.int32),
         action=examples.action.astype(np.int32),
         reward=examples.reward.astype(np.float32),
@@ -89,11 +119,11 @@ def to_rows(examples: Examples, n_events: np.floating) -> Batch:
     )
 
 
-def _pairs_are_faster(examples: Examples) -> bool:
+def _pairs_are_faster(examples: Examples, lanes: int) -> bool:
     """Whether scoring every item would be slower. An accelerator is good at dense products."""
     return (
         sparse.issparse(examples.inputs)
-        and examples.n_items > (DENSE_UP_TO if on_cpu() else 256)
+        and (lanes > 1 or examples.n_items > (DENSE_UP_TO if on_cpu() else 256))
         and examples.n_inputs * examples.n_items <= MAX_LINEAR_WEIGHTS
     )
 

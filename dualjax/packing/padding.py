@@ -11,7 +11,7 @@ from scipy import sparse
 from dualjax.base.aliases import PyTree
 from dualjax.base.errors import InputError
 from dualjax.data.examples import Examples
-from dualjax.packing.batch import Batch, to_batch
+from dualjax.packing.batch import Batch, Layout, to_batch
 
 # What pads each field. None repeats the last row, whose context is sure to allow its action.
 _FILL = (
@@ -45,7 +45,9 @@ def to_batches(many: Sequence[Examples], *, merge: bool = True, linear: bool = T
                 )
     if len({sparse.issparse(each.inputs) for each in many}) > 1:
         many = [replace(each, inputs=sparse.csr_array(each.inputs)) for each in many]
-    return [to_batch(each, merge=merge, linear=linear) for each in many]
+    # Strips reorder the rows, which is harmless only once they are merged.
+    layout = Layout.of(many) if merge and linear else None
+    return [to_batch(each, merge=merge, linear=linear, layout=layout) for each in many]
 
 
 def pad_alike(batches: Sequence[Batch], min_lengths: Sequence[int] | None = None) -> list[Batch]:
@@ -59,7 +61,8 @@ def padded_shapes(
 ) -> list[tuple[int, ...]]:
     """Of each array. Batches may also differ in their most candidates, slots or entries."""
     needed = longest(batches)
-    floors = [0] * len(needed) if min_lengths is None else min_lengths
+    # Lengths that were taken from a batch of another layout say nothing about these.
+    floors = min_lengths if min_lengths and len(min_lengths) == len(needed) else [0] * len(needed)
     sizes = [low if low >= n else padded_length(n) for n, low in zip(needed, floors, strict=True)]
     leaves = zip(*map(jax.tree.leaves, batches), strict=True)
     widths = (np.max([np.shape(leaf)[1:] for leaf in same], axis=0).astype(int) for same in leaves)

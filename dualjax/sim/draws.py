@@ -17,13 +17,13 @@ def stream(seed: int, purpose: str) -> np.ndarray:
 
 
 def uniform(key: jax.Array, user: jax.Array, step: jax.Array, slots: np.ndarray) -> jax.Array:
-    """[lanes, slots] numbers strictly between 0 and 1.
+    """[slots, lanes] numbers strictly between 0 and 1.
 
     A counter hash, because `jax.random` with a key per lane takes a third of a CPU simulation.
     """
     person = _mix(_mix(user.astype(jnp.uint32)) ^ key[0])
     moment = _mix(person + _mix(step.astype(jnp.uint32) ^ key[1]))
-    bits = _mix(_mix(moment[:, None] + slots.astype(np.uint32) * 0x9E3779B9) ^ person[:, None])
+    bits = _mix(_mix(moment + slots.astype(np.uint32)[:, None] * 0x9E3779B9) ^ person)
     return ((bits >> 9).astype(jnp.float32) + 0.5) * 2.0**-23
 
 

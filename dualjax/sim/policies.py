@@ -9,6 +9,7 @@ import numpy as np
 from jax.tree_util import Partial
 from numpy.typing import ArrayLike
 
+from dualjax.base.aliases import Array
 from dualjax.base.backend import matmul
 from dualjax.base.errors import InputError, check_choice, check_fraction
 from dualjax.base.trees import Parts
@@ -131,7 +132,7 @@ def _from_counts(function: Partial, counts: jax.Array, *_: object) -> jax.Array:
 
 
 def _greedy(scorer: Parts, counts: jax.Array, *_: object) -> jax.Array:
-    return jnp.argmax(scorer.join()(counts), axis=1)
+    return _best(scorer.join()(counts))
 
 
 def _explore(greedy: Partial, epsilon: float, counts: jax.Array, *hidden: object) -> jax.Array:
@@ -140,4 +141,12 @@ def _explore(greedy: Partial, epsilon: float, counts: jax.Array, *hidden: object
 
 
 def _skyline(_: jax.Array, taste: jax.Array, world: Hidden) -> jax.Array:
-    return jnp.argmax(matmul(taste, world.bandit.T) + world.bandit_bias, axis=1)
+    return _best(matmul(taste, world.bandit.T) + world.bandit_bias)
+
+
+def _best(scores: Array) -> jax.Array:
+    """Each row's argmax, by two plain maxima, which XLA vectorises on a CPU."""
+    n_items = scores.shape[1]
+    from_end = jnp.arange(n_items, 0, -1, dtype=jnp.float32)
+    is_beaten = scores < scores.max(1, keepdims=True)
+    return n_items - jnp.where(is_beaten, 0, from_end).max(1).astype(jnp.int32)

@@ -27,7 +27,7 @@ MAX_USERS = 100_000_000
 class Lanes(NamedTuple):
     user: jax.Array  # [lanes]; numbers past the last user only keep the lane busy
     step: jax.Array  # [lanes] steps that this user has taken
-    taste: jax.Array  # [lanes, latent]
+    taste: jax.Array  # [latent, lanes]: a CPU's vectors run along the last axis
     counts: jax.Array  # [lanes, items]
     in_run: jax.Array  # [lanes] whether the next event is a recommendation
     drifts: jax.Array  # [lanes] whether the taste moves before the next event
@@ -62,7 +62,7 @@ def start(world: Hidden, n_lanes: int) -> Lanes:
     return Lanes(
         user=jnp.arange(n_lanes, dtype=jnp.int32),
         step=jnp.zeros(n_lanes, jnp.int32),
-        taste=jnp.zeros((n_lanes, latent), jnp.float32),
+        taste=jnp.zeros((latent, n_lanes), jnp.float32),
         counts=jnp.zeros((n_lanes, n_items), jnp.float32),
         in_run=jnp.zeros(n_lanes, bool),
         drifts=jnp.zeros(n_lanes, bool),
@@ -72,18 +72,18 @@ def start(world: Hidden, n_lanes: int) -> Lanes:
 def step(
     key: jax.Array, world: Hidden, actor: Actor, lanes: Lanes, drift_in_bandit: bool
 ) -> tuple[Lanes, Events]:
-    latent, run = lanes.taste.shape[1], 1 if drift_in_bandit else RUN
+    latent, run = len(lanes.taste), 1 if drift_in_bandit else RUN
     uniform = partial(draws.uniform, key, lanes.user, lanes.step)
-    u_state, u_length, u_click, u_exit = uniform(np.arange(4)).T
-    u_view, u_action = uniform(4 + np.arange(2)), uniform(6 + np.arange(2 * run))
+    u_state, u_length, u_click, u_exit = uniform(np.arange(4))
+    u_view, u_action = uniform(4 + np.arange(2)).T, uniform(6 + np.arange(2 * run)).T
     noise = jax.scipy.special.erfinv(2 * uniform(6 + 2 * run + np.arange(latent)) - 1) * 2**0.5
 
     is_new = lanes.step == 0
     spread = jnp.where(is_new, world.taste_spread, world.drift * lanes.drifts)
-    taste = lanes.taste * ~is_new[:, None] + spread[:, None] * noise
+    taste = lanes.taste * ~is_new + spread * noise
 
     views = ~lanes.in_run
-    logits = matmul(taste, world.organic.T) + world.organic_bias
+    logits = matmul(taste.T, world.organic.T) + world.organic_bias
     appeal = jnp.exp(logits - logits.max(axis=1, keepdims=True))
     view = draws.categorical(appeal, u_view[:, None])[:, 0]
     kept = jnp.where(is_new, 0.0, jnp.where(views, actor.decay, 1.0))
@@ -93,16 +93,16 @@ def step(
     leaves = views & (u_state >= 1 - world.leave_organic) & ~turns
     shows = lanes.in_run if drift_in_bandit else lanes.in_run | turns
 
-    choice = actor.choose(counts, taste, world)
+    choice = actor.choose(counts, taste.T, world)
     action, propensity, valid = _act(choice, u_action)
     chance = click_probability(
-        (jnp.asarray(world.bandit)[action] * taste[:, None]).sum(-1)
+        (jnp.asarray(world.bandit)[action] * taste.T[:, None]).sum(-1)
         + jnp.asarray(world.bandit_bias)[action]
     )
     # A run ends at the first click or the first change of state, each drawn by inverse CDF.
     p_exit = world.bandit_to_organic + world.leave_bandit
     until_exit = jnp.floor(jnp.log(u_length) / jnp.log1p(-p_exit)) + 1
-    chance = jnp.broadcast_to(chance, (len(taste), run))
+    chance = jnp.broadcast_to(chance, (len(counts), run))
     until_click = (draws.cumsum(jnp.log1p(-chance)) > jnp.log(u_click)[:, None]).sum(1) + 1
     length = shows * jnp.minimum(jnp.minimum(until_exit, until_click), run).astype(jnp.int32)
     clicked, exits = until_click == length, until_exit == length

@@ -15,8 +15,7 @@ from dualjax.data.log import Log
 from dualjax.learners.method import Method
 from dualjax.learners.probing import Shape
 from dualjax.losses.compose import as_loss
-from dualjax.packing.batch import to_batch
-from dualjax.packing.padding import longest
+from dualjax.packing.padding import longest, to_batches
 from dualjax.serving.policy import Policy
 from dualjax.sim.environment import Environment, Simulator
 from dualjax.workflows.fitting import fit_points
@@ -119,7 +118,7 @@ def _shared_lengths(world: sim.World, logging: str, n_users: int) -> list[int]:
     rounding, which a loss that is not convex amplifies, depend on which others ran.
     """
     probe = sim.simulate(world, logging, int(n_users + 8 * n_users**0.5) + 50, seed=PROBE_SEED)
-    return [-(-length // 32) * 32 for length in longest([to_batch(Examples.of(probe))])]
+    return [-(-length // 32) * 32 for length in longest(to_batches([Examples.of(probe)]))]
 
 
 def _reference(

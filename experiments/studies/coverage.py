@@ -41,8 +41,8 @@ def _advance(
     def step(lanes: users.Lanes, _: None) -> tuple[users.Lanes, jax.Array]:
         # The lanes that a step returns still hold the counts and tastes that it showed items to.
         lanes, events = users.step(key, world, logger, lanes, False)
-        item = target.choose(lanes.counts, lanes.taste, world)
-        affinity = (world.bandit[item] * lanes.taste).sum(1) + world.bandit_bias[item]
+        item = target.choose(lanes.counts, lanes.taste.T, world)
+        affinity = (world.bandit[item] * lanes.taste.T).sum(1) + world.bandit_bias[item]
         shown = events.length * (events.user < n_users)
         return lanes, jnp.stack([(shown * click_probability(affinity)).sum(), shown.sum()])
 

@@ -81,7 +81,8 @@ def test_each_worker_takes_one_card_and_a_successor_inherits_it(tmp_path):
 
 def test_chunks_are_sized_by_the_compiled_program(monkeypatch, reservations):
     expected = run_spread(1)
-    assert (lone := reservations[0]) >= 64 * 64 * 4
+    lone = reservations[0]
+    assert lone >= 64 * 64 * 4
     monkeypatch.setattr(devices, "room", lambda device: 3 * lone)
     np.testing.assert_allclose(run_spread(16), expected, rtol=1e-5)
     assert max(reservations) <= 3 * lone

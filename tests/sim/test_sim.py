@@ -151,7 +151,7 @@ def test_the_counter_hash_is_uniform_and_independent():
     user, step = np.divmod(np.arange(100_000), 100)
     u = np.asarray(
         draws.uniform(draws.stream(0, "log"), jnp.array(user), jnp.array(step), np.arange(3))
-    )
+    ).T
     assert stats.kstest(u.ravel(), "uniform").pvalue > 1e-3
     for a, b in ((u[:, 0], u[:, 1]), (u[1:, 0], u[:-1, 0]), (u[100:, 2], u[:-100, 2])):
         assert stats.chisquare(np.histogram2d(a, b, 16)[0].ravel()).pvalue > 1e-3

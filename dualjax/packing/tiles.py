@@ -1,0 +1,136 @@
+"""The sparse product that training spends its time in, with its own gradient and batching rule."""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from scipy import sparse
+
+from dualjax.base.aliases import Array, PyTree, Scalar
+from dualjax.base.backend import take
+
+
+class Tiles(NamedTuple):
+    """A sparse matrix with its rows cut into tiles of equal width. An entry has one or more lanes.
+
+    XLA's CPU backend fuses a sum of a few gathers into one loop, but not a reduction over an
+    axis, so the places in a tile are separate arrays.
+    """
+
+    row: Array  # [tiles]
+    column: tuple[Array, ...]  # width x [tiles]
+    value: tuple[Array, ...]  # width x [tiles, lanes]
+
+    @classmethod
+    def of(cls, entries: sparse.csr_array, values: np.ndarray, width: int) -> "Tiles":
+        """`entries` holds row numbers of `values`, whose first row is the zeros that fill tiles."""
+        n_entries = np.diff(entries.indptr)
+        n_tiles = -(-n_entries // width)
+        slack = (n_tiles * width - n_entries).astype(np.int32)
+        place = np.repeat(np.cumsum(slack, dtype=np.int32) - slack, n_entries)
+        place += np.arange(entries.nnz, dtype=np.int32)
+
+        def spread(numbers: np.ndarray, dtype: type) -> np.ndarray:
+            tiles: np.ndarray = np.zeros(n_tiles.sum() * width, dtype)
+            tiles[place] = numbers
+            return np.ascontiguousarray(tiles.reshape(-1, width).T)
+
+        row = np.repeat(np.arange(len(n_tiles), dtype=np.int32), n_tiles)
+        columns = spread(entries.indices, np.uint16 if entries.shape[1] < 2**15 else np.int32)
+        return cls(row, tuple(columns), tuple(values.take(spread(entries.data, np.int32), axis=0)))
+
+
+class Tiled(NamedTuple):
+    """A sparse matrix and its transpose, which turns the gradient's scatter into a gather."""
+
+    forward: Tiles
+    backward: Tiles
+
+    @classmethod
+    def of(cls, matrix: sparse.csr_array, lanes: int = 1, width: int = 8) -> "Tiled":
+        """With `lanes`, an entry is one column of so many rows in a row: a vector for the CPU."""
+        n_groups, n_columns = -(-matrix.shape[0] // lanes), matrix.shape[1]
+        ends = np.pad(matrix.indptr, (0, n_groups * lanes - matrix.shape[0]), "edge")
+        whole = compact(matrix.data), matrix.indices, ends
+        strips = sparse.csr_array(whole, (n_groups * lanes, n_columns)).tobsr((lanes, 1))
+        values = np.pad(strips.data[..., 0], ((1, 0), (0, 0)))
+        numbers = np.arange(1, len(values), dtype=np.int32)
+        entries = sparse.csr_array((numbers, strips.indices, strips.indptr), (n_groups, n_columns))
+        return cls(Tiles.of(entries, values, width), Tiles.of(entries.T.tocsr(), values, 8))
+
+    @property
+    def lanes(self) -> int:
+        return self.forward.value[0].shape[-1]
+
+    def times(self, table: Array, n_rows: int) -> jax.Array:
+        """[n_rows, k] from [columns, k]. With lanes, k is their number: each has its own column."""
+        leaves, structure = jax.tree.flatten(self)
+        return _product.bind(jnp.asarray(table), *leaves, structure=structure, n_rows=n_rows)
+
+
+def add_at(array: jax.Array, index: Array, values: Scalar) -> jax.Array:
+    return array.at[index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def compact(values: np.ndarray) -> np.ndarray:
+    """The product is bound by memory, and counts fit in one or two bytes."""
+    if not np.array_equal(values, np.clip(values, 0, 2**16 - 1).round()):
+        return values.astype(np.float32, copy=False)
+    return values.astype(np.uint8 if values.max(initial=0) < 2**8 else np.uint16)
+
+
+def _multiply(table: jax.Array, *leaves: jax.Array, structure: PyTree, n_rows: int) -> jax.Array:
+    """`table` is [columns, any axes of members, k]."""
+    tiles = jax.tree.unflatten(structure, leaves).forward
+    values = tiles.value
+    if values[0].shape[1] > 1:  # or XLA would widen the bytes once, outside the solver's loop
+        table, values = jax.lax.optimization_barrier((table, values))
+    # A write of nothing, which XLA cannot fuse: it would compute the table anew in every gather.
+    table = add_at(table, jnp.zeros_like(tiles.row[:1]) * tiles.row[:1], 0)
+    members = range(1, table.ndim - 1)
+    sums = sum(
+        take(table, column) * jnp.expand_dims(value.astype(table.dtype), members)
+        for column, value in zip(tiles.column, values, strict=True)
+    )
+    return add_at(jnp.zeros((n_rows, *table.shape[1:]), table.dtype), tiles.row, sums)
+
+
+def _differentiated(
+    primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...], **static: PyTree
+) -> tuple[jax.Array, jax.Array]:
+    """The product is linear in the table, and the matrix is data."""
+    tangent = ad.instantiate_zeros(tangents[0])
+    return _product.bind(*primals, **static), _product.bind(tangent, *primals[1:], **static)
+
+
+def _transposed(
+    cotangent: jax.Array, table: PyTree, *leaves: jax.Array, structure: PyTree, n_rows: int
+) -> list[jax.Array | None]:
+    forward, backward = jax.tree.unflatten(structure, leaves)
+    gradient = Tiled(backward, forward).times(ad.instantiate_zeros(cotangent), table.aval.shape[0])
+    return [gradient, *[None] * len(leaves)]
+
+
+def _batched(
+    arguments: tuple[jax.Array, ...], axes: tuple[int | None, ...], **static: PyTree
+) -> tuple[jax.Array, int]:
+    """Members that share the matrix lie side by side, so that one pass over it serves them all."""
+    if axes[0] is None or any(axis is not None for axis in axes[1:]):  # a matrix each
+        return jax.vmap(partial(_multiply, **static), axes)(*arguments), 0
+    return _product.bind(jnp.moveaxis(arguments[0], axes[0], 1), *arguments[1:], **static), 1
+
+
+# A primitive, because a custom_vjp has no forward mode and a custom_vmap no transpose.
+_product = Primitive("tiled_product")
+_product.def_impl(jax.jit(_multiply, static_argnames=("structure", "n_rows")))
+_product.def_abstract_eval(
+    lambda table, *_, structure, n_rows: table.update(shape=(n_rows, *table.shape[1:]))
+)
+mlir.register_lowering(_product, mlir.lower_fun(_multiply, multiple_results=False))
+ad.primitive_jvps[_product] = _differentiated
+ad.primitive_transposes[_product] = _transposed
+batching.primitive_batchers[_product] = _batched
