@@ -6,7 +6,9 @@ import jax
 import numpy as np
 
 from dualjax.base.aliases import Array, HParams, PyTree
+from dualjax.base.backend import on_cpu
 from dualjax.base.errors import InputError, check_count
+from dualjax.base.in_turn import in_turn
 from dualjax.base.trees import Parts, is_array
 from dualjax.data.log import Log
 from dualjax.losses.compose import LossFunction
@@ -15,6 +17,8 @@ from dualjax.models.protocol import trainable
 from dualjax.packing.batch import Batch
 from dualjax.solve import lbfgs
 from dualjax.solve.solution import Solution
+
+IN_TURN_FROM = 150_000  # numbers in a problem: members side by side then outgrow the cache
 
 
 def minimise(
@@ -80,6 +84,10 @@ def _minimise(
     max_iterations: Array | int,
     scale: PyTree,
 ) -> Solution:
-    return lbfgs.minimise(
-        lambda params: objective(params, (batch, hparams)), start.join(), max_iterations, scale
-    )
+    def solve() -> Solution:
+        return lbfgs.minimise(
+            lambda params: objective(params, (batch, hparams)), start.join(), max_iterations, scale
+        )
+
+    n_numbers = sum(map(np.size, jax.tree.leaves((batch, start))))
+    return in_turn(solve) if on_cpu() and n_numbers >= IN_TURN_FROM else solve()

@@ -23,7 +23,7 @@ from dualjax.serving.scorer import Scorer
 TOWER_RANK = 8
 SETTLED = 0.005  # a sweep that moves the scores less ends a stage
 SWEEP_EVENTS = 600_000  # a stage may sweep over so many, in 4 to 40 sweeps
-MIN_VISITS, MAX_VISITORS = 3, 200_000  # for a user's id to be a feature; and of such users
+MIN_USER_VISITS, MAX_VISITORS = 3, 200_000  # for a user's id to be a feature; and of such users
 
 
 def pair_regression(log: Log, seed: int = 0) -> Policy:
@@ -117,7 +117,7 @@ def _with_visitors(log: Log) -> Log:
     is_first = slice(None) if log.page is None else np.unique(log.page, return_index=True)[1]
     visits = np.bincount(log.user[is_first])
     active = np.argsort(-visits, kind="stable")[:MAX_VISITORS]
-    if not len(users := np.sort(active[visits[active] >= MIN_VISITS])):
+    if not len(users := np.sort(active[visits[active] >= MIN_USER_VISITS])):
         return log
     return with_user_feature(log, name, ids_of(log, users))
 

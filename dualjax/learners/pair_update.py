@@ -19,7 +19,7 @@ from dualjax.data.schema import Schema
 from dualjax.data.side_encoder import SideEncoder, field_names
 from dualjax.learners.likelihoods import likelihood_in
 from dualjax.learners.pair_regression import (
-    MIN_VISITS,
+    MIN_USER_VISITS,
     TOWER_RANK,
     blank_model,
     pair_policy,
@@ -76,7 +76,10 @@ def update_pairs(policy: Policy, log: Log, kept: float) -> Policy:
 def _with_new_columns(policy: Policy, log: Log) -> Policy:
     """The model's arrays are not yet as long."""
     old: PairEncoder = policy.encoder
-    (items, pairs), users = catalogue_of(log)[:2], regular_users(log, policy.schema, MIN_VISITS)
+    (items, pairs), users = (
+        catalogue_of(log)[:2],
+        regular_users(log, policy.schema, MIN_USER_VISITS),
+    )
     schema, item_schema, pair_schema = (
         widened(known, given, MAX_COLUMNS_OF_SIDE - known.width, users)
         for known, given in zip(

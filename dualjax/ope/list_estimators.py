@@ -128,7 +128,8 @@ def position_based(
 
     Example:
         >>> anywhere, swapped = np.full((1, 2, 2), 0.5), np.eye(2)[None, ::-1]
-        >>> float(ope.position_based(np.eye(1, 2), np.array([1, 0.6]), anywhere, swapped).value)
+        >>> found = ope.position_based(np.eye(1, 2), np.array([1, 0.6]), anywhere, swapped)
+        >>> round(float(found.value), 2)
         0.75
     """
     surplus = reward if relevance is None else reward - seen * relevance

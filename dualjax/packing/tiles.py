@@ -26,22 +26,31 @@ class Tiles(NamedTuple):
     value: tuple[Array, ...]  # width x [tiles, lanes]
 
     @classmethod
-    def of(cls, entries: sparse.csr_array, values: np.ndarray, width: int) -> "Tiles":
-        """`entries` holds row numbers of `values`, whose first row is the zeros that fill tiles."""
+    def of(
+        cls, entries: sparse.csr_array, values: np.ndarray, width: int, by_column: bool
+    ) -> "Tiles":
+        """`entries` holds row numbers of `values`, whose first row is the zeros that fill tiles.
+
+        `by_column` orders the tiles so that a table too long for the cache is read only once.
+        """
         n_entries = np.diff(entries.indptr)
         n_tiles = -(-n_entries // width)
         slack = (n_tiles * width - n_entries).astype(np.int32)
         place = np.repeat(np.cumsum(slack, dtype=np.int32) - slack, n_entries)
         place += np.arange(entries.nnz, dtype=np.int32)
 
-        def spread(numbers: np.ndarray, dtype: type) -> np.ndarray:
-            tiles: np.ndarray = np.zeros(n_tiles.sum() * width, dtype)
+        def spread(numbers: np.ndarray) -> np.ndarray:
+            tiles = np.zeros(n_tiles.sum() * width, np.int32)
             tiles[place] = numbers
-            return np.ascontiguousarray(tiles.reshape(-1, width).T)
+            return tiles.reshape(-1, width)
 
         row = np.repeat(np.arange(len(n_tiles), dtype=np.int32), n_tiles)
-        columns = spread(entries.indices, np.uint16 if entries.shape[1] < 2**15 else np.int32)
-        return cls(row, tuple(columns), tuple(values.take(spread(entries.data, np.int32), axis=0)))
+        column, entry = spread(entries.indices), spread(entries.data)
+        if by_column:
+            order = np.argsort(column[:, 0], kind="stable")
+            row, column, entry = row[order], column[order], entry[order]
+        column = column.T.astype(np.uint16 if entries.shape[1] < 2**15 else np.int32, order="C")
+        return cls(row, tuple(column), tuple(values.take(entry.T, axis=0)))
 
 
 class Tiled(NamedTuple):
@@ -60,7 +69,8 @@ class Tiled(NamedTuple):
         values = np.pad(strips.data[..., 0], ((1, 0), (0, 0)))
         numbers = np.arange(1, len(values), dtype=np.int32)
         entries = sparse.csr_array((numbers, strips.indices, strips.indptr), (n_groups, n_columns))
-        return cls(Tiles.of(entries, values, width), Tiles.of(entries.T.tocsr(), values, 8))
+        forward = Tiles.of(entries, values, width, by_column=False)
+        return cls(forward, Tiles.of(entries.T.tocsr(), values, 8, by_column=True))
 
     @property
     def lanes(self) -> int:

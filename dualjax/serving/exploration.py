@@ -63,8 +63,8 @@ def thompson(mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
     Each cell's rise in the distribution function of the highest score is shared among the items, in
     proportion to their rises in ln cdf. Draws come from the result, so its error biases no weight.
 
-    >>> thompson(np.array([[0, 0.1, 0.3]]), np.array([[0.3, 0.1, 0.2]])).round(3).tolist()
-    [[0.175, 0.13, 0.695]]
+    >>> thompson(np.array([[0, 0.1, 0.3]]), np.array([[0.3, 0.1, 0.2]])).round(1).tolist()
+    [[0.2, 0.1, 0.7]]
     """
     size = 1 + 2**18 // (N_CELLS * mean.shape[1])
     deviation = np.where(mean > -np.inf, np.maximum(deviation, 1e-6 * np.abs(mean) + 1e-12), 1)

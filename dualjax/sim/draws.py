@@ -1,4 +1,7 @@
-"""Random draws for many users at once, addressed by (seed, user, step)."""
+"""Random draws for many users at once, addressed by (seed, user, step).
+
+The users' lanes are always the last axis, along which a CPU's vectors run.
+"""
 
 import math
 
@@ -6,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from dualjax.base.backend import matmul
+from dualjax.base.backend import matmul, take
 from dualjax.base.errors import check_count
 
 
@@ -28,28 +31,28 @@ def uniform(key: jax.Array, user: jax.Array, step: jax.Array, slots: np.ndarray)
 
 
 def categorical(weights: jax.Array, uniform: jax.Array) -> jax.Array:
-    """[lanes, draws] items by weight, from [lanes, draws, 2] uniform numbers.
+    """[draws, lanes] items by [items, lanes] weights, from [draws, 2, lanes] uniform numbers.
 
     Drawing a group of about sqrt(n) items and then one of them avoids a scan over all n.
     """
-    n_lanes, n_items = weights.shape
+    n_items, n_lanes = weights.shape
     size = math.isqrt(n_items - 1) + 1
-    groups = jnp.pad(weights, ((0, 0), (0, -n_items % size))).reshape(n_lanes, -1, size)
-    group = _invert(matmul(groups, np.ones(size, np.float32))[:, None], uniform[..., 0])
-    members = groups.at[jnp.arange(n_lanes)[:, None], group].get(mode="clip")
-    return group * size + _invert(members, uniform[..., 1])
+    groups = jnp.pad(weights, ((0, -n_items % size), (0, 0))).reshape(-1, size, n_lanes)
+    group = _invert(groups.sum(1)[:, None], uniform[:, 0])
+    place = (group * size + jnp.arange(size)[:, None, None]) * n_lanes + jnp.arange(n_lanes)
+    return group * size + _invert(take(groups.ravel(), place), uniform[:, 1])
 
 
 def cumsum(values: jax.Array) -> jax.Array:
-    """Along a short last axis, where a matrix product is several times faster than a scan."""
-    size = values.shape[-1]
-    return matmul(values, np.triu(np.ones((size, size), np.float32)))
+    """Along a short first axis, where a matrix product is several times faster than a scan."""
+    size = len(values)
+    return matmul(np.tri(size, dtype=np.float32), values.reshape(size, -1)).reshape(values.shape)
 
 
 def _invert(weights: jax.Array, uniform: jax.Array) -> jax.Array:
     total = cumsum(weights)
-    index = (total <= uniform[..., None] * total[..., -1:]).sum(-1, dtype=jnp.int32)
-    return jnp.minimum(index, weights.shape[-1] - 1)
+    index = (total <= uniform * total[-1]).sum(0, dtype=jnp.int32)
+    return jnp.minimum(index, len(weights) - 1)
 
 
 def _mix(bits: jax.Array) -> jax.Array:

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 N_CATEGORIES, N_BRANDS, N_SEGMENTS, N_CITIES, N_TRAITS, N_STYLES = 20, 150, 12, 300, 4, 6
-DEVICES = ("phone", "desktop", "tablet")
+SCREENS = ("phone", "desktop", "tablet")
 BASE_LOGIT = -3.6
 
 
@@ -45,7 +45,7 @@ class Tastes(NamedTuple):
             "visits": visits,
             "outdoors": numbers[:, 1].round(3),
             "fashion": numbers[:, 2].round(3),
-            "device": pd.Categorical.from_codes(device, DEVICES),
+            "device": pd.Categorical.from_codes(device, SCREENS),
             "segment": _named("segment", segment, N_SEGMENTS),
             "city": _named("city", city, N_CITIES),
             "last_category": _named(

@@ -27,7 +27,7 @@ MAX_USERS = 100_000_000
 class Lanes(NamedTuple):
     user: jax.Array  # [lanes]; numbers past the last user only keep the lane busy
     step: jax.Array  # [lanes] steps that this user has taken
-    taste: jax.Array  # [latent, lanes]: a CPU's vectors run along the last axis
+    taste: jax.Array  # [latent, lanes]
     counts: jax.Array  # [lanes, items]
     in_run: jax.Array  # [lanes] whether the next event is a recommendation
     drifts: jax.Array  # [lanes] whether the taste moves before the next event
@@ -75,7 +75,7 @@ def step(
     latent, run = len(lanes.taste), 1 if drift_in_bandit else RUN
     uniform = partial(draws.uniform, key, lanes.user, lanes.step)
     u_state, u_length, u_click, u_exit = uniform(np.arange(4))
-    u_view, u_action = uniform(4 + np.arange(2)).T, uniform(6 + np.arange(2 * run)).T
+    u_view, u_action = uniform(4 + np.arange(2)), uniform(6 + np.arange(2 * run))
     noise = jax.scipy.special.erfinv(2 * uniform(6 + 2 * run + np.arange(latent)) - 1) * 2**0.5
 
     is_new = lanes.step == 0
@@ -83,11 +83,10 @@ def step(
     taste = lanes.taste * ~is_new + spread * noise
 
     views = ~lanes.in_run
-    logits = matmul(taste.T, world.organic.T) + world.organic_bias
-    appeal = jnp.exp(logits - logits.max(axis=1, keepdims=True))
-    view = draws.categorical(appeal, u_view[:, None])[:, 0]
+    logits = matmul(world.organic, taste) + world.organic_bias[:, None]
+    [view] = draws.categorical(jnp.exp(logits - logits.max(0)), u_view[None])
     kept = jnp.where(is_new, 0.0, jnp.where(views, actor.decay, 1.0))
-    viewed = (jnp.arange(logits.shape[1]) == view[:, None]) & views[:, None]
+    viewed = (jnp.arange(len(logits)) == view[:, None]) & views[:, None]
     counts = lanes.counts * kept[:, None] + viewed
     turns = views & (u_state < world.organic_to_bandit)
     leaves = views & (u_state >= 1 - world.leave_organic) & ~turns
@@ -95,15 +94,13 @@ def step(
 
     choice = actor.choose(counts, taste.T, world)
     action, propensity, valid = _act(choice, u_action)
-    chance = click_probability(
-        (jnp.asarray(world.bandit)[action] * taste.T[:, None]).sum(-1)
-        + jnp.asarray(world.bandit_bias)[action]
-    )
+    affinity = (jnp.asarray(world.bandit).T[:, action] * taste[:, None]).sum(0)
+    chance = click_probability(affinity + jnp.asarray(world.bandit_bias)[action])
     # A run ends at the first click or the first change of state, each drawn by inverse CDF.
     p_exit = world.bandit_to_organic + world.leave_bandit
     until_exit = jnp.floor(jnp.log(u_length) / jnp.log1p(-p_exit)) + 1
-    chance = jnp.broadcast_to(chance, (len(counts), run))
-    until_click = (draws.cumsum(jnp.log1p(-chance)) > jnp.log(u_click)[:, None]).sum(1) + 1
+    chance = jnp.broadcast_to(chance, (run, len(counts)))
+    until_click = (draws.cumsum(jnp.log1p(-chance)) > jnp.log(u_click)).sum(0) + 1
     length = shows * jnp.minimum(jnp.minimum(until_exit, until_click), run).astype(jnp.int32)
     clicked, exits = until_click == length, until_exit == length
     drew_organic = exits & (u_exit * p_exit < world.bandit_to_organic)
@@ -117,17 +114,17 @@ def step(
         in_run=jnp.where(shows, ~clicked & ~exits, turns),
         drifts=drift_in_bandit | drew_organic | (views & ~turns),
     )
-    expected = (chance * (jnp.arange(run) < length[:, None])).sum(1)
+    expected = (chance * (jnp.arange(run)[:, None] < length)).sum(0)
     view = jnp.where(views, view, -1)
     return following, Events(
-        lanes.user, view, length, clicked, action, propensity, expected, left, valid
+        lanes.user, view, length, clicked, action.T, propensity.T, expected, left, valid
     )
 
 
 def _act(choice: jax.Array, uniform: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """A run's actions and propensities, from one item or one distribution per lane."""
+    """[run or 1, lanes] actions and propensities, from one item or one distribution per lane."""
     if choice.ndim == 1:
-        return choice[:, None], jnp.ones((len(choice), 1)), jnp.ones(len(choice), bool)
-    action = draws.categorical(choice, uniform.reshape(len(choice), -1, 2))
+        return choice[None], jnp.ones((1, len(choice))), jnp.ones(len(choice), bool)
+    action = draws.categorical(choice.T, uniform.reshape(-1, 2, len(choice)))
     valid = (jnp.abs(choice.sum(1) - 1) < 1e-2) & (choice.min(1) >= 0)
-    return action, jnp.take_along_axis(choice, action, axis=1, mode="clip"), valid
+    return action, jnp.take_along_axis(choice.T, action, axis=0, mode="clip"), valid

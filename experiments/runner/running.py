@@ -117,7 +117,7 @@ def _shared_lengths(world: sim.World, logging: str, n_users: int) -> list[int]:
     They come from a log of their own: sizes taken from the seeds at hand would let one run's
     rounding, which a loss that is not convex amplifies, depend on which others ran.
     """
-    probe = sim.simulate(world, logging, int(n_users + 8 * n_users**0.5) + 50, seed=PROBE_SEED)
+    probe = sim.simulate(world, logging, int(n_users + 6 * n_users**0.5) + 50, seed=PROBE_SEED)
     return [-(-length // 32) * 32 for length in longest(to_batches([Examples.of(probe)]))]
 
 

@@ -16,7 +16,7 @@ from dualjax.base.errors import InputError, check_count
 from experiments.runner import flagfiles, sweep_flags
 
 TRUE_RANK = 3
-OUTCOMES = ["visit", "conversion", "spend"]
+RESPONSES = ["visit", "conversion", "spend"]
 
 
 def main(argv: Sequence[str]) -> None:
@@ -74,8 +74,8 @@ def hillstrom(path: Path, n_folds: int = 5) -> Iterator[str]:
     """Cross-fitted IPS of `auto`, less that of the arm which is best in hindsight."""
     if not path.is_file():
         raise InputError(f"{path}: no such file; docs/real-data.md says where to get it")
-    for outcome in OUTCOMES:
-        others = [name for name in OUTCOMES if name != outcome]
+    for outcome in RESPONSES:
+        others = [name for name in RESPONSES if name != outcome]
         log = dualjax.read_log(path, action="segment", reward=outcome, ignore=others)
         fold, chosen = log.folds(n_folds), np.empty(len(log), log.items.dtype)
         for held in (fold == number for number in range(n_folds)):

@@ -1,5 +1,6 @@
 """The accelerators' path, on simulated devices and made-up cards."""
 
+import importlib.util
 import os
 import signal
 import subprocess
@@ -135,7 +136,8 @@ def test_ctrl_c_does_not_wait_for_cells_in_threads(tmp_path):
 
 
 def test_recogym_leaves_the_error_stream_alone(capsys):
-    pytest.importorskip("recogym")
+    if importlib.util.find_spec("recogym") is None:
+        pytest.skip("needs RecoGym")
     streams = set()
 
     def policy(counts):

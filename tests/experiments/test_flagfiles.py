@@ -87,7 +87,8 @@ def test_packaged_flagfiles_survive_a_round_trip(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     people = sim.Observed(*[np.eye(3)] * 4)
     monkeypatch.setattr(sim.Observed, "read", lambda task, folder: people)
-    coats = CoatData(*[np.eye(3)] * 3, *[pd.DataFrame(np.eye(3))] * 2)
+    users, items = (pd.DataFrame({name: range(3)}) for name in ("user_id", "item_id"))
+    coats = CoatData(5 * np.eye(3), 5 - 5 * np.eye(3), np.ones((3, 3)), users, items)
     monkeypatch.setattr("dualjax.sim.coat.read_coat", lambda folder: coats)
     values = parse(f"--flagfile={name}", *["--data_dir=data"] * (name in ("real", "coat")))
     (tmp_path / "flags.cfg").write_text(
