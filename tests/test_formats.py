@@ -102,3 +102,24 @@ def test_policy_version_2_knows_its_training_rows(data):
     policy, log = dualjax.load_policy(data / "v2" / "seen.policy"), data / "v2" / "seen.csv"
     assert "150 of its 200 rows" in dualjax.audit(log, policy).findings[0].evidence
     assert policy.scores(dualjax.read_log(log).contexts).shape == (200, 3)
+
+
+def test_policy_version_3_of_pairs_and_pages(data):
+    expected = json.loads((data / "v3" / "policies.json").read_text())
+    policy = dualjax.load_policy(data / "v3" / "pages.policy")
+    visitors, candidates = (pd.DataFrame(expected[name]) for name in ("visitors", "candidates"))
+    scores = policy.scores(visitors[["age"]], candidates=candidates)
+    np.testing.assert_allclose(scores[:, :3], expected["pages"], atol=1e-4)
+    np.testing.assert_allclose(policy.position_bias, expected["position_bias"], atol=1e-5)
+
+
+def test_policy_version_3_after_an_update(data):
+    expected = json.loads((data / "v3" / "policies.json").read_text())
+    policy = dualjax.load_policy(data / "v3" / "updated.policy")
+    visitors, seen = pd.DataFrame(expected["visitors"]), data / "v3" / "updated.csv"
+    np.testing.assert_allclose(policy.scores(visitors), expected["updated"], atol=1e-4)
+    assert "100 of its 100 rows" in dualjax.audit(seen, policy).findings[0].evidence
+    # Its posterior still serves: three hundred clicks make an item the favourite.
+    clicks = pd.DataFrame({"age": np.arange(300) % 50 + 18.5, "city": "north", "action": "c"})
+    later = policy.update(clicks.assign(reward=1, propensity=0.25))
+    assert later.recommend(visitors)[0, 0] == "c"

@@ -1,31 +1,37 @@
 """Fitting at 100 items and 5,000 users, against scikit-learn, SciPy and the machine's limits."""
 
-import os
 from collections.abc import Iterator
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import dualjax
 from dualjax import losses, sim
-from dualjax.base.backend import matmul
 from dualjax.data.examples import Examples
 from dualjax.data.merge import merge_events
 from experiments.bench import peers
-from experiments.bench.measure import apart, peak_gb, timed
+from experiments.bench.measure import apart, on_one_core, peak_gb, timed
 
 FITTED_WORLD, USERS = sim.World(100), 5000
-ALPHAS = [0.5, 0.8, 0.85, 0.9, 0.925, 0.95, 0.975, 0.99, 0.999, 0.9999]
+ALPHAS = (1 - np.geomspace(0.5, 1e-4, 16)).tolist()
 
 
 def grid() -> Iterator[str]:
+    on_one_core()
     log = sim.simulate(FITTED_WORLD, "popularity", USERS)
     work = partial(dualjax.fit_grid, log, "log_dual_bandit", alpha=ALPHAS)
-    cold, (warm, fitted) = timed(work)[0], timed(work)
+    cold, (warm, fitted) = timed(work)[0], timed(work, 2)
     ours = warm / sum(policy.iterations for policy in fitted)
-    yield f"10 alphas of log_dual_bandit: {warm:.2f} s, {1e3 * ours:.2f} ms a member and iteration"
+    yield f"16 alphas of log_dual_bandit: {warm:.2f} s, {1e3 * ours:.2f} ms a member and iteration"
     yield f"compilation: {cold - warm:.1f} s more, once; peak memory: {peak_gb():.2f} GB"
+    lone = timed(lambda: [dualjax.fit(log, "log_dual_bandit", alpha=a) for a in ALPHAS])[0]
+    yield f"a member takes {warm / lone:.2f} of the time of a lone fit"
+    start, batch = dualjax.models.Linear.start(log.n_features, log.n_items), dualjax.pack(log)
+    solve = partial(dualjax.minimise, losses.log_dual_bandit, start)
+    mapped = partial(jax.jit(jax.vmap(solve, (None, 0))), batch, {"alpha": np.array(ALPHAS)})
+    yield f"the same grid as a vmap of minimise: {timed(mapped, 2)[0]:.2f} s"
     events = Examples.of(log)
     merged = merge_events(events)
     for name, rows in (("the log's events", events), ("our merged rows", merged)):
@@ -33,8 +39,7 @@ def grid() -> Iterator[str]:
             fit.seconds / fit.iterations for fit in (peers.likelihood(rows), peers.log_cb(rows))
         ]
         parts = " + ".join(f"{1e3 * half:.1f}" for half in halves)
-        yield f"scikit-learn on {name}: {parts} ms, {sum(halves) / ours:.1f} times ours"
-    start = dualjax.models.Linear.start(log.n_features, log.n_items)
+        yield f"scikit-learn (CPU) on {name}: {parts} ms, {sum(halves) / ours:.1f} times ours"
     excess = [
         policy.loss / peers.scipy_loss(merged, alpha, start, policy.iterations) - 1  # type: ignore[operator]
         for alpha, policy in zip(ALPHAS, fitted, strict=True)
@@ -43,6 +48,7 @@ def grid() -> Iterator[str]:
 
 
 def single() -> Iterator[str]:
+    on_one_core()
     for logging in ("popularity", "uniform"):
         log = sim.simulate(FITTED_WORLD, logging, USERS)
         for method in ("likelihood", "log_cb"):
@@ -60,32 +66,33 @@ def single() -> Iterator[str]:
 
 
 def limits() -> Iterator[str]:
-    """On one core, as the members of a grid run."""
-    os.environ["PJRT_NPROC"] = "1"
+    on_one_core()
     log = sim.simulate(FITTED_WORLD, "popularity", USERS)
     batch, start = (
         dualjax.pack(log),
         jax.device_put(dualjax.models.Linear.start(log.n_features, log.n_items)),
     )
     assert batch.clicked is not None
-    big, square = (jax.device_put(np.ones(shape, np.float32)) for shape in (2**27, (2048, 2048)))
-    bandwidth = (
-        big.nbytes / timed(partial(jax.jit(jax.numpy.vdot), big[: 2**26], big[2**26 :]), 5)[0]
-    )
-    arithmetic = 2 * 2048**3 / timed(partial(jax.jit(matmul), square, square), 5)[0]
-    yield f"one core: {bandwidth / 1e9:.0f} GB/s from memory, {arithmetic / 1e9:.0f} GFLOP/s"
+    big = jax.device_put(np.ones((2, 2**26), np.float32))
+    bandwidth = big.nbytes / timed(partial(jax.jit(jnp.vdot), *big), 5)[0]
+    yield f"one core reads {bandwidth / 1e9:.0f} GB/s from memory"
+    n_scores = len(batch.clicked.contexts.block) * log.n_items
     read = batch.pairs or batch.contexts, batch.reward, batch.count
+    exponentials = partial(jax.jit(jnp.exp), jnp.zeros(n_scores))
     floors = {
         "likelihood": (
             sum(x.nbytes for x in jax.tree.leaves(read)) / bandwidth,
             "reading its data",
         ),
-        "log_cb": (4 * batch.clicked.contexts.block.size * 100 / arithmetic, "its matrix products"),
+        "log_cb": (timed(exponentials, 30)[0], "its exponentials"),
     }
+    members = jax.tree.map(lambda x: jnp.stack([x] * len(ALPHAS)), start)
     for name, (floor, cause) in floors.items():
-        gradient = jax.jit(jax.value_and_grad(getattr(losses, name)))
-        seconds = timed(partial(gradient, start, batch), 30)[0]
+        gradient = jax.value_and_grad(getattr(losses, name))
+        seconds = timed(partial(jax.jit(gradient), start, batch), 30)[0]
         yield f"{name}'s gradient: {1e3 * seconds:.2f} ms, {seconds / floor:.1f} times {cause}"
+        together = timed(partial(jax.jit(jax.vmap(gradient, (0, None))), members, batch), 5)[0]
+        yield f"with 16 members in one pass: {1e3 * together / len(ALPHAS):.2f} ms each"
 
 
 def devices() -> Iterator[str]:
@@ -94,8 +101,8 @@ def devices() -> Iterator[str]:
         yield "no accelerator here"
         return
     (seconds, cold, ours), (cpu_seconds, _, theirs) = _five_logs(), apart(_five_logs, "cpu")
-    yield f"5 logs x 10 alphas: {seconds:.2f} s, and {cold - seconds:.1f} s to compile"
-    yield f"this machine's CPU: {cpu_seconds:.2f} s, {cpu_seconds / seconds:.1f} times as long"
+    yield f"5 logs x 16 alphas: {seconds:.2f} s, and {cold - seconds:.1f} s to compile"
+    yield f"against the CPU: {cpu_seconds:.2f} s, {cpu_seconds / seconds:.1f} times as long"
     yield f"the losses differ by at most {np.abs(ours / theirs - 1).max():.2%}"
 
 

@@ -1,6 +1,7 @@
 """Clocks and memory gauges."""
 
 import multiprocessing
+import os
 import resource
 import sys
 import time
@@ -11,6 +12,14 @@ from typing import Any
 import jax
 
 from dualjax.base.devices import describe
+
+
+def on_one_core() -> None:
+    """Holds us and the peers to one thread each. It must come before JAX first computes."""
+    from threadpoolctl import threadpool_limits  # scikit-learn brings it
+
+    os.environ["PJRT_NPROC"] = "1"
+    threadpool_limits(1)
 
 
 def timed(work: Callable[[], Any], repeats: int = 1) -> tuple[float, Any]:

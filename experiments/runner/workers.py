@@ -40,7 +40,7 @@ def local(n_workers: int | None, cache_dir: str | None) -> Iterator[Runner]:
         use_compilation_cache(cache_dir)
         threads = futures.ThreadPoolExecutor(n_workers or min(cores(), FEEDERS))
         try:
-            yield partial(_run, partial(threads.submit, _on_next_device), futures.as_completed)
+            yield partial(_run, partial(_submit_to_next_device, threads), futures.as_completed)
         finally:  # a thread cannot be stopped, and nobody will store what it is busy with
             threads.shutdown(wait=False, cancel_futures=True)
         return
@@ -132,10 +132,14 @@ def _start_worker(cache_dir: str | None) -> None:
     use_compilation_cache(cache_dir)
 
 
-def _on_next_device(function: Callable[..., list[Row]], *arguments: Any) -> list[Row]:
+def _submit_to_next_device(pool: futures.Executor, *arguments: Any) -> futures.Future[Any]:
     """What is not a grid, such as simulating a log, would otherwise all go to the first device."""
-    with jax.default_device(jax.local_devices()[next(_cells_begun) % jax.local_device_count()]):
-        return function(*arguments)
+
+    def on_next_device(function: Callable[..., list[Row]], *rest: Any) -> list[Row]:
+        with jax.default_device(jax.local_devices()[next(_cells_begun) % jax.local_device_count()]):
+            return function(*rest)
+
+    return pool.submit(on_next_device, *arguments)
 
 
 def _join(cache_dir: str | None, device: str | None) -> str:

@@ -1,0 +1,87 @@
+"""The tiled product against SciPy's, under every transformation that a user may apply."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy import sparse
+
+import dualjax
+from dualjax import losses, sim
+from dualjax.learners import minimising
+from dualjax.packing.matrix import pair_scores, to_pairs
+from dualjax.packing.padding import stack
+from dualjax.packing.tiles import Tiled
+
+
+def counts(seed, shape, largest=9):
+    random = np.random.default_rng(seed)
+    return random.integers(1, largest + 1, shape) * (random.random(shape) < 0.3)
+
+
+@settings(max_examples=8)
+@given(
+    st.integers(1, 70),
+    st.sampled_from([1, 16]),
+    st.sampled_from([(255, 1), (256, 1), (70_000, 1), (9, -0.5)]),
+)
+def test_pair_scores_and_their_gradient(n_rows, lanes, values):
+    x, random = counts(n_rows, (n_rows, 20)).astype(float), np.random.default_rng(0)
+    x[0, 0] = values[0]
+    x *= values[1]
+    action, weights = random.integers(3, size=n_rows), random.normal(size=(20, 3))
+    pairs, slope = to_pairs(sparse.csr_array(x), action, 3, lanes), random.normal(size=n_rows)
+    scores, back = jax.vjp(lambda w: pair_scores(pairs, w, n_rows), jnp.asarray(weights))
+    np.testing.assert_allclose(scores, (x @ weights)[np.arange(n_rows), action], 1e-4, 1e-3)
+    expected = x.T @ (np.eye(3)[action] * slope[:, None])
+    np.testing.assert_allclose(back(jnp.asarray(slope))[0], expected, 1e-4, 1e-3)
+
+
+def test_members_share_one_pass_or_bring_their_own_matrix():
+    x, tables = counts(0, (30, 20)), np.random.default_rng(1).normal(size=(2, 20, 3, 5))
+    tiled = Tiled.of(sparse.csr_array(x))
+
+    def square(table, tiled=tiled):
+        return (tiled.times(table, 30) ** 2).sum() / 2
+
+    nested = jax.vmap(jax.vmap(jax.grad(square), 1, 1))
+    expected = np.einsum("ij,ajbk->aibk", x.T @ x, tables)
+    np.testing.assert_allclose(nested(tables), expected, 1e-3, 1e-2)
+    assert str(jax.make_jaxpr(nested)(tables)).count("tiled_product") == 2
+    both, table = stack([tiled, Tiled.of(sparse.csr_array(2 * x))]), tables[0, :, 0]
+    summed = jax.grad(lambda table: jax.vmap(square, (None, 0))(table, both).sum())
+    np.testing.assert_allclose(summed(table), 5 * x.T @ x @ table, 1e-3, 1e-2)
+    np.testing.assert_allclose(jax.hessian(square)(table[:, :1])[:, 0, :, 0], x.T @ x, 1e-5)
+
+
+@pytest.mark.parametrize("n_items", [10, 70])
+def test_strips_of_view_counts_give_the_dense_result(n_items):
+    log = sim.simulate(sim.World(n_items), "popularity", 60)
+    columns = log.action, log.reward, log.propensity
+    dense = dualjax.Log.from_arrays(log.contexts[log.context].toarray(), *columns, items=n_items)
+    in_strips, plain = dualjax.pack(log), dualjax.pack(dense, merge=False)
+    assert plain.pairs is None and (jax.default_backend() != "cpu" or in_strips.pairs.lanes == 16)
+    gradient = jax.jit(jax.value_and_grad(losses.log_dual_bandit + losses.banditnet))
+    start = dualjax.models.Linear.start(n_items, n_items)
+    ours, theirs = (jax.tree.leaves(gradient(start, batch)) for batch in (in_strips, plain))
+    for a, b in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(a, b, rtol=2e-3, atol=1e-4)
+
+
+def test_a_vmap_in_turn_stops_paying_for_a_finished_member(recogym_log, monkeypatch):
+    monkeypatch.setattr(minimising, "IN_TURN_FROM", 0)
+    batch, start, calls = dualjax.pack(recogym_log), dualjax.models.Linear.start(10, 10), []
+
+    def solve(pull, iterations):
+        def loss(params, batch, hparams):  # it closes over what is mapped
+            jax.debug.callback(calls.append, params.bias)
+            return losses.log_cb(params, batch) + pull * (params.weights**2).sum()
+
+        return dualjax.minimise(loss, start, batch, max_iterations=iterations)
+
+    found = jax.block_until_ready(jax.vmap(solve)(np.array([1.0, 0.1]), np.array([2, 30])))
+    jax.effects_barrier()
+    assert jax.default_backend() != "cpu" or len(calls) == found.evaluations.sum()
+    np.testing.assert_allclose(found.loss[1], solve(0.1, 30).loss, rtol=1e-3)
