@@ -62,7 +62,8 @@ def imitation(scores: Scores, hparams: HParams) -> Scalar:
         >>> round(abs(float(losses.imitation(params, batch))), 3)
         0.0
     """
-    return scores.mean(jnp.log(scores.propensity) - scores.log_probability)
+    # Apart, the first mean is constant, and is computed once outside the solver's loop.
+    return scores.mean(jnp.log(scores.propensity)) - scores.mean(scores.log_probability)
 
 
 @term

@@ -101,26 +101,26 @@ def updates(data_dir: str | None = None) -> Rows:
         people = sim.Observed.read(task, data_dir or "")
         places[task] = people, "uniform", people.n_events or 0
     for name, (place, logger, size) in places.items():
-        log = place.simulate(logger, size, seed=0)
-        day = np.arange(len(log)) * 7 // len(log) if log.views is None else log.folds(7)
-        policy = first = dualjax.fit(log.select(day == 0))
-        seconds, sizes = [], []
-        with tempfile.TemporaryDirectory() as folder:
-            for number in range(1, 7):
-                started = time.process_time()
-                policy.update(log.select(day == number)).save(path := Path(folder, "policy"))
-                seconds.append(time.process_time() - started)
-                policy = dualjax.load_policy(path)
-                sizes.append(path.stat().st_size / 1e6)
-        found = place.ab_test(dict(enumerate([first, policy, dualjax.fit(log)])), 10_000, seed=0)
-        before, after, whole = (getattr(value, "ctr", value) for value in found.values())
-        shares = {"where": name, "first day": before / whole, "updated": after / whole}
-        yield shares | {
-            "2nd s": seconds[1],
-            "6th s": seconds[5],
-            "1st MB": sizes[0],
-            "6th MB": sizes[5],
-        }
+        seeds = range(1 if name in TASKS else 5)
+        weeks = [_week(place, place.simulate(logger, size, seed=seed)) for seed in seeds]
+        yield {"where": name} | dict(pd.DataFrame(weeks).mean())
+
+
+def _week(place: Any, log: dualjax.Log) -> dict[str, float]:
+    day = np.arange(len(log)) * 7 // len(log) if log.views is None else log.folds(7)
+    policy = first = dualjax.fit(log.select(day == 0))
+    seconds, sizes = [], []
+    with tempfile.TemporaryDirectory() as folder:
+        for number in range(1, 7):
+            started = time.process_time()
+            policy.update(log.select(day == number)).save(path := Path(folder, "policy"))
+            seconds.append(time.process_time() - started)
+            policy = dualjax.load_policy(path)
+            sizes.append(path.stat().st_size / 1e6)
+    found = place.ab_test(dict(enumerate([first, policy, dualjax.fit(log)])), 10_000, seed=0)
+    before, after, whole = (getattr(value, "ctr", value) for value in found.values())
+    costs = {"2nd s": seconds[1], "6th s": seconds[5], "1st MB": sizes[0], "6th MB": sizes[5]}
+    return {"first day": before / whole, "updated": after / whole} | costs
 
 
 if __name__ == "__main__":
