@@ -18,6 +18,7 @@ from dualjax.io.roles import NAMES
 from dualjax.io.sheet import Sheet, listing, show
 
 ITEM_NAMES = ("item_id", "item", "action_id", "action", "arm", "id")
+TOTALS = ("total", "totals", "grand total", "sum")  # a spreadsheet's last row
 Reader = Callable[[Sheet, list[str]], Described]  # the features among these columns
 
 
@@ -95,6 +96,9 @@ def read_offered(
         known = item_key(table, keys)
         table.refuse(pd.Index(known.ids.codes).duplicated(), "is a duplicate id", known.column)
         names = known.ids.names[known.ids.codes]
+        if len(names) > 1 and names[-1].strip(" :").lower() in TOTALS:
+            cause = "looks like a row of totals; remove it, or move it up if it is an item"
+            raise known.error(names[-1], cause)
         known = known._replace(ids=Labels(np.arange(table.n_rows), names))
         features = read_items(table, [c for c in table.columns if c != known.column])
     if candidates is None:

@@ -75,6 +75,7 @@ def test_candidates_may_bring_the_loggers_probabilities():
         ({"source": LOG.assign(item_id=[9, 5])}, "row 0: '9' in 'item_id' is not among its cand"),
         ({"items": ITEMS.assign(item_id=[7, 5, 9, 7])}, "items, row 3: '7' .* duplicate id"),
         ({"candidates": CANDIDATES.iloc[[0, 1, 2, 3, 1]]}, "candidates, row 4: '7' .* duplicate"),
+        ({"items": ITEMS.assign(item_id=["7", "5", "9", "Total"])}, "row 3: .* row of totals"),
         ({"candidates": CANDIDATES[1:3]}, "row 1: request_id '11' has no candidates"),
         ({"items": ITEMS.astype({"item_id": str})}, "typed differently.*numbers here, and text"),
         ({"candidates": CANDIDATES.astype({"request_id": str})}, "typed differently"),
