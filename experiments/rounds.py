@@ -107,8 +107,9 @@ def main(argv: Sequence[str]) -> None:
             store.write_text(folder / "rounds.csv", table.to_csv(index=False, float_format="%.6g"))
             path = style.save(draw(table := with_tuned_peers(table)), folder / "figure")
     last = table[table["round"] == values.rounds].groupby("arm", sort=False).regret.mean()
-    by_round = (100 * table.pivot_table("ctr", "arm", "round", sort=False)).round(3)
-    print("CTR in %, without exploration", by_round.to_string(), sep="\n")
+    column, how = ("deployed_ctr", "with") if values.drift else ("ctr", "without")
+    by_round = (100 * table.pivot_table(column, "arm", "round", sort=False)).round(3)
+    print(f"CTR in %, {how} exploration", by_round.to_string(), sep="\n")
     print("Cumulative regret", last.round(2).to_string(header=False), sep="\n")
     print(f"Wrote {folder / 'rounds.csv'} and {path}")
 

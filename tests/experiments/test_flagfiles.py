@@ -75,12 +75,17 @@ def test_bad_flags_are_named(flag, message):
         parse(flag)
 
 
-def test_the_flagfile_for_rounds_is_valid():
-    assert len(rounds.checked_arms(flagfiles.parse(rounds.define(), ["--flagfile=regret"]))) > 4
+FOR_ROUNDS = {"regret": 5, "drift": 3}  # the fewest arms
+
+
+@pytest.mark.parametrize("name", FOR_ROUNDS)
+def test_the_flagfiles_for_rounds_are_valid(name):
+    values = flagfiles.parse(rounds.define(), [f"--flagfile={name}"])
+    assert len(rounds.checked_arms(values)) >= FOR_ROUNDS[name]
 
 
 @pytest.mark.parametrize(
-    "name", sorted({p.stem for p in flagfiles.CONFIGS.glob("*.cfg")} - {"regret"})
+    "name", sorted({p.stem for p in flagfiles.CONFIGS.glob("*.cfg")} - set(FOR_ROUNDS))
 )
 def test_packaged_flagfiles_survive_a_round_trip(name, tmp_path, monkeypatch):
     monkeypatch.setattr("experiments.studies.rivals.check_installed", lambda method: None)

@@ -75,7 +75,6 @@ def test_candidates_may_bring_the_loggers_probabilities():
         ({"source": LOG.assign(item_id=[9, 5])}, "row 0: '9' in 'item_id' is not among its cand"),
         ({"items": ITEMS.assign(item_id=[7, 5, 9, 7])}, "items, row 3: '7' .* duplicate id"),
         ({"candidates": CANDIDATES.iloc[[0, 1, 2, 3, 1]]}, "candidates, row 4: '7' .* duplicate"),
-        ({"items": ITEMS.assign(item_id=["7", "5", "9", "Total"])}, "row 3: .* row of totals"),
         ({"candidates": CANDIDATES[1:3]}, "row 1: request_id '11' has no candidates"),
         ({"items": ITEMS.astype({"item_id": str})}, "typed differently.*numbers here, and text"),
         ({"candidates": CANDIDATES.astype({"request_id": str})}, "typed differently"),
@@ -87,6 +86,12 @@ def test_candidates_may_bring_the_loggers_probabilities():
 def test_bad_joins(change, message):
     with pytest.raises(InputError, match=message):
         read_log(**{"source": LOG, "items": ITEMS, "candidates": CANDIDATES} | change)
+
+
+def test_a_row_of_totals_is_no_item(tmp_path):
+    (path := tmp_path / "items.csv").write_text("item_id,price\n7,1\n5,2\n9,3\nTotal,6\n")
+    with pytest.raises(InputError, match=r"line 5: item_id 'Total' looks like a row of totals"):
+        read_log(LOG, items=path)
 
 
 def test_ids_that_lost_their_zeros_are_named(tmp_path):
