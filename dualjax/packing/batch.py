@@ -13,7 +13,6 @@ from dualjax.base.aliases import Array
 from dualjax.base.backend import on_cpu, take
 from dualjax.base.errors import InputError
 from dualjax.base.feature_rows import FeatureRows
-from dualjax.data.arrays import HostMatrix
 from dualjax.data.catalogue import places_of
 from dualjax.data.examples import Examples, Predicted
 from dualjax.data.merge import merge_events
@@ -22,7 +21,7 @@ from dualjax.packing.offers import Offers, to_offers
 from dualjax.packing.tiles import Tiled, compact
 
 MAX_LINEAR_WEIGHTS = 25_000_000
-NARROW_UP_TO = 128  # features
+NARROW_UP_TO = 128  # features, and items
 STRIP = 16  # rows
 
 
@@ -61,14 +60,15 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, many: Sequence[Examples]) -> "Layout":
         """Rows of counts of a few features share many columns, and go faster in strips."""
-        tables = [each.inputs for each in many]
-        if not on_cpu() or not all(map(_are_narrow_counts, tables)):
+        if not on_cpu() or not all(map(_has_narrow_counts, many)):
             return cls()
+        tables = [each.inputs for each in many]
         return cls(STRIP, all(x.nnz < x.shape[0] * x.shape[1] / 5 for x in tables))
 
 
-def _are_narrow_counts(x: HostMatrix) -> bool:
-    is_narrow = sparse.issparse(x) and x.shape[1] <= NARROW_UP_TO
+def _has_narrow_counts(examples: Examples) -> bool:
+    x = examples.inputs
+    is_narrow = sparse.issparse(x) and max(x.shape[1], examples.n_items) <= NARROW_UP_TO
     return is_narrow and compact(x.data).dtype != np.float32
 
 

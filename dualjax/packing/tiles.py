@@ -61,7 +61,7 @@ class Tiled(NamedTuple):
 
     @classmethod
     def of(cls, matrix: sparse.csr_array, lanes: int = 1, width: int = 8) -> "Tiled":
-        """With `lanes`, an entry is one column of so many rows in a row: a vector for the CPU."""
+        """With `lanes`, an entry is a strip: one column of that many neighbouring rows."""
         n_groups, n_columns = -(-matrix.shape[0] // lanes), matrix.shape[1]
         ends = np.pad(matrix.indptr, (0, n_groups * lanes - matrix.shape[0]), "edge")
         whole = compact(matrix.data), matrix.indices, ends

@@ -85,3 +85,11 @@ def test_a_vmap_in_turn_stops_paying_for_a_finished_member(recogym_log, monkeypa
     jax.effects_barrier()
     assert jax.default_backend() != "cpu" or len(calls) == found.evaluations.sum()
     np.testing.assert_allclose(found.loss[1], solve(0.1, 30).loss, rtol=1e-3)
+
+
+@pytest.mark.parametrize("pad", [False, True])
+def test_contexts_without_any_count(pad):
+    log = dualjax.Log.from_arrays(sparse.csr_array((3, 60)), [0, 1, 1], [1, 0, 1], [0.5] * 3)
+    start = dualjax.models.Linear(np.ones((60, 2), np.float32), 0.0)
+    value, slope = jax.value_and_grad(losses.log_dual_bandit)(start, dualjax.pack(log, pad=pad))
+    assert value == pytest.approx(1.05 * np.log(2), rel=1e-5) and not slope.weights.any()
