@@ -1,6 +1,7 @@
 """What differs between a CPU and an accelerator."""
 
 import os
+from functools import cache
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,17 @@ def cores() -> int:
     if os.environ.get("PJRT_NPROC", "").isdigit():
         return max(1, int(os.environ["PJRT_NPROC"]))
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@cache
+def compiler_options() -> dict[str, int]:
+    """XLA keeps to 256-bit vectors unless asked. On a CPU that has wider ones, they save a tenth."""
+    options = {"xla_cpu_prefer_vector_width": 512}
+    try:
+        jax.jit(jnp.negative).lower(0.0).compile(options)  # type: ignore[arg-type]
+    except jax.errors.JaxRuntimeError:  # a later XLA may have dropped it
+        return {}
+    return options
 
 
 def matmul(left: Array, right: Array) -> jax.Array:

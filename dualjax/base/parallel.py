@@ -11,7 +11,7 @@ import numpy as np
 
 from dualjax.base import devices
 from dualjax.base.aliases import PyTree
-from dualjax.base.backend import cores, on_cpu
+from dualjax.base.backend import compiler_options, cores, on_cpu
 
 
 def map_members(
@@ -105,4 +105,4 @@ def _program(
         return (jax.vmap(one) if vectorised else one)(arguments[-1])
 
     program.__name__ = function.__name__
-    return jax.jit(program, static_argnums=range(n_static))
+    return jax.jit(program, static_argnums=range(n_static), compiler_options=compiler_options())
