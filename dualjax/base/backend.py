@@ -23,7 +23,7 @@ def cores() -> int:
 
 @cache
 def compiler_options() -> dict[str, int]:
-    """XLA keeps to 256-bit vectors unless asked. On a CPU that has wider ones, they save a tenth."""
+    """XLA keeps to 256-bit vectors unless asked. Wider ones, if the CPU has them, save a tenth."""
     options = {"xla_cpu_prefer_vector_width": 512}
     try:
         jax.jit(jnp.negative).lower(0.0).compile(options)  # type: ignore[arg-type]
