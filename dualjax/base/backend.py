@@ -22,9 +22,15 @@ def cores() -> int:
 
 
 @cache
-def compiler_options() -> dict[str, int]:
-    """XLA keeps to 256-bit vectors unless asked. Wider ones, if the CPU has them, save a tenth."""
-    options = {"xla_cpu_prefer_vector_width": 512}
+def compiler_options() -> dict[str, int | str]:
+    """For a CPU, on which XLA's defaults cost a tenth to two fifths of a fit."""
+    options: dict[str, int | str] = {
+        "xla_cpu_prefer_vector_width": 512,  # it keeps to 256 bits unless asked
+        # This pass turns the sum over a gather into one over [rows, 1], which is not vectorised.
+        "xla_disable_hlo_passes": "reshape-mover",
+    }
+    if not on_cpu():
+        return {}
     try:
         jax.jit(jnp.negative).lower(0.0).compile(options)  # type: ignore[arg-type]
     except jax.errors.JaxRuntimeError:  # a later XLA may have dropped it

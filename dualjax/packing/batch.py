@@ -86,8 +86,7 @@ def to_batch(
     clicked = to_rows(replace(clicks, count=clicks.count * (clicks.reward != 0)), n_events, tiled)
     pairs = None
     if linear and _pairs_are_faster(examples, lanes):
-        # One item's rows side by side stay in the cache while its gradient is gathered.
-        examples = examples.select(np.argsort(examples.action, kind="stable"))
+        examples = examples.select(_alike_together(examples, lanes))
         inputs = examples.inputs[examples.context]
         pairs = to_pairs(inputs, examples.action, examples.n_items, lanes)
     return to_rows(examples, n_events, tiled)._replace(clicked=clicked, pairs=pairs)
@@ -117,6 +116,19 @@ def to_rows(examples: Examples, n_events: np.floating, tiled: bool = False) -> B
         listed=listed,
         is_joint=None if listed is None else np.bool_(examples.is_joint),
     )
+
+
+def _alike_together(examples: Examples, lanes: int) -> np.ndarray:
+    """An order of the rows: by item, whose weights then stay in the cache.
+
+    A strip costs as much as its rows have columns between them. So within an item, rows are sorted
+    by the rarest feature that they have, then by the next rarest, and so on.
+    """
+    if lanes == 1:
+        return np.argsort(examples.action, kind="stable")
+    has = examples.inputs > 0
+    rarity = np.argsort(np.argsort(-has.sum(axis=0), kind="stable"))
+    return np.lexsort(((has @ 2.0**rarity)[examples.context], examples.action))
 
 
 def _pairs_are_faster(examples: Examples, lanes: int) -> bool:
