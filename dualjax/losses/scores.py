@@ -9,13 +9,14 @@ import numpy as np
 from dualjax.base.aliases import Array, PyTree, Scalar
 from dualjax.base.backend import on_cpu, take
 from dualjax.base.errors import InputError
+from dualjax.losses.narrow import narrow_log_softmax
 from dualjax.losses.normaliser import log_normaliser
 from dualjax.losses.plackett_luce import EXCLUDED, log_conditionals, without
 from dualjax.models.positioned import Positioned
 from dualjax.models.protocol import Inputs, accepts_sparse, is_pair_model
 from dualjax.ope.feedback import Feedback
 from dualjax.packing.batch import Batch, logged_pairs, offered_pairs
-from dualjax.packing.matrix import Matrix, pair_scores
+from dualjax.packing.matrix import DENSE_UP_TO, Matrix, pair_scores
 from dualjax.packing.offers import Offers
 
 BLOCKS_FROM = 8192  # items
@@ -199,9 +200,12 @@ class Scores:
                 each
                 * jnp.where(jnp.asarray(self.batch.is_joint), 1, listed == self._place[:, None])
             ).sum(1)
-        if self._needs_blocks:
-            normaliser = log_normaliser(self._hidden, self._head, self.params.bias)
-            return self.logit - take(normaliser, self.batch.context)
+        if on_cpu() and (hidden := self._plain_hidden) is not None:
+            model = hidden, self._head, self.params.bias
+            if self._head.shape[1] >= BLOCKS_FROM:  # all items' scores would outgrow the cache
+                return self.logit - take(log_normaliser(*model), self.batch.context)
+            if max(self._head.shape) <= DENSE_UP_TO:
+                return narrow_log_softmax(*model, self.batch.context, self.action)
         (logits, peak, normaliser), context = self._softmax, self.batch.context
         return self.logged(logits) - take(peak, context) - take(normaliser, context)
 
@@ -259,11 +263,13 @@ class Scores:
         return self.params.embed(contexts if keeps else contexts.dense())  # type: ignore[arg-type]
 
     @property
-    def _needs_blocks(self) -> bool:
-        """Whether all items' scores would outgrow a CPU's cache, and blocks of them can serve."""
-        is_open = self.batch.allowed is None and self.batch.offers is None
-        is_plain = is_open and not isinstance(self._hidden, Matrix)
-        return is_plain and self._head.shape[1] >= BLOCKS_FROM and on_cpu()
+    def _plain_hidden(self) -> jax.Array | None:
+        """The last layer's inputs, if they are dense and every item is open."""
+        if self.batch.allowed is not None or self.batch.offers is not None:
+            return None
+        if isinstance(self._hidden, Matrix):
+            return self._hidden.dense() if self._hidden.is_dense else None
+        return jnp.asarray(self._hidden)
 
     @cached_property
     def _products(self) -> jax.Array:

@@ -91,5 +91,4 @@ def to_pairs(contexts: sparse.csr_array, action: np.ndarray, n_items: int, lanes
 
 def pair_scores(pairs: Tiled, weights: jax.Array, n_rows: int) -> jax.Array:
     """[rows], from [features, items]."""
-    table = jnp.broadcast_to(weights.reshape(-1, 1), (weights.size, pairs.lanes))
-    return pairs.times(table, -(-n_rows // pairs.lanes)).ravel()[:n_rows]
+    return pairs.times(weights.reshape(-1, 1), -(-n_rows // pairs.lanes)).ravel()[:n_rows]

@@ -11,7 +11,7 @@ from jax.interpreters import ad, batching, mlir
 from scipy import sparse
 
 from dualjax.base.aliases import Array, PyTree, Scalar
-from dualjax.base.backend import take
+from dualjax.base.backend import matmul, take
 
 
 class Tiles(NamedTuple):
@@ -77,9 +77,8 @@ class Tiled(NamedTuple):
         return self.forward.value[0].shape[-1]
 
     def times(self, table: Array, n_rows: int) -> jax.Array:
-        """[n_rows, k] from [columns, k]. With lanes, k is their number: each has its own column."""
-        leaves, structure = jax.tree.flatten(self)
-        return _product.bind(jnp.asarray(table), *leaves, structure=structure, n_rows=n_rows)
+        """[n_rows, k] from [columns, k]; or with lanes, [n_rows, lanes] from [columns, 1]."""
+        return _bind(self, jnp.asarray(table), (n_rows, max(table.shape[-1], self.lanes)))
 
 
 def add_at(array: jax.Array, index: Array, values: Scalar) -> jax.Array:
@@ -93,8 +92,15 @@ def compact(values: np.ndarray) -> np.ndarray:
     return values.astype(np.uint8 if values.max(initial=0) < 2**8 else np.uint16)
 
 
-def _multiply(table: jax.Array, *leaves: jax.Array, structure: PyTree, n_rows: int) -> jax.Array:
-    """`table` is [columns, any axes of members, k]."""
+def _bind(tiled: Tiled, table: jax.Array, ends: tuple[int, int]) -> jax.Array:
+    leaves, structure = jax.tree.flatten(tiled)
+    return _product.bind(table, *leaves, structure=structure, ends=ends)
+
+
+def _multiply(
+    table: jax.Array, *leaves: jax.Array, structure: PyTree, ends: tuple[int, int]
+) -> jax.Array:
+    """`table` is [columns, any axes of members, k]. `ends` are the result's outer two sizes."""
     tiles = jax.tree.unflatten(structure, leaves).forward
     values = tiles.value
     if values[0].shape[1] > 1:  # or XLA would widen the bytes once, outside the solver's loop
@@ -106,7 +112,9 @@ def _multiply(table: jax.Array, *leaves: jax.Array, structure: PyTree, n_rows: i
         take(table, column) * jnp.expand_dims(value.astype(table.dtype), members)
         for column, value in zip(tiles.column, values, strict=True)
     )
-    return add_at(jnp.zeros((n_rows, *table.shape[1:]), table.dtype), tiles.row, sums)
+    if ends[1] < sums.shape[-1]:  # a gradient, to which all lanes add
+        sums = matmul(sums, jnp.ones(sums.shape[-1], sums.dtype))[..., None]
+    return add_at(jnp.zeros((ends[0], *sums.shape[1:]), table.dtype), tiles.row, sums)
 
 
 def _differentiated(
@@ -118,10 +126,11 @@ def _differentiated(
 
 
 def _transposed(
-    cotangent: jax.Array, table: PyTree, *leaves: jax.Array, structure: PyTree, n_rows: int
+    cotangent: jax.Array, table: PyTree, *leaves: jax.Array, structure: PyTree, ends: object
 ) -> list[jax.Array | None]:
     forward, backward = jax.tree.unflatten(structure, leaves)
-    gradient = Tiled(backward, forward).times(ad.instantiate_zeros(cotangent), table.aval.shape[0])
+    shape, cotangent = table.aval.shape, ad.instantiate_zeros(cotangent)
+    gradient = _bind(Tiled(backward, forward), cotangent, (shape[0], shape[-1]))
     return [gradient, *[None] * len(leaves)]
 
 
@@ -136,9 +145,9 @@ def _batched(
 
 # A primitive, because a custom_vjp has no forward mode and a custom_vmap no transpose.
 _product = Primitive("tiled_product")
-_product.def_impl(jax.jit(_multiply, static_argnames=("structure", "n_rows")))
+_product.def_impl(jax.jit(_multiply, static_argnames=("structure", "ends")))
 _product.def_abstract_eval(
-    lambda table, *_, structure, n_rows: table.update(shape=(n_rows, *table.shape[1:]))
+    lambda table, *_, structure, ends: table.update(shape=(ends[0], *table.shape[1:-1], ends[1]))
 )
 mlir.register_lowering(_product, mlir.lower_fun(_multiply, multiple_results=False))
 ad.primitive_jvps[_product] = _differentiated
