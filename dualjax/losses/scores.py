@@ -9,7 +9,7 @@ import numpy as np
 from dualjax.base.aliases import Array, PyTree, Scalar
 from dualjax.base.backend import on_cpu, take
 from dualjax.base.errors import InputError
-from dualjax.losses.narrow import narrow_log_softmax
+from dualjax.losses import log_softmax
 from dualjax.losses.normaliser import log_normaliser
 from dualjax.losses.plackett_luce import EXCLUDED, log_conditionals, without
 from dualjax.models.positioned import Positioned
@@ -205,7 +205,10 @@ class Scores:
             if self._head.shape[1] >= BLOCKS_FROM:  # all items' scores would outgrow the cache
                 return self.logit - take(log_normaliser(*model), self.batch.context)
             if max(self._head.shape) <= DENSE_UP_TO:
-                return narrow_log_softmax(*model, self.batch.context, self.action)
+                return log_softmax.of_few_items(*model, self.batch.context, self.action)
+        if (bands := self.batch.bands) is not None and self._hidden is self.batch.contexts:
+            n_contexts = len(self.batch.contexts.block)
+            return log_softmax.of_many_contexts(bands, n_contexts, self._head, self.params.bias)
         (logits, peak, normaliser), context = self._softmax, self.batch.context
         return self.logged(logits) - take(peak, context) - take(normaliser, context)
 

@@ -16,6 +16,7 @@ from dualjax.base.feature_rows import FeatureRows
 from dualjax.data.catalogue import places_of
 from dualjax.data.examples import Examples, Predicted
 from dualjax.data.merge import merge_events
+from dualjax.packing.bands import Bands, band_count
 from dualjax.packing.matrix import DENSE_UP_TO, Matrix, to_pairs
 from dualjax.packing.offers import Offers, to_offers
 from dualjax.packing.tiles import Tiled, compact
@@ -49,6 +50,7 @@ class Batch(NamedTuple):
     position: Array | None = None  # [rows] the slot, for a model with position bias
     listed: Array | None = None  # [rows, slots] the columns of its page that count, else -1
     is_joint: Array | np.bool_ | None = None  # as in `Examples`
+    bands: Bands | None = None  # the contexts and rows again, for a linear model's softmax
 
 
 class Layout(NamedTuple):
@@ -56,6 +58,8 @@ class Layout(NamedTuple):
 
     lanes: int = 1  # of the pairs
     tiled: bool = False
+    bands: int = 0
+    clicked_bands: int = 0
 
     @classmethod
     def of(cls, many: Sequence[Examples]) -> "Layout":
@@ -63,7 +67,13 @@ class Layout(NamedTuple):
         if not on_cpu() or not all(map(_has_narrow_counts, many)):
             return cls()
         tables = [each.inputs for each in many]
-        return cls(STRIP, all(x.nnz < x.shape[0] * x.shape[1] / 5 for x in tables))
+        if not all(x.nnz < x.shape[0] * x.shape[1] / 5 for x in tables):
+            return cls(STRIP)
+        if tables[0].shape[1] <= DENSE_UP_TO or any(each.allowed is not None for each in many):
+            return cls(STRIP, True)
+        bands = min(band_count(each.context) for each in many)
+        clicked_bands = min(band_count(each.context[each.reward != 0]) for each in many)
+        return cls(STRIP, True, bands, clicked_bands)
 
 
 def _has_narrow_counts(examples: Examples) -> bool:
@@ -76,23 +86,26 @@ def to_batch(
     examples: Examples, *, merge: bool = True, linear: bool = True, layout: Layout | None = None
 ) -> Batch:
     """The unpadded batch, on the host. `linear` adds the layout that only a linear model uses."""
-    lanes, tiled = layout or Layout()
+    lanes, tiled, bands, clicked_bands = layout or Layout()
     if merge:
         examples = merge_events(examples)
     rewarded = np.flatnonzero(examples.reward)
     n_events = np.float32(examples.count.sum())
     # Without a click, one row of count 0 keeps every shape valid.
     clicks = examples.select(rewarded if len(rewarded) else np.zeros(1, int))
-    clicked = to_rows(replace(clicks, count=clicks.count * (clicks.reward != 0)), n_events, tiled)
+    clicks = replace(clicks, count=clicks.count * (clicks.reward != 0))
+    clicked = to_rows(clicks, n_events, tiled, clicked_bands)
     pairs = None
     if linear and _pairs_are_faster(examples, lanes):
         examples = examples.select(_alike_together(examples, lanes))
         inputs = examples.inputs[examples.context]
         pairs = to_pairs(inputs, examples.action, examples.n_items, lanes)
-    return to_rows(examples, n_events, tiled)._replace(clicked=clicked, pairs=pairs)
+    return to_rows(examples, n_events, tiled, bands)._replace(clicked=clicked, pairs=pairs)
 
 
-def to_rows(examples: Examples, n_events: np.floating, tiled: bool = False) -> Batch:
+def to_rows(
+    examples: Examples, n_events: np.floating, tiled: bool = False, bands: int = 0
+) -> Batch:
     propensity, allowed, logging = examples.propensity, examples.allowed, examples.logging
     offers, listed, source = None, examples.listed, examples.source
     if examples.by_candidates:
@@ -115,6 +128,7 @@ def to_rows(examples: Examples, n_events: np.floating, tiled: bool = False) -> B
         position=examples.position,
         listed=listed,
         is_joint=None if listed is None else np.bool_(examples.is_joint),
+        bands=Bands.of(examples, bands) if bands else None,
     )
 
 

@@ -11,6 +11,7 @@ from scipy import sparse
 from dualjax.base.aliases import PyTree
 from dualjax.base.errors import InputError
 from dualjax.data.examples import Examples
+from dualjax.data.merge import merge_events
 from dualjax.packing.batch import Batch, Layout, to_batch
 
 # What pads each field. None repeats the last row, whose context is sure to allow its action.
@@ -45,9 +46,11 @@ def to_batches(many: Sequence[Examples], *, merge: bool = True, linear: bool = T
                 )
     if len({sparse.issparse(each.inputs) for each in many}) > 1:
         many = [replace(each, inputs=sparse.csr_array(each.inputs)) for each in many]
+    if merge:
+        many = [merge_events(each) for each in many]
     # Strips reorder the rows, which is harmless only once they are merged.
     layout = Layout.of(many) if merge and linear else None
-    return [to_batch(each, merge=merge, linear=linear, layout=layout) for each in many]
+    return [to_batch(each, merge=False, linear=linear, layout=layout) for each in many]
 
 
 def pad_alike(batches: Sequence[Batch], min_lengths: Sequence[int] | None = None) -> list[Batch]:
@@ -65,8 +68,12 @@ def padded_shapes(
     floors = min_lengths if min_lengths and len(min_lengths) == len(needed) else [0] * len(needed)
     sizes = [low if low >= n else padded_length(n) for n, low in zip(needed, floors, strict=True)]
     leaves = zip(*map(jax.tree.leaves, batches), strict=True)
-    widths = (np.max([np.shape(leaf)[1:] for leaf in same], axis=0).astype(int) for same in leaves)
-    return [(size, *rest) for size, rest in zip(sizes, widths, strict=True)]
+    largest = (np.max([np.shape(leaf) for leaf in same], axis=0).astype(int) for same in leaves)
+    axes = (_long_axis(path) for path, _ in jax.tree.leaves_with_path(batches[0]))
+    return [
+        (*shape[:axis], size, *shape[axis + 1 :])
+        for size, shape, axis in zip(sizes, largest, axes, strict=True)
+    ]
 
 
 def stack(trees: Sequence[PyTree]) -> PyTree:
@@ -78,7 +85,7 @@ def longest(batches: Sequence[Batch]) -> list[int]:
     """The greatest length, among these batches, of each array that padding extends."""
     lengths = [
         [
-            len(leaf) if _field(path) in _FILL else 0
+            leaf.shape[_long_axis(path)] if _field(path) in _FILL else 0
             for path, leaf in jax.tree.leaves_with_path(batch)
         ]
         for batch in batches
@@ -93,6 +100,11 @@ def padded_length(length: float) -> int:
 
 def _field(path: jax.tree_util.KeyPath) -> str:
     return next(key.name for key in reversed(path) if hasattr(key, "name"))
+
+
+def _long_axis(path: jax.tree_util.KeyPath) -> int:
+    """The axis that grows with the log. Bands have their number before it."""
+    return int(jax.tree_util.GetAttrKey("stacked") in path)
 
 
 def pad_to(batch: Batch, shapes: Sequence[tuple[int, ...]]) -> Batch:

@@ -1,6 +1,6 @@
 """The sparse product that training spends its time in, with its own gradient and batching rule."""
 
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import jax
@@ -108,10 +108,11 @@ def _multiply(
     # A write of nothing, which XLA cannot fuse: it would compute the table anew in every gather.
     table = add_at(table, jnp.zeros_like(tiles.row[:1]) * tiles.row[:1], 0)
     members = range(1, table.ndim - 1)
-    sums = sum(
+    products = (
         take(table, column) * jnp.expand_dims(value.astype(table.dtype), members)
         for column, value in zip(tiles.column, values, strict=True)
     )
+    sums = reduce(jnp.add, products)
     if ends[1] < sums.shape[-1]:  # a gradient, to which all lanes add
         sums = matmul(sums, jnp.ones(sums.shape[-1], sums.dtype))[..., None]
     return add_at(jnp.zeros((ends[0], *sums.shape[1:]), table.dtype), tiles.row, sums)

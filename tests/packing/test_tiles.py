@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy import sparse
+from scipy import sparse, special
 
 import dualjax
 from dualjax import losses, sim
 from dualjax.learners import minimising
+from dualjax.packing import bands
 from dualjax.packing.matrix import pair_scores, to_pairs
 from dualjax.packing.padding import stack
 from dualjax.packing.tiles import Tiled
@@ -93,3 +94,32 @@ def test_contexts_without_any_count(pad):
     start = dualjax.models.Linear(np.ones((60, 2), np.float32), 0.0)
     value, slope = jax.value_and_grad(losses.log_dual_bandit)(start, dualjax.pack(log, pad=pad))
     assert value == pytest.approx(1.05 * np.log(2), rel=1e-5) and not slope.weights.any()
+
+
+@pytest.mark.parametrize("n_items", [10, 70])
+@pytest.mark.parametrize("pad", [False, True])
+def test_each_route_to_the_softmax_gives_scipys(n_items, pad, monkeypatch):
+    monkeypatch.setattr(bands, "BANDS_FROM", 20)
+    monkeypatch.setattr(bands, "CONTEXTS_PER_BAND", 20)
+    logs = [sim.simulate(sim.World(n_items), "uniform", n_users) for n_users in (60, 90)]
+    both, random = dualjax.pack(logs, pad=pad), np.random.default_rng(0)
+    if n_items == 70 and jax.default_backend() == "cpu":
+        assert both.bands is not None and both.clicked.bands is not None
+    params = dualjax.models.Linear(random.normal(0, 0.1, (n_items,) * 2), random.random(n_items))
+    gradient = jax.vmap(jax.value_and_grad(losses.pil_iml), (None, 0, None))
+    values, slopes = jax.jit(gradient)(params, both, {"iml": 2.0})
+    for j, log in enumerate(logs):
+        x, shown = log.contexts[log.context].toarray(), np.eye(n_items)[log.action]
+        table = special.log_softmax(x @ params.weights + params.bias, axis=1)
+        weight = log.reward / log.propensity / log.reward.sum() + 2 / len(log)
+        expected = 2 * np.log(log.propensity).mean() - weight @ (table * shown).sum(1)
+        residual = weight[:, None] * (np.exp(table) - shown)
+        np.testing.assert_allclose(values[j], expected, 1e-4)
+        np.testing.assert_allclose(slopes.weights[j], x.T @ residual, 1e-3, 1e-3)
+        np.testing.assert_allclose(slopes.bias[j], residual.sum(0), 1e-3, 1e-3)
+
+
+def test_no_bands_where_one_context_would_pad_them_all():
+    even = np.arange(20_000)
+    assert bands.band_count(even) == 16
+    assert bands.band_count(np.append(even, np.zeros(5000, int))) == 0
