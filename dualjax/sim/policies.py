@@ -86,7 +86,7 @@ def as_actor(policy: Actable, n_items: int) -> Actor:
     check_choice("policy", policy, [*LOGGERS, "skyline"])
     if policy == "skyline":
         return Actor(Partial(_skyline))
-    return Actor(Partial(_from_counts, Partial(LOGGERS[policy])))
+    return Actor(Partial(_logger, list(LOGGERS).index(policy)))
 
 
 def _learnt(policy: Policy, n_items: int) -> Actor:
@@ -129,6 +129,11 @@ def _traceable(function: Chooser, n_items: int) -> Partial:
 
 def _from_counts(function: Partial, counts: jax.Array, *_: object) -> jax.Array:
     return function(counts)
+
+
+def _logger(number: jax.Array, counts: jax.Array, *_: object) -> jax.Array:
+    """The number is data, so that all logging policies share one compiled simulator."""
+    return jax.lax.switch(number, list(LOGGERS.values()), counts)
 
 
 def _greedy(scorer: Parts, counts: jax.Array, *_: object) -> jax.Array:

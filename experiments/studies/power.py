@@ -138,7 +138,9 @@ def main(argv: list[str] | None = None) -> None:
     for setting in ((40_000, 0.0177, 10), (5000, 0.5, 2), (5000, 0.1, 50)):
         show(f"sequence at (events, rate, items) = {setting}", watched(flags.logs, *setting))
     for reads in (False, True):
-        show(f"1,000 items, contextual logger {reads}", many_items(flags.logs // 4, 5000, reads))
+        show(
+            f"1,000 items, contextual logger {reads}", many_items(-(-flags.logs // 4), 5000, reads)
+        )
     if flags.data_dir:
         show("Upworthy", upworthy(flags.data_dir, 5 * flags.logs))
         show("real tasks", real_tasks(flags.data_dir, 3))
