@@ -99,8 +99,7 @@ def step(
     # A run ends at the first click or the first change of state, each drawn by inverse CDF.
     p_exit = world.bandit_to_organic + world.leave_bandit
     until_exit = jnp.floor(jnp.log(u_length) / jnp.log1p(-p_exit)) + 1
-    chance = jnp.broadcast_to(chance, (run, len(counts)))
-    until_click = (draws.cumsum(jnp.log1p(-chance)) > jnp.log(u_click)).sum(0) + 1
+    until_click = _until_click(chance, u_click)
     length = shows * jnp.minimum(jnp.minimum(until_exit, until_click), run).astype(jnp.int32)
     clicked, exits = until_click == length, until_exit == length
     drew_organic = exits & (u_exit * p_exit < world.bandit_to_organic)
@@ -114,7 +113,8 @@ def step(
         in_run=jnp.where(shows, ~clicked & ~exits, turns),
         drifts=drift_in_bandit | drew_organic | (views & ~turns),
     )
-    expected = (chance * (jnp.arange(run)[:, None] < length)).sum(0)
+    times_shown = length if len(chance) == 1 else jnp.arange(run)[:, None] < length
+    expected = (chance * times_shown).sum(0)
     view = jnp.where(views, view, -1)
     return following, Events(
         lanes.user, view, length, clicked, action.T, propensity.T, expected, left, valid
@@ -128,3 +128,10 @@ def _act(choice: jax.Array, uniform: jax.Array) -> tuple[jax.Array, jax.Array, j
     action = draws.categorical(choice.T, uniform.reshape(-1, 2, len(choice)))
     valid = (jnp.abs(choice.sum(1) - 1) < 1e-2) & (choice.min(1) >= 0)
     return action, jnp.take_along_axis(choice.T, action, axis=0, mode="clip"), valid
+
+
+def _until_click(chance: jax.Array, uniform: jax.Array) -> jax.Array:
+    """[lanes] which showing is the first to be clicked. One row of chances holds for them all."""
+    if len(chance) == 1:
+        return jnp.ceil(jnp.log(uniform) / jnp.log1p(-chance[0]))
+    return (draws.cumsum(jnp.log1p(-chance)) > jnp.log(uniform)).sum(0) + 1

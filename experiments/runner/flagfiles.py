@@ -60,9 +60,13 @@ def serialise(values: flags.FlagValues, leave_out: Sequence[str] = ()) -> str:
     return "".join(lines)
 
 
+def warn_in_one_line() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+
+
 def run(main: Callable[[Sequence[str]], None]) -> None:
     """Runs a command, turning what is not its own fault into one line and an exit status."""
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
+    warn_in_one_line()
     try:
         main(sys.argv[1:])
     except InputError as error:

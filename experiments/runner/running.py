@@ -3,13 +3,14 @@
 import math
 import os
 import time
+import warnings
 from collections.abc import Hashable
 from functools import cache, lru_cache
 
 import jax
 
 from dualjax import sim
-from dualjax.base.errors import InputError
+from dualjax.base.errors import DualjaxWarning, InputError
 from dualjax.data.examples import Examples
 from dualjax.data.log import Log
 from dualjax.learners.method import Method
@@ -29,6 +30,8 @@ CACHE_BYTES = 2 * 2**30
 
 def run_cell(study: Study, cell: Cell, runs: list[Run]) -> list[Row]:
     """Each result depends on the study, the cell and its own run, and on nothing else."""
+    # Test users bring new categories on purpose. A `with` would undo this for other threads.
+    warnings.filterwarnings("ignore", ".*passed over what training never saw", DualjaxWarning)
     with sources.importable(study.own_code):
         environment = study.environment_of(cell.n_items, cell.world_seed, cell.task)
         learnt = [run for run in runs if run.method not in REFERENCES]

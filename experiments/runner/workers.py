@@ -19,7 +19,7 @@ import jax
 from dualjax.base import devices
 from dualjax.base.backend import cores, on_cpu
 from dualjax.base.errors import InputError
-from experiments.runner import cards
+from experiments.runner import cards, flagfiles
 from experiments.runner.plan import Cell, Plan, Row, Run, cost
 from experiments.runner.running import run_cell, use_compilation_cache
 from experiments.runner.study import Study
@@ -129,6 +129,7 @@ def _start_worker(cache_dir: str | None) -> None:
 
     threading.Thread(target=follow_parent, daemon=True).start()
     gc.freeze()  # tracing makes much garbage, and each collection would go through all the imports
+    flagfiles.warn_in_one_line()
     use_compilation_cache(cache_dir)
 
 
