@@ -19,8 +19,9 @@ from dualjax import InputError, losses, sim
 from experiments import figures, rounds, sweep
 from experiments.loop import arenas
 from experiments.plotting import toys
-from experiments.runner import family, store, summary
+from experiments.runner import family, running, store, summary
 from experiments.runner.plan import Cell, Run
+from experiments.runner.study import Study
 
 FLAGS = [
     "--train_users=150",
@@ -260,3 +261,10 @@ def test_rounds_in_other_environments(flags, tmp_path):
 def people():
     x = np.random.default_rng(0).normal(size=(400, 4))
     return sim.Observed(x, x > 0.5, x, x > 0.5)
+
+
+def test_new_categories_among_the_test_users_are_no_news(recwarn):
+    study = Study("shop", {}, {}, test_users=1000, tune_users=0, data_dir=None, own_code={})
+    cell = Cell("final", n_items=200, logging="retrieval", train_users=1000, seed=0, world_seed=42)
+    [row] = running.run_cell(study, cell, [Run("auto")])
+    assert row["ctr"] > 0 and not [w for w in recwarn if w.category is dualjax.DualjaxWarning]
