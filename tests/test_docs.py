@@ -28,5 +28,8 @@ def test_notebook(path, tmp_path):
 
     notebook = nbformat.read(path, 4)
     committed = cells_with_output(notebook)
+    # A stored warning would carry the paths of the machine that ran it.
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert "stderr" not in [output.get("name") for output in outputs]
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=600)
     assert any(committed) and cells_with_output(notebook) >= committed

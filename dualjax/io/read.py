@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any, TypeAlias
 
 import pandas as pd
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 from dualjax.base.aliases import FilePath
 from dualjax.base.errors import InputError, check_choice
