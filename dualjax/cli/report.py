@@ -17,7 +17,8 @@ PLOTTED = 25  # candidates
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1f2933; background: #fff; max-width: 54rem;
   margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
-h1 { font-size: 1.4rem } h2 { font-size: 1.1rem; margin: 2rem 0 .3rem }
+h1 { font-size: 1.4rem } * + h1 { margin-top: 3.5rem }
+h2 { font-size: 1.1rem; margin: 2rem 0 .3rem }
 img { max-width: 100% } .wide { overflow-x: auto }
 table { border-collapse: collapse; width: 100%; font-variant-numeric: tabular-nums }
 th, td { padding: .2rem .6rem; border-bottom: 1px solid #e4e7eb; text-align: right;
