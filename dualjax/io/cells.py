@@ -46,6 +46,11 @@ def is_number(cells: pa.ChunkedArray) -> bool:
     return any(test(cells.type) for test in tests)
 
 
+def is_total(cell: object) -> bool:
+    """Whether a cell reads like the label of a spreadsheet's last row."""
+    return str(cell).strip(" :").lower() in ("total", "totals", "grand total", "sum")
+
+
 def labels(cells: pa.ChunkedArray) -> Labels:
     """The cells as written. Only an empty one is missing: `NA` is a name."""
     if pa.types.is_dictionary(cells.type):

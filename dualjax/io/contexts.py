@@ -28,7 +28,7 @@ from dualjax.io.layouts import stream, vw
 from dualjax.io.layouts.obp import feedback_sheet, is_feedback
 from dualjax.io.layouts.vw_text import VW_MODES, known_format
 from dualjax.io.roles import ReadOptions, Roles
-from dualjax.io.sheet import Sheet, Text, is_unnamed, key, listing
+from dualjax.io.sheet import Sheet, Text, is_unnamed, key, listing, show
 
 _CLEAR = 5  # so many different ids in a row are a header, not counts that happen to equal them
 
@@ -77,6 +77,8 @@ def read_contexts(
             (sheet := joined(parts, name)).require_rows()
             read = _from_table if schema.kind == "table" else _from_views
             contexts, unknown = read(sheet, schema, items)
+            if contexts.views is None:
+                _warn_of_totals(sheet, schema)
         contexts = contexts._replace(sheet=sheet if schema.kind == "table" else None)
     _warn_of_unknown(name, unknown)
     if sides[0] is None and sides[1] is None:
@@ -117,6 +119,16 @@ def _warn_of_unknown(name: str, unknown: Unknown) -> None:
     if found := [f"{where} {listing(names, 3)}" for where, names in unknown.items() if len(names)]:
         message = f"{name}: passed over what training never saw: {'; '.join(found)}"
         warnings.warn(message, DualjaxWarning, stacklevel=3)
+
+
+def _warn_of_totals(sheet: Sheet, schema: Schema) -> None:
+    """Only a warning, since a visitor may really go by such a name."""
+    if sheet.n_rows < 2 or not sheet.columns:
+        return
+    label = sheet.fetch(0)[-1].as_py()
+    if cells.is_total(label) and all(label not in known for known in schema.categorical.values()):
+        cause = f"{show(label)} looks like a row of totals, and is taken as a visitor; remove it"
+        warnings.warn(f"{sheet.place(sheet.n_rows - 1)}: {cause}", DualjaxWarning, stacklevel=3)
 
 
 def _from_vw(

@@ -18,7 +18,6 @@ from dualjax.io.roles import NAMES
 from dualjax.io.sheet import Sheet, listing, show
 
 ITEM_NAMES = ("item_id", "item", "action_id", "action", "arm", "id")
-TOTALS = ("total", "totals", "grand total", "sum")  # a spreadsheet's last row
 Reader = Callable[[Sheet, list[str]], Described]  # the features among these columns
 
 
@@ -96,7 +95,7 @@ def read_offered(
         known = item_key(table, keys)
         table.refuse(pd.Index(known.ids.codes).duplicated(), "is a duplicate id", known.column)
         names = known.ids.names[known.ids.codes]
-        if len(names) > 1 and names[-1].strip(" :").lower() in TOTALS:
+        if len(names) > 1 and cells.is_total(names[-1]):
             cause = "looks like a row of totals; remove it, or move it up if it is an item"
             raise known.error(names[-1], cause)
         known = known._replace(ids=Labels(np.arange(table.n_rows), names))

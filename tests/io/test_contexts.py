@@ -43,6 +43,23 @@ def test_new_categories_give_zeros_and_one_warning(read):
     assert rows(found.matrix) == [[1, 0, 0, 0, 1], [2, 0, 0, 0, 0]]
 
 
+@pytest.mark.parametrize(
+    "text, policy",
+    [
+        ("visitor,age\nv1,30\nv2,40\nTotal:,70\n", (Schema("table", ("age",)), ["a", "b"])),
+        ("visitor,hat,shoe\nv1,1,0\nv2,2,5\nTOTAL,3,5\n", NAMED),
+    ],
+)
+def test_a_row_of_totals_is_pointed_out(read, text, policy):
+    with pytest.warns(DualjaxWarning, match=r"line 4: '.*' looks like a row of totals"):
+        assert len(rows(read(text, policy).matrix)) == 3
+
+
+def test_a_category_called_total_is_no_row_of_totals(read):
+    policy = Schema("table", (), {"brand": ("Shell", "Total")}), ["a", "b"]
+    assert rows(read("brand\nShell\nTotal\n", policy).matrix) == [[1, 0], [0, 1]]
+
+
 @pytest.mark.parametrize("n_levels", [3, 100])
 def test_a_log_serves_as_its_own_contexts(n_levels):
     levels = [None, *(f"c{i}" for i in range(n_levels))] * 2
