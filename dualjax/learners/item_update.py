@@ -3,16 +3,16 @@
 from dataclasses import replace
 
 import numpy as np
-from scipy import sparse, special
+from scipy import sparse
 
 from dualjax.data.encoder import recent_counts
 from dualjax.data.log import Log
 from dualjax.io.cells import lookup
-from dualjax.learners.field_priors import best_variances
 from dualjax.learners.laplace import in_factors
-from dualjax.learners.likelihoods import Likelihood, likelihood_in
+from dualjax.learners.likelihoods import likelihood_in
 from dualjax.learners.regression import Prior, Resumed, regress
 from dualjax.learners.returning import MIN_EVENTS
+from dualjax.learners.weight_table import fitted_table
 from dualjax.learners.widening import old_columns_first, regular_users, widened
 from dualjax.models.factors import Projection
 from dualjax.models.posterior import Posterior
@@ -24,7 +24,7 @@ from dualjax.serving.requests import aligned_log
 from dualjax.serving.scorer import Scorer
 
 MAX_TABLE = 2_000_000  # inputs x items
-UPDATE_PASSES, TABLE_STEPS = 5, 6
+UPDATE_PASSES = 5
 
 
 def update_items(policy: Policy, log: Log, kept: float) -> Policy:
@@ -45,7 +45,7 @@ def update_items(policy: Policy, log: Log, kept: float) -> Policy:
             sparse.csr_array(policy.encoder(recent_counts(log, policy.encoder.decay)))
         )
         table = table * np.array([kept, kept, 1], np.float32)[:, None, None]
-        weights, table, moved = _fitted_table(log, last, score, model.table / fit.unit, table, fit)
+        weights, table, moved = fitted_table(log, last, score, model.table / fit.unit, table, fit)
         model = model._replace(table=np.float32(fit.unit) * weights)
         found = regress(
             examples,
@@ -125,38 +125,3 @@ def _with_new_columns(policy: Policy, log: Log) -> Policy:
     model = model._replace(table=np.pad(model.table, ((0, n_new), (0, 0))))
     posterior = replace(old, table=np.pad(old.table, ((0, 0), (0, n_new), (0, 0))))
     return replace(policy, scorer=Scorer(encoder, model), schema=schema, posterior=posterior)
-
-
-def _fitted_table(
-    log: Log,
-    inputs: sparse.csr_array,
-    score: np.ndarray,
-    start: np.ndarray,
-    earlier: np.ndarray,
-    fit: Likelihood,
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The weights, their three statistics, and [events] how far they moved the score.
-
-    Newton steps that take the weights to be independent, each as long as pays.
-    """
-    rows = inputs[log.context].tocoo()
-    cell = rows.col.astype(np.int64) * log.n_items + log.action[rows.row]
-    design = sparse.csr_array((rows.data, (rows.row, cell)), (len(log), start.size))
-    weights, (old_hessian, old_information, _) = start.ravel().astype(float), earlier.reshape(3, -1)
-    moved, reward = np.zeros(len(log)), log.reward / fit.unit
-    for _ in range(TABLE_STEPS):
-        predicted = special.expit(score + moved) if fit.is_logistic else score + moved
-        count = log.count / (1 if fit.is_logistic else np.mean((reward - predicted) ** 2) + 1e-3)
-        curvature = count * (predicted * (1 - predicted) if fit.is_logistic else 1)
-        hessian = design.power(2).T @ curvature + old_hessian
-        slope = design.T @ (count * (reward - predicted)) + old_information - old_hessian * weights
-        information, known = slope + hessian * weights, np.flatnonzero(hessian)
-        total = curvature.sum() * hessian.sum() / max((hessian - old_hessian).sum(), 1e-9)
-        variances = best_variances(0 * known, hessian[known], information[known], total, 0)[0]
-        prior = max(variances.sum(), 1e-9)
-        change = design @ (step := (prior * slope - weights) / (1 + prior * hessian))
-        bend = curvature @ change**2 + step**2 @ (old_hessian + 1 / prior) + 1e-30
-        size = min(step @ (slope - weights / prior) / bend, 3 / (np.abs(change).max() + 1e-30))
-        weights, moved = weights + size * step, moved + size * change
-    statistics = np.stack([hessian, information, np.full(len(hessian), prior)])
-    return weights.reshape(start.shape).astype(np.float32), statistics.reshape(earlier.shape), moved

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import special, stats
+from scipy import sparse, special, stats
 
 import dualjax
 from dualjax import DualjaxWarning, InputError, sim
@@ -104,6 +104,25 @@ def test_new_users():
     policy = dualjax.fit(visits(0)).update(visits(100))
     users = np.r_[0:40, 100:140]
     assert np.mean(policy.recommend(pd.DataFrame({"user_id": users}))[:, 0] == users % 4) > 0.9
+
+
+@pytest.mark.parametrize("method, price", [("likelihood", 1), ("squared_error", 40)])
+def test_updates_find_the_few_words_that_matter(method, price):
+    def texts(seed, n):
+        """Item a is liked where word a stands, and a thousand other words mean nothing."""
+        random = np.random.default_rng(seed)
+        words, item = random.random((n, 1008)) < 0.03, random.integers(8, size=n)
+        click = random.random(n) < np.where(words[np.arange(n), item], 0.6, 0.1)
+        return dualjax.Log.from_arrays(sparse.csr_array(1.0 * words), item, price * click)
+
+    first = texts(0, 200)
+    policy = dualjax.recipe.with_posterior(dualjax.fit(first, method, prior=0.01), first, rank=8)
+    for seed in range(1, 5):
+        policy = policy.update(texts(seed, 2000))
+    words = texts(9, 3000).contexts
+    liked = words.toarray()[:, :8] > 0
+    is_hit = liked[np.arange(len(liked)), policy.recommend(words)[:, 0]]
+    assert is_hit[liked.any(axis=1)].mean() > 0.9
 
 
 def test_forgetting_follows_a_change(monday):
