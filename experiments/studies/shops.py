@@ -101,7 +101,7 @@ def updates(data_dir: str | None = None) -> Rows:
         people = sim.Observed.read(task, data_dir or "")
         places[task] = people, "uniform", people.n_events or 0
     for name, (place, logger, size) in places.items():
-        seeds = range(1 if name in TASKS else 5)
+        seeds = range(3 if name in TASKS else 5)
         weeks = [_week(place, place.simulate(logger, size, seed=seed)) for seed in seeds]
         yield {"where": name} | dict(pd.DataFrame(weeks).mean())
 
