@@ -1,6 +1,6 @@
 """Updates one weight for each column and item: for words, ids and new levels, which factors miss.
 
-The weights are taken to be independent, so two numbers say what all logs have shown of each.
+The weights are taken to be independent, so two numbers for each sum up all the logs so far.
 """
 
 from typing import NamedTuple
@@ -13,11 +13,12 @@ from dualjax.learners.field_priors import best_variances
 from dualjax.learners.likelihoods import Likelihood
 
 N_STEPS = 6
-TAIL_SPREADS = (0, 0.125, 0.25, 0.5, 1)  # that the few large weights may cause in the scores
+# The prior has a part common to all weights, and a tail that leaves room for a few large ones.
+TAIL_SPREADS = (0, 0.125, 0.25, 0.5, 1)  # standard deviations that the tail may add to the scores
 TAIL_POWER = 4  # how strongly a weight's share of that spread grows with its size
 
 
-class Shown(NamedTuple):
+class Totals(NamedTuple):
     """The log-likelihood of a weight w is information w - hessian w^2 / 2."""
 
     hessian: np.ndarray
@@ -47,7 +48,8 @@ def fitted_table(
     rows = inputs[log.context].tocoo()
     cell = rows.col.astype(np.int64) * log.n_items + log.action[rows.row]
     design = sparse.csr_array((rows.data, (rows.row, cell)), (len(log), start.size))
-    weights, old = start.ravel().astype(float), Shown(*statistics[:2].reshape(2, -1).astype(float))
+    weights = start.ravel().astype(float)
+    old = Totals(*statistics[:2].reshape(2, -1).astype(float))
     moved, reward, tail = np.zeros(len(log)), log.reward / fit.unit, None
     for _ in range(N_STEPS):
         predicted = special.expit(score + moved) if fit.is_logistic else score + moved
@@ -55,25 +57,25 @@ def fitted_table(
         curvature = count * (predicted * (1 - predicted) if fit.is_logistic else 1)
         hessian = design.power(2).T @ curvature + old.hessian
         slope = design.T @ (count * (reward - predicted)) + old.information - old.hessian * weights
-        shown = Shown(hessian, slope + hessian * weights)
+        totals = Totals(hessian, slope + hessian * weights)
         # What a variance of 1 adds to that of the scores.
         power = max((hessian - old.hessian).sum(), 1e-9) / curvature.sum()
-        common = _common_variance(shown, power)
+        common = _common_variance(totals, power)
         if tail is None:
             tail = _best_tail(log, design, score - design @ weights, old, common, power, fit)
-        prior = common + shown.tail_variances(tail)
+        prior = common + totals.tail_variances(tail)
         change = design @ (step := (prior * slope - weights) / (1 + prior * hessian))
         bend = curvature @ change**2 + step**2 @ (old.hessian + 1 / prior) + 1e-30
         size = min(step @ (slope - weights / prior) / bend, 3 / (np.abs(change).max() + 1e-30))
         weights, moved = weights + size * step, moved + size * change
-    found = np.stack([*shown, prior]).reshape(statistics.shape)
+    found = np.stack([*totals, prior]).reshape(statistics.shape)
     return weights.reshape(start.shape).astype(np.float32), found, moved
 
 
-def _common_variance(shown: Shown, power: float) -> float:
+def _common_variance(totals: Totals, power: float) -> float:
     """Of a normal prior for all weights, by the evidence."""
-    known = np.flatnonzero(shown.hessian)
-    hessian, information = shown.hessian[known], shown.information[known]
+    known = np.flatnonzero(totals.hessian)
+    hessian, information = totals.hessian[known], totals.information[known]
     variances = best_variances(0 * known, hessian, information, hessian.sum() / power, 0)[0]
     return max(variances.sum(), 1e-9)
 
@@ -82,7 +84,7 @@ def _best_tail(
     log: Log,
     design: sparse.csr_array,
     rest: np.ndarray,
-    old: Shown,
+    old: Totals,
     common: float,
     power: float,
     fit: Likelihood,
