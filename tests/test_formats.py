@@ -123,3 +123,24 @@ def test_policy_version_3_after_an_update(data):
     clicks = pd.DataFrame({"age": np.arange(300) % 50 + 18.5, "city": "north", "action": "c"})
     later = policy.update(clicks.assign(reward=1, propensity=0.25))
     assert later.recommend(visitors)[0, 0] == "c"
+
+
+VERSION_3 = ["users", "views", "revenue", "positions", "priced", "twice", "crosses", "laplace"]
+
+
+def version_3(data, name):
+    expected = json.loads((data / "v3" / "expected.json").read_text())[name]
+    requests = expected["requests"]
+    requests = pd.DataFrame(requests) if isinstance(requests, dict) else requests
+    return dualjax.load_policy(data / "v3" / f"{name}.policy"), requests, expected
+
+
+@pytest.mark.parametrize("name", VERSION_3)
+def test_policy_version_3_gives_its_scores_and_deviations(data, name):
+    policy, requests, expected = version_3(data, name)
+    assert policy.items.tolist() == expected["items"]
+    np.testing.assert_allclose(policy.scores(requests), expected["scores"], rtol=1e-3, atol=1e-3)
+    if "deviations" in expected:
+        np.testing.assert_allclose(policy.deviations(requests), expected["deviations"], rtol=2e-3)
+    if "position_bias" in expected:
+        np.testing.assert_allclose(policy.position_bias, expected["position_bias"], rtol=1e-4)
