@@ -9,12 +9,12 @@ from types import ModuleType
 
 import dualjax
 from dualjax.checks.findings import Audit
+from dualjax.evaluation.comparison import Comparison
 from dualjax.losses import Loss
 from dualjax.ope.result import Finding, Part
 from dualjax.ope.support import Diagnostics
-from dualjax.workflows.comparison import Comparison
 from dualjax.workflows.grid import Grid
-from dualjax.workflows.tuning import Tuning
+from dualjax.workflows.tune import Tuning
 
 PAGE = Path(__file__).with_name("reference.md")
 # Public, though nobody needs to import them.

@@ -19,17 +19,17 @@ The examples in the docstrings use these names:
 from dualjax import losses, models, ope, recipe, sim
 from dualjax.base.errors import DualjaxWarning, InputError
 from dualjax.data.log import Log
+from dualjax.evaluation.auditing import audit
+from dualjax.evaluation.comparison import compare
+from dualjax.evaluation.evaluate import evaluate
 from dualjax.io import read_log, write_log
-from dualjax.learners.minimising import minimise
-from dualjax.serving.policy import Policy, load_policy
+from dualjax.policy import Policy, load_policy
+from dualjax.solve.minimise import minimise
 from dualjax.solve.solution import Solution, Status
 from dualjax.workflows import updating as _updating  # noqa: F401 (it completes Policy.update)
-from dualjax.workflows.auditing import audit
-from dualjax.workflows.comparison import compare
-from dualjax.workflows.evaluation import evaluate
-from dualjax.workflows.fitting import fit, fit_grid
-from dualjax.workflows.packing import pack
-from dualjax.workflows.tuning import tune
+from dualjax.workflows.fit import fit, fit_grid
+from dualjax.workflows.pack import pack
+from dualjax.workflows.tune import tune
 
 __all__ = [
     "DualjaxWarning",

@@ -27,8 +27,8 @@ from dualjax.base.errors import (
     check_count,
     check_fraction,
 )
-from dualjax.learners.built_in import METHODS
 from dualjax.serving.exploration import EXPLORATIONS
+from dualjax.workflows.built_in import METHODS
 from experiments.loop.agents import PEER_GRIDS, Agent, Ours, peer
 from experiments.loop.arenas import Arena, arena_of
 from experiments.plotting import style

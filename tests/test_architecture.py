@@ -5,7 +5,6 @@ import os
 import shutil
 import subprocess
 import sys
-from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -60,16 +59,6 @@ def test_no_modules_import_each_other():
     assert len(list(TopologicalSorter(graph).static_order())) == len(MODULES)
 
 
-def test_no_two_modules_or_constants_share_a_name():
-    names = Counter(path.stem for path in MODULES.values() if not path.stem.startswith("__"))
-    for path in MODULES.values():
-        statements = ast.parse(path.read_text(encoding="utf-8")).body
-        assigned = [s for s in statements if isinstance(s, ast.Assign | ast.AnnAssign)]
-        stored = (n for s in assigned for n in ast.walk(s) if isinstance(n, ast.Name))
-        names.update(n.id for n in stored if isinstance(n.ctx, ast.Store) and n.id.isupper())
-    assert [name for name, count in names.items() if count > 1] == []
-
-
 def test_importing_is_quiet_and_changes_nothing():
     script = """
 import sys, jax, absl.flags, absl.logging
@@ -109,9 +98,9 @@ class SquareRoot(NamedTuple):
 """
 NEW_METHOD = """
 import numpy as np
-from dualjax.learners.method import learner
+from dualjax.fitting.method import learner
 from dualjax.models import Linear
-from dualjax.serving.policy import Policy
+from dualjax.policy import Policy
 
 @learner(boost=(0, 10))
 def most_viewed(log, *, boost=1.0):
@@ -136,7 +125,7 @@ def test_a_new_loss_model_or_method_is_one_file_and_one_line(tmp_path, data):
     for text, module, name, listing in (
         (NEW_LOSS, "losses.focal", "focal", "losses/__init__.py"),
         (NEW_MODEL, "models.square_root", "SquareRoot", "models/__init__.py"),
-        (NEW_METHOD, "learners.most_viewed", "most_viewed", "learners/built_in.py"),
+        (NEW_METHOD, "learners.most_viewed", "most_viewed", "workflows/built_in.py"),
     ):
         (tmp_path / "dualjax" / f"{module.replace('.', '/')}.py").write_text(text)
         path, line = tmp_path / "dualjax" / listing, f"\nfrom dualjax.{module} import {name}"

@@ -13,8 +13,8 @@ import make_reference
 
 from dualjax.base.options import OPTION_NAMES
 from dualjax.cli import flags as command_flags
-from dualjax.learners.built_in import METHODS
 from dualjax.losses import Loss
+from dualjax.workflows.built_in import METHODS
 from experiments import figures, rounds
 from experiments.runner import sweep_flags
 from experiments.runner.flagfiles import CONFIGS

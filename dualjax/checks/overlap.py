@@ -13,7 +13,8 @@ from scipy import special, stats
 from dualjax.checks.findings import FALSE_ALARMS
 from dualjax.data.log import Log
 from dualjax.data.merge import scramble
-from dualjax.data.sketch import OUTCOME_BITS, Sketch
+from dualjax.data.schema import Schema
+from dualjax.data.sketch import OUTCOME_BITS, Sketch, digest, event_hashes
 from dualjax.ope.result import Finding
 
 RUN_DOUBLINGS = 5  # a run spans 2^5 changes of the reward, which no schedule of items can repeat
@@ -23,6 +24,27 @@ _OUTCOME = np.uint64(2**OUTCOME_BITS - 1)
 class Overlap(NamedTuple):
     shared: np.ndarray  # [events] whether the row is known to be one of the training log's
     is_complete: bool  # whether the others are known not to be
+
+
+def overlap_with(log: Log, seen: Sketch | None, schema: Schema, trained_on: str) -> Overlap | None:
+    """The rows that a policy with these fields was learnt from."""
+    if "overlap" in log.declared.trusted:
+        return None
+    if seen is None:  # a version-1 file knows only the whole log
+        is_same = trained_on == log.fingerprint
+        return Overlap(np.ones(len(log), bool), True) if is_same else None
+    hashes = event_hashes(log, schema)
+    if digest(hashes) in seen.digests:
+        return Overlap(np.ones(len(log), bool), True)
+    recent = find_overlap(log, hashes, seen)
+    old = (
+        find_overlap(log, hashes, Sketch(seen.earlier, seen.n_earlier))
+        if len(seen.earlier)
+        else None
+    )
+    if recent is None or old is None:
+        return recent or old
+    return Overlap(recent.shared | old.shared, recent.is_complete and old.is_complete)
 
 
 def find_overlap(log: Log, hashes: np.ndarray, seen: Sketch) -> Overlap | None:

@@ -21,16 +21,16 @@ from dualjax.cli.facts import brief, log_facts, policy_facts
 from dualjax.cli.output import print_ranking, printable, say, show
 from dualjax.cli.settings import FILE, FIT, READER, VERDICT, WORLD, candidates, given
 from dualjax.data.log import Log
+from dualjax.evaluation.judging import reading_for
+from dualjax.evaluation.targets import TargetSource
 from dualjax.io import read_contexts
 from dualjax.io.layouts.probabilities import read_groups, read_probabilities
-from dualjax.learners.built_in import METHODS
 from dualjax.ope.result import as_json
+from dualjax.policy import Policy, exploration_of
 from dualjax.serving.engine import ranked
-from dualjax.serving.policy import Policy, exploration_of
 from dualjax.serving.requests import as_requests
 from dualjax.sim.policies import LOGGERS, Actable
-from dualjax.workflows.judging import reading_for
-from dualjax.workflows.targets import TargetSource
+from dualjax.workflows.built_in import METHODS
 
 TABLES = (".csv", ".tsv", ".txt", ".parquet", ".json", ".jsonl", ".xlsx")
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from dualjax.data.log import Log
-from dualjax.serving.policy import Policy
+from dualjax.policy import Policy
 
 
 def log_facts(log: Log) -> dict[str, Any]:

@@ -9,10 +9,10 @@ from dualjax.base.errors import InputError
 from dualjax.cli import commands
 from dualjax.cli.settings import FILE, FIT, READER, SIDE_TABLES, WORLD, Flag
 from dualjax.io.containers.opening import source_name
-from dualjax.learners.built_in import METHODS
 from dualjax.serving.exploration import EXPLORATIONS
 from dualjax.sim.policies import LOGGERS
-from dualjax.workflows.tuning import RANKERS
+from dualjax.workflows.built_in import METHODS
+from dualjax.workflows.tune import RANKERS
 
 
 class _Parser(argparse.ArgumentParser):

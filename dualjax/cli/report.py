@@ -7,10 +7,10 @@ import pandas as pd
 
 from dualjax.cli import charts
 from dualjax.data.log import Log
+from dualjax.evaluation.comparison import Comparison
 from dualjax.ope import Evaluation
 from dualjax.ope.result import Part, parts_frame
-from dualjax.workflows.comparison import Comparison
-from dualjax.workflows.tuning import Tuning
+from dualjax.workflows.tune import Tuning
 
 GAIN = "reward per event, less the logging policy's"
 PLOTTED = 25  # candidates

@@ -8,10 +8,10 @@ from typing import Any, TypeAlias
 from dualjax import models
 from dualjax.base.errors import InputError, check_choice
 from dualjax.base.options import SCALES, SOLVERS
-from dualjax.learners.built_in import METHODS
+from dualjax.evaluation.judging import EvaluateOptions
 from dualjax.sim import World
-from dualjax.workflows.judging import EvaluateOptions
-from dualjax.workflows.tuning import DEFAULT_METHODS, default_grid
+from dualjax.workflows.built_in import METHODS
+from dualjax.workflows.tune import DEFAULT_METHODS, default_grid
 
 Flag: TypeAlias = tuple[Callable[[str], object], str]  # its type and its help
 

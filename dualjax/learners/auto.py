@@ -4,16 +4,16 @@ from scipy import sparse
 
 from dualjax.data.log import Log
 from dualjax.data.pages import has_slots
+from dualjax.fitting.method import learner
 from dualjax.learners.blending import blend
 from dualjax.learners.encoders import kernel_features
 from dualjax.learners.evidence import regression
 from dualjax.learners.laplace import with_posterior
-from dualjax.learners.method import learner
 from dualjax.learners.pair_regression import pair_regression
 from dualjax.learners.paths import WIDTHS, walk
 from dualjax.learners.posing import Posed, pose
 from dualjax.learners.returning import with_users
-from dualjax.serving.policy import Policy
+from dualjax.policy import Policy
 
 POLICY_WEIGHT = 0.3  # per click, in the curved family
 MIN_CURVED = 32  # distinct contexts, below which a curve has nothing to add

@@ -11,7 +11,7 @@ from dualjax.learners.posing import Posed
 from dualjax.models import Linear
 from dualjax.models.blend import Blend
 from dualjax.models.protocol import Model
-from dualjax.serving.policy import Policy, provenance
+from dualjax.policy import Policy, provenance
 from dualjax.serving.scorer import Scorer
 
 EVENNESS = 50.0  # the precision of the weights' prior, around equal shares

@@ -9,7 +9,7 @@ from scipy import sparse
 from dualjax.data.encoder import Encoder, learn_scaling
 from dualjax.data.examples import Examples
 from dualjax.data.log import Log
-from dualjax.learners.embedding import Embedding, principal_axes
+from dualjax.fitting.embedding import Embedding, principal_axes
 from dualjax.learners.regression import Prior
 from dualjax.models import MLP, Linear, LowRank
 from dualjax.serving.scorer import Scorer

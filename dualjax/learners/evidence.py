@@ -6,15 +6,15 @@ from dataclasses import replace
 import numpy as np
 
 from dualjax.data.log import Log
+from dualjax.fitting.embedding import learn_embedding
 from dualjax.learners import design as designs
 from dualjax.learners.design import Design
-from dualjax.learners.embedding import learn_embedding
 from dualjax.learners.laplace import posterior_of
 from dualjax.learners.latent import to_policy
 from dualjax.learners.likelihoods import likelihood_of, smoothed_rate
 from dualjax.learners.regression import Regression, regress
 from dualjax.models import Linear
-from dualjax.serving.policy import Policy
+from dualjax.policy import Policy
 
 RANK = 16  # an axis that predicts little is scaled down, so spare ones do no harm
 N_COUNTS = 24

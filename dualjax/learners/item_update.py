@@ -17,9 +17,9 @@ from dualjax.learners.widening import old_columns_first, regular_users, widened
 from dualjax.models.factors import Projection
 from dualjax.models.posterior import Posterior
 from dualjax.models.updated import Updated
+from dualjax.policy import Policy
 from dualjax.serving.alignment import as_ids
 from dualjax.serving.assortment import appended
-from dualjax.serving.policy import Policy
 from dualjax.serving.requests import aligned_log
 from dualjax.serving.scorer import Scorer
 

@@ -11,7 +11,7 @@ from dualjax.data.encoder import recent_counts
 from dualjax.data.examples import Examples
 from dualjax.data.log import Log
 from dualjax.data.thinning import affordable
-from dualjax.learners.embedding import principal_axes
+from dualjax.fitting.embedding import principal_axes
 from dualjax.learners.likelihoods import Likelihood, likelihood_of
 from dualjax.learners.regression import Prior, Resumed, regress
 from dualjax.models.blend import Blend
@@ -20,8 +20,8 @@ from dualjax.models.pair_posterior import PairPosterior
 from dualjax.models.posterior import Posterior
 from dualjax.models.protocol import Inputs, Model, hidden, is_pair_model, scores
 from dualjax.models.updated import Updated
+from dualjax.policy import Policy
 from dualjax.serving.blocks import SCORES_PER_BLOCK
-from dualjax.serving.policy import Policy
 from dualjax.serving.requests import aligned_log
 
 MAX_HESSIAN_VALUES = 2_000_000  # items x factors^2, unless that leaves fewer than `FEW_FACTORS`

@@ -1,12 +1,12 @@
 """A Bayesian click model on factors from organic views. Its prior's mean is that of BLOB."""
 
 from dualjax.data.log import Log
+from dualjax.fitting.embedding import learn_embedding
+from dualjax.fitting.method import learner
 from dualjax.learners.design import Design, affordable_width, embedded_design, scaled
-from dualjax.learners.embedding import learn_embedding
-from dualjax.learners.method import learner
 from dualjax.learners.regression import Regression, regress
 from dualjax.losses.shrinkage import PENALTY_RANGES
-from dualjax.serving.policy import Policy, provenance
+from dualjax.policy import Policy, provenance
 
 
 @learner(prior=PENALTY_RANGES["prior"])

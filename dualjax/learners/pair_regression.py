@@ -10,14 +10,14 @@ from dualjax.data.identities import ids_of, with_user_feature
 from dualjax.data.log import Log
 from dualjax.data.pair_encoder import PairEncoder, PairSource, catalogue_of, learn_pair_encoder
 from dualjax.data.thinning import affordable
+from dualjax.fitting.slots import slot_notes, slot_start, without_position
 from dualjax.learners.likelihoods import Likelihood, likelihood_of
-from dualjax.learners.slots import slot_notes, slot_start, without_position
 from dualjax.learners.variational import CROSSES, MAINS, TOWERS, Ascent, Outcomes
 from dualjax.models.crossed_towers import CrossedTowers
 from dualjax.models.crosses import Crosses
 from dualjax.models.pair_posterior import PairPosterior
 from dualjax.models.positioned import Positioned
-from dualjax.serving.policy import Policy, provenance
+from dualjax.policy import Policy, provenance
 from dualjax.serving.scorer import Scorer
 
 TOWER_RANK = 8

@@ -31,7 +31,7 @@ from dualjax.learners.widening import in_columns, old_columns_first, regular_use
 from dualjax.models.crossed_towers import CrossedTowers
 from dualjax.models.pair_posterior import PairPosterior
 from dualjax.models.positioned import Positioned
-from dualjax.serving.policy import Policy
+from dualjax.policy import Policy
 from dualjax.serving.requests import aligned_log
 from dualjax.serving.scorer import Scorer
 

@@ -16,12 +16,12 @@ from dualjax.base.errors import InputError, check_choice
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.examples import Examples
 from dualjax.learners.folds import Fold, click_sizes, pack_folds
-from dualjax.learners.minimising import minimise
 from dualjax.learners.posing import Posed
 from dualjax.learners.priors import PRIORS, SHARED_WIDTH, Slopes
 from dualjax.losses import Loss, Scores, log_cb, term, weighted
 from dualjax.models.protocol import Model, scores
 from dualjax.packing.batch import Batch
+from dualjax.solve.minimise import minimise
 
 WIDTHS = tuple(
     0.125 * 2.0**k for k in range(11)

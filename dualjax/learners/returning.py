@@ -15,8 +15,8 @@ from dualjax.learners.posing import Posed, merge_rows
 from dualjax.learners.priors import N_FACTORS
 from dualjax.models import LowRank
 from dualjax.models.blend import Blend
+from dualjax.policy import Policy
 from dualjax.serving.blocks import SCORES_PER_BLOCK
-from dualjax.serving.policy import Policy
 from dualjax.serving.scorer import Scorer
 
 MIN_EVENTS, MIN_RETURNING = 8, 5  # of a user who gets factors; and of such users

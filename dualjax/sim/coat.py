@@ -11,8 +11,8 @@ from dualjax.base.aliases import FilePath
 from dualjax.base.errors import check_choice, check_count
 from dualjax.data.log import Log
 from dualjax.io import read_log
-from dualjax.io.coat_files import CoatData, read_coat
-from dualjax.serving.policy import Policy
+from dualjax.policy import Policy
+from dualjax.sim.coat_files import CoatData, read_coat
 
 Key = TypeVar("Key")
 LIKED = 4  # stars, of 5

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from dualjax.data.log import Log
-from dualjax.serving.policy import Policy
+from dualjax.policy import Policy
 from dualjax.sim import abtest, logs, recogym
 from dualjax.sim.abtest import ABResult
 from dualjax.sim.policies import LOGGERS

@@ -12,9 +12,9 @@ from dualjax.base.aliases import FilePath
 from dualjax.base.errors import InputError, check_choice, check_count
 from dualjax.data.arrays import HostMatrix, as_matrix, bad_rows
 from dualjax.data.log import MAX_EVENTS, Log
-from dualjax.io.data_sets import read_task
 from dualjax.models import Linear, scores
-from dualjax.serving.policy import Policy
+from dualjax.policy import Policy
+from dualjax.sim.data_sets import read_task
 
 WEAK_PEOPLE = 50  # all that the loggers' ranking is learnt from
 WEAK_PENALTY, SKYLINE_PENALTY = 100.0, 1000.0  # for features of mean variance 1

@@ -14,7 +14,7 @@ from dualjax.base.backend import matmul
 from dualjax.base.errors import InputError, check_choice, check_fraction
 from dualjax.base.trees import Parts
 from dualjax.models.protocol import is_pair_model
-from dualjax.serving.policy import Policy
+from dualjax.policy import Policy
 from dualjax.sim.world import Hidden
 
 EPSILON = 0.01

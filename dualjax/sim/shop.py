@@ -13,7 +13,7 @@ from dualjax.base.errors import InputError, check_choice, check_count, check_fra
 from dualjax.data.declared import PROPENSITY_KINDS
 from dualjax.data.log import Log
 from dualjax.io import read_log
-from dualjax.serving.policy import Policy
+from dualjax.policy import Policy
 from dualjax.sim import shelves
 from dualjax.sim.tastes import Tastes, Visitors, draw_tastes
 

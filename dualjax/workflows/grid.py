@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dualjax.base.display import Table
-from dualjax.serving.policy import Policy
+from dualjax.policy import Policy
 
 
 class Grid(Table, Sequence[Policy]):

@@ -7,6 +7,7 @@ import numpy as np
 
 from dualjax.base.errors import InputError, check_fraction, warn_of
 from dualjax.checks.examination import examine
+from dualjax.checks.overlap import overlap_with
 from dualjax.data.sketch import event_hashes, extended
 from dualjax.data.thinning import affordable
 from dualjax.io import LogSource, read_log
@@ -14,8 +15,7 @@ from dualjax.learners.item_update import update_items
 from dualjax.learners.pair_update import update_pairs
 from dualjax.models.pair_posterior import PairPosterior
 from dualjax.models.posterior import Posterior
-from dualjax.serving.policy import Policy, updated
-from dualjax.workflows.judged_log import overlap_with
+from dualjax.policy import Policy, updated
 
 _UPDATE_NOTE = "updates: "
 
@@ -36,7 +36,7 @@ def _(
         raise InputError(
             "the policy was learnt from rewards of 0 to 1, and the log has others; fit anew"
         )
-    if (overlap := overlap_with(log, policy)) is not None:
+    if (overlap := overlap_with(log, policy.seen, policy.schema, policy.trained_on)) is not None:
         share = f"{overlap.shared.sum():,} of the log's {len(log):,} events"
         said = f"{share} were learnt from before, and are left out"
         doubt = "; more may have been, which the policy no longer remembers one by one"

@@ -9,9 +9,9 @@ import numpy as np
 import dualjax
 from dualjax import InputError, Log, Policy
 from dualjax.data.encoder import learn_scaling
-from dualjax.learners.embedding import principal_axes
+from dualjax.fitting.embedding import principal_axes
+from dualjax.policy import exploration_of
 from dualjax.serving.engine import Scored
-from dualjax.serving.policy import exploration_of
 from dualjax.serving.requests import as_requests
 
 MAX_PEER_INPUTS = 64  # wider contexts are reduced to their principal components

@@ -7,7 +7,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from dualjax.learners.built_in import PAPER_METHODS
+from dualjax.workflows.built_in import PAPER_METHODS
 from experiments.plotting import style
 from experiments.runner.plan import hparam_columns
 from experiments.runner.study import REFERENCES

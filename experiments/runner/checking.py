@@ -11,17 +11,17 @@ from absl import flags
 from dualjax.base.errors import DualjaxWarning, InputError, check_choice, check_count
 from dualjax.base.options import Options
 from dualjax.data.log import MAX_EVENTS
-from dualjax.io.data_sets import TASKS
-from dualjax.learners import initial
-from dualjax.learners.built_in import METHODS
-from dualjax.learners.members import idle_options
-from dualjax.learners.method import Method, check_range
-from dualjax.learners.probing import Shape
+from dualjax.fitting import starts
+from dualjax.fitting.method import Method, check_range
 from dualjax.losses.shrinkage import PENALTY_RANGES
 from dualjax.sim import Observed, recogym
 from dualjax.sim.coat import Coat
+from dualjax.sim.data_sets import TASKS
 from dualjax.sim.environment import Environment, Simulator
 from dualjax.sim.users import MAX_USERS
+from dualjax.workflows.built_in import METHODS
+from dualjax.workflows.members import idle_options
+from dualjax.workflows.probing import Shape
 from experiments.runner import sources
 from experiments.runner.plan import GRIDS, Request, Setting, Value
 from experiments.runner.sources import Source
@@ -217,7 +217,7 @@ def _check_options(study: Study, method: Method, grid: Grid, shapes: Sequence[Sh
             raise InputError("--negatives needs --solver=minibatch")
         if method.loss is not None:
             for shape in shapes:
-                initial.check_model(options, *shape)
+                starts.check_model(options, *shape)
             unread = idle_options(options, options.solver)
             idle = {n: unread[n] for n in (settings if idle is None else idle) if n in unread}
     for name, reason in (idle or {}).items():

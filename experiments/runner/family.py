@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from dualjax import losses
 from dualjax.base.aliases import HParams
 from dualjax.base.backend import on_cpu
-from dualjax.learners.built_in import METHODS
-from dualjax.learners.method import of_loss
+from dualjax.fitting.method import of_loss
 from dualjax.losses import Loss, Scores
+from dualjax.workflows.built_in import METHODS
 from experiments.runner.plan import GRIDS, Run, Value
 
 VALUE = losses.mix(losses.likelihood, losses.ips_likelihood, "ips")

@@ -10,8 +10,8 @@ from absl import flags
 import dualjax
 from dualjax.base import devices
 from dualjax.base.errors import check_choice
-from dualjax.learners.built_in import METHODS
-from dualjax.learners.probing import MethodLike, Shape
+from dualjax.workflows.built_in import METHODS
+from dualjax.workflows.probing import MethodLike, Shape
 from experiments.runner import checking, flagfiles, sources, store, sweep_flags
 
 

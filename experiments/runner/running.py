@@ -13,13 +13,13 @@ from dualjax import sim
 from dualjax.base.errors import DualjaxWarning, InputError
 from dualjax.data.examples import Examples
 from dualjax.data.log import Log
-from dualjax.learners.method import Method
-from dualjax.learners.probing import Shape
+from dualjax.fitting.method import Method
 from dualjax.losses.compose import as_loss
 from dualjax.packing.padding import longest, to_batches
-from dualjax.serving.policy import Policy
+from dualjax.policy import Policy
 from dualjax.sim.environment import Environment, Simulator
-from dualjax.workflows.fitting import fit_points
+from dualjax.workflows.fit import fit_points
+from dualjax.workflows.probing import Shape
 from experiments.runner import family, sources
 from experiments.runner.plan import MEASURES, Cell, Point, Row, Run
 from experiments.runner.study import REFERENCES, Study

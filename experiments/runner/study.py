@@ -8,10 +8,10 @@ from typing import Any
 
 from dualjax import sim
 from dualjax.base.errors import InputError, check_choice
-from dualjax.learners.built_in import METHODS
-from dualjax.learners.method import Method
-from dualjax.learners.probing import Shape, as_method
+from dualjax.fitting.method import Method
 from dualjax.sim.environment import Environment, Simulator
+from dualjax.workflows.built_in import METHODS
+from dualjax.workflows.probing import Shape, as_method
 from experiments.runner import sources
 from experiments.runner.sources import Sources
 from experiments.studies.rivals import RIVALS

@@ -12,10 +12,10 @@ from absl import flags
 
 from dualjax import models
 from dualjax.base.options import SCALES, SOLVERS
-from dualjax.io.data_sets import TASKS
-from dualjax.learners.built_in import PAPER_METHODS
 from dualjax.sim import World
+from dualjax.sim.data_sets import TASKS
 from dualjax.sim.policies import LOGGERS
+from dualjax.workflows.built_in import PAPER_METHODS
 from experiments.runner.cards import DEVICES
 from experiments.runner.plan import GRIDS, Value
 from experiments.runner.study import ENVIRONMENTS, KNOWN_METHODS

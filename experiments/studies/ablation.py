@@ -14,16 +14,16 @@ from dualjax.base.options import Options
 from dualjax.data.encoder import Encoder
 from dualjax.data.examples import Examples
 from dualjax.data.log import Log
+from dualjax.fitting.embedding import Embedding, learn_embedding
+from dualjax.fitting.problem import Problem
+from dualjax.fitting.training import train
 from dualjax.learners import design, evidence
-from dualjax.learners.embedding import Embedding, learn_embedding
 from dualjax.learners.latent import to_policy
 from dualjax.learners.likelihoods import capped_likelihood, likelihood_of
-from dualjax.learners.problem import Problem
 from dualjax.learners.regression import Regression, regress
-from dualjax.learners.training import train
 from dualjax.losses import Scores
 from dualjax.models import Linear
-from dualjax.serving.policy import Policy
+from dualjax.policy import Policy
 
 ALPHA = 0.999
 

@@ -15,7 +15,7 @@ from dualjax.base.errors import InputError
 from dualjax.data.encoder import Encoder, learn_scaling
 from dualjax.data.log import Log
 from dualjax.models import Linear
-from dualjax.serving.policy import Policy
+from dualjax.policy import Policy
 from dualjax.serving.scorer import Scorer
 
 VW_BITS, VW_CONSTANT = 24, 11650396

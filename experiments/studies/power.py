@@ -17,7 +17,7 @@ from scipy import special, stats
 
 import dualjax
 from dualjax import ope, sim
-from dualjax.io.data_sets import TASKS
+from dualjax.sim.data_sets import TASKS
 from experiments.studies.flaws import shop
 
 N_CHECKS = 100  # of each confidence sequence

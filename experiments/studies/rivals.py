@@ -3,7 +3,7 @@
 import importlib.util
 
 from dualjax.base.errors import InputError
-from dualjax.learners.method import Method, of_learner
+from dualjax.fitting.method import Method, of_learner
 from experiments.studies import ablation
 from experiments.studies.default_peers import sklearn_ipw, vw_dr, vw_mtr
 from experiments.studies.pair_peers import pair_boosted, pair_logistic, pair_vw

@@ -17,7 +17,7 @@ import pandas as pd
 
 import dualjax
 from dualjax import sim
-from dualjax.io.data_sets import TASKS
+from dualjax.sim.data_sets import TASKS
 from dualjax.sim.environment import Simulator
 from experiments.studies.pair_peers import pair_boosted
 

@@ -19,7 +19,7 @@ import dualjax
 from dualjax.base.options import Options
 from dualjax.cli import main, output
 from dualjax.cli.flags import parse
-from dualjax.learners.built_in import METHODS
+from dualjax.workflows.built_in import METHODS
 
 IDS = ["007", "-3", "=1+1"]
 

@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 
 from dualjax import InputError, sim
-from dualjax.io.coat_files import CoatData
+from dualjax.sim.coat_files import CoatData
 from experiments import rounds
 from experiments.runner import checking, flagfiles, sweep_flags
 

@@ -9,8 +9,8 @@ from scipy import optimize, sparse, special, stats
 import dualjax
 from dualjax import Log, sim
 from dualjax.data.examples import Examples
+from dualjax.fitting.embedding import learn_embedding, principal_axes
 from dualjax.learners import design, evidence, likelihoods, reward_model
-from dualjax.learners.embedding import learn_embedding, principal_axes
 from dualjax.learners.regression import Prior, regress
 from experiments.studies.rivals import RIVALS
 

@@ -10,11 +10,11 @@ from scipy import sparse, special
 
 import dualjax
 from dualjax import losses, sim
-from dualjax.learners import minimising
 from dualjax.packing import bands
 from dualjax.packing.matrix import pair_scores, to_pairs
 from dualjax.packing.padding import stack
 from dualjax.packing.tiles import Tiled
+from dualjax.solve import minimise as minimising
 
 
 def counts(seed, shape, largest=9):

@@ -15,10 +15,10 @@ import dualjax
 from dualjax import DualjaxWarning, InputError, Log, Policy, evaluate, sim
 from dualjax.data.encoder import Encoder
 from dualjax.data.schema import Schema
+from dualjax.fitting.reward_model import cross_fit
 from dualjax.learners.design import plain_design
-from dualjax.learners.reward_model import cross_fit
 from dualjax.models import Linear
-from dualjax.serving.policy import Scorer
+from dualjax.policy import Scorer
 from experiments.studies import coverage
 
 pytestmark = pytest.mark.filterwarnings(

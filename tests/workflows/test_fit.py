@@ -10,8 +10,8 @@ from scipy import optimize, special
 import dualjax
 from dualjax import DualjaxWarning, InputError, Log, fit, fit_grid, losses, sim
 from dualjax.data.examples import Examples
-from dualjax.learners.built_in import METHODS
 from dualjax.packing.shards import to_shards
+from dualjax.workflows.built_in import METHODS
 
 
 def easy_log(n_events=3000, seed=0, n_items=4):
@@ -97,7 +97,7 @@ def test_one_failed_member_leaves_the_others_alone():
 SHARDED = """
 import jax, numpy as np, dualjax
 from dualjax.base import parallel
-from dualjax.learners import training
+from dualjax.fitting import training
 assert jax.local_device_count() == 3
 seen, put = set(), jax.device_put
 parallel.jax.device_put = lambda x, device=None: seen.add(device) or put(x, device)
@@ -159,7 +159,7 @@ def test_losses_that_minibatches_bias_say_so():
 
 
 def test_estimated_propensities_are_near_the_true_ones():
-    from dualjax.learners.propensity import with_estimated_propensity
+    from dualjax.fitting.propensity import with_estimated_propensity
 
     random = np.random.default_rng(0)
     x = random.normal(size=(5000, 3))

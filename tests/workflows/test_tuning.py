@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from dualjax import InputError, Log, tune
-from dualjax.workflows import tuning
+from dualjax.workflows import tune as tuning
 
 pytestmark = pytest.mark.filterwarnings("ignore::dualjax.DualjaxWarning")
 

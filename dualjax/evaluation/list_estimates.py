@@ -6,16 +6,16 @@ import numpy as np
 
 from dualjax.data.log import Log
 from dualjax.data.pages import n_slots, page_events
-from dualjax.ope import list_estimators as formulas
-from dualjax.ope.feedback import Feedback, Values
-from dualjax.ope.list_estimators import Pages
-from dualjax.workflows.list_targets import (
+from dualjax.evaluation.list_targets import (
     Served,
     is_uniform,
     open_counts,
     uniform_conditional,
     weighing,
 )
+from dualjax.ope import list_estimators as formulas
+from dualjax.ope.feedback import Feedback, Values
+from dualjax.ope.list_estimators import Pages
 
 ASSUMPTIONS = {
     "whole_list_ips": "nothing",

@@ -14,6 +14,10 @@ from dualjax.checks.findings import FALSE_ALARMS
 from dualjax.checks.propensities import check_mean_weight
 from dualjax.data.identities import one_user_per_context
 from dualjax.data.log import Log
+from dualjax.evaluation import parts
+from dualjax.evaluation.grouping import Groups
+from dualjax.evaluation.judged_log import JudgedLog, fresh_rows, log_to_judge, with_propensity
+from dualjax.evaluation.targets import Target, TargetSource, as_target
 from dualjax.io import LogSource, read_log
 from dualjax.ope import gains
 from dualjax.ope.estimators import dr_difference
@@ -21,11 +25,7 @@ from dualjax.ope.intervals import check_level
 from dualjax.ope.result import Finding, Part
 from dualjax.ope.support import Side
 from dualjax.ope.verdict import UNSURE, Verdict, judge, span
-from dualjax.serving.policy import Policy
-from dualjax.workflows import parts
-from dualjax.workflows.grouping import Groups
-from dualjax.workflows.judged_log import JudgedLog, fresh_rows, log_to_judge, with_propensity
-from dualjax.workflows.targets import Target, TargetSource, as_target
+from dualjax.policy import Policy
 
 
 @dataclass(frozen=True)

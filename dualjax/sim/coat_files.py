@@ -8,7 +8,7 @@ import pandas as pd
 
 from dualjax.base.aliases import FilePath
 from dualjax.base.errors import InputError
-from dualjax.io.data_sets import at_line, find_file, read_lines
+from dualjax.sim.data_sets import at_line, find_file, read_lines
 
 
 class CoatData(NamedTuple):

@@ -14,11 +14,11 @@ from dualjax.checks.propensities import depends_on_item_alone
 from dualjax.data.arrays import gaps_apart
 from dualjax.data.log import Log
 from dualjax.data.pair_encoder import catalogue_of
-from dualjax.learners.propensity import with_estimated_propensity
+from dualjax.evaluation.parts import named_column
+from dualjax.evaluation.targets import Target
+from dualjax.fitting.propensity import with_estimated_propensity
 from dualjax.serving.alignment import as_ids
 from dualjax.serving.blocks import SCORES_PER_BLOCK
-from dualjax.workflows.parts import named_column
-from dualjax.workflows.targets import Target
 
 Groups: TypeAlias = str | Mapping[Any, Any] | pd.Series | ArrayLike
 

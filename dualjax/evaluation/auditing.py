@@ -7,9 +7,9 @@ from dualjax.checks.examination import examine
 from dualjax.checks.findings import Audit
 from dualjax.data.log import Log
 from dualjax.data.splitting import without_features
+from dualjax.evaluation.judged_log import fresh_rows
 from dualjax.io import LogSource, read_log
-from dualjax.serving.policy import Policy
-from dualjax.workflows.judged_log import fresh_rows
+from dualjax.policy import Policy
 
 FIT_CHECKS = ("propensities", "outcome", "item feature", "weight")
 

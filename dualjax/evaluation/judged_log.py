@@ -9,19 +9,18 @@ import numpy as np
 
 from dualjax.base.errors import InputError
 from dualjax.checks.examination import Examination
-from dualjax.checks.overlap import Overlap, find_overlap, overlap_finding
+from dualjax.checks.overlap import overlap_finding, overlap_with
 from dualjax.data.log import Log
-from dualjax.data.sketch import Sketch, digest, event_hashes
 from dualjax.data.splitting import deal_counts, without_features
-from dualjax.learners.propensity import with_estimated_propensity
-from dualjax.learners.reward_model import RewardModel, reward_fitter
+from dualjax.evaluation.expectations import expected_reward, unseen_mass
+from dualjax.evaluation.list_targets import logger_probability
+from dualjax.evaluation.targets import Target
+from dualjax.fitting.propensity import with_estimated_propensity
+from dualjax.fitting.reward_model import RewardModel, reward_fitter
 from dualjax.ope.feedback import Feedback
 from dualjax.ope.result import Finding
 from dualjax.ope.support import Events, Side
-from dualjax.serving.policy import Policy
-from dualjax.workflows.expectations import expected_reward, unseen_mass
-from dualjax.workflows.list_targets import logger_probability
-from dualjax.workflows.targets import Target
+from dualjax.policy import Policy
 
 MIN_FRESH = 0.02  # the least share of a log that is worth judging on after its shared rows
 
@@ -108,7 +107,11 @@ def fresh_rows(log: Log, policies: Sequence[object]) -> tuple[np.ndarray, list[l
     kept = log.count > 0
     findings: list[list[Finding]] = []
     for policy in policies:
-        overlap = overlap_with(log, policy) if isinstance(policy, Policy) else None
+        overlap = (
+            overlap_with(log, policy.seen, policy.schema, policy.trained_on)
+            if isinstance(policy, Policy)
+            else None
+        )
         if overlap is None:
             findings.append([])
             continue
@@ -117,23 +120,3 @@ def fresh_rows(log: Log, policies: Sequence[object]) -> tuple[np.ndarray, list[l
         kept = rest if is_left_out else kept
         findings.append([overlap_finding(overlap, is_left_out)])
     return kept, findings
-
-
-def overlap_with(log: Log, policy: Policy) -> Overlap | None:
-    if "overlap" in log.declared.trusted:
-        return None
-    if policy.seen is None:  # a version-1 file knows only the whole log
-        is_same = policy.trained_on == log.fingerprint
-        return Overlap(np.ones(len(log), bool), True) if is_same else None
-    hashes, seen = event_hashes(log, policy.schema), policy.seen
-    if digest(hashes) in seen.digests:
-        return Overlap(np.ones(len(log), bool), True)
-    recent = find_overlap(log, hashes, seen)
-    old = (
-        find_overlap(log, hashes, Sketch(seen.earlier, seen.n_earlier))
-        if len(seen.earlier)
-        else None
-    )
-    if recent is None or old is None:
-        return recent or old
-    return Overlap(recent.shared | old.shared, recent.is_complete and old.is_complete)

@@ -9,22 +9,22 @@ from dualjax.data.encoder import Encoder, learn_scaling
 from dualjax.data.examples import Examples
 from dualjax.data.log import Log
 from dualjax.data.pair_encoder import PairEncoder, PairSource, catalogue_of, learn_pair_encoder
-from dualjax.learners import initial
-from dualjax.learners.embedding import learn_embedding, pretrained
-from dualjax.learners.problem import Problem
-from dualjax.learners.propensity import with_estimated_propensity
-from dualjax.learners.reward_model import with_predictions
-from dualjax.learners.slots import slot_start, without_position
+from dualjax.fitting import starts
+from dualjax.fitting.embedding import learn_embedding, pretrained
+from dualjax.fitting.problem import Problem
+from dualjax.fitting.propensity import with_estimated_propensity
+from dualjax.fitting.reward_model import with_predictions
+from dualjax.fitting.slots import slot_start, without_position
 from dualjax.models import Positioned
+from dualjax.policy import Policy
 from dualjax.serving.origins import Origin
-from dualjax.serving.policy import Policy
 from dualjax.serving.requests import aligned_log
 
 
 def prepare(log: Log, options: Options, reward_model: bool) -> tuple[Problem, Origin]:
     """The problem to solve, and what turns its solution into a policy."""
-    source, origin, has_bias = log, initial.origin_of(options), False
-    options = initial.for_kind_of_log(options, log.schema.kind == "views")
+    source, origin, has_bias = log, starts.origin_of(options), False
+    options = starts.for_kind_of_log(options, log.schema.kind == "views")
     if options.estimate_propensity:
         log = with_estimated_propensity(log, options.seed)
     if log.page is not None and (origin is None or "position" not in origin.schema.categorical):
@@ -33,12 +33,12 @@ def prepare(log: Log, options: Options, reward_model: bool) -> tuple[Problem, Or
     if origin is not None:
         encoder, log = origin.encoder, _in_terms_of(origin, log, isinstance(options.model, Policy))
         encoder.check(log.contexts)
-    elif initial.scores_pairs(options):
+    elif starts.scores_pairs(options):
         encoder = learn_pair_encoder(log, matches=log.allowed is not None)
     else:
         encoder = learn_encoder(log, options)
     examples = encoded(log, encoder)
-    start: PyTree = initial.initial_params(examples, options)
+    start: PyTree = starts.initial_params(examples, options)
     if options.pretrain:
         start = pretrained(start, log, examples.inputs, options.seed)
     if reward_model:

@@ -9,13 +9,13 @@ import pandas as pd
 
 from dualjax.base.display import Table
 from dualjax.base.errors import InputError, warn_of
+from dualjax.evaluation.evaluate import evaluation_of
+from dualjax.evaluation.judging import EvaluateOptions, start_judging
+from dualjax.evaluation.parts import shared_level
+from dualjax.evaluation.targets import TargetSource
 from dualjax.io import LogSource
 from dualjax.ope.gains import lift
 from dualjax.ope.result import Evaluation, Part, as_html, as_json, as_text, parts_frame
-from dualjax.workflows.evaluation import evaluation_of
-from dualjax.workflows.judging import EvaluateOptions, start_judging
-from dualjax.workflows.parts import shared_level
-from dualjax.workflows.targets import TargetSource
 
 MAX_POLICIES = 10
 

@@ -14,20 +14,20 @@ from dualjax.data.arrays import pick
 from dualjax.data.identities import one_user_per_context
 from dualjax.data.log import Log
 from dualjax.data.splitting import Dealt, deal_counts, without_features
+from dualjax.evaluation.estimating import PLAIN
+from dualjax.evaluation.evaluate import evaluation_of
+from dualjax.evaluation.judging import EvaluateOptions, Judging, examined_for_verdict, leaks_read
+from dualjax.evaluation.list_targets import logger_probability
+from dualjax.evaluation.targets import as_target
+from dualjax.fitting.reward_model import reward_fitter
 from dualjax.io import LogSource, read_log
-from dualjax.learners.built_in import METHODS
-from dualjax.learners.probing import MethodLike
-from dualjax.learners.reward_model import reward_fitter
 from dualjax.ope import Estimate, Evaluation, Feedback, Values, shrinkage_dr
 from dualjax.ope.intervals import UNKNOWN, bootstrap
 from dualjax.ope.result import as_json
-from dualjax.serving.policy import Policy
-from dualjax.workflows.estimating import PLAIN
-from dualjax.workflows.evaluation import evaluation_of
-from dualjax.workflows.fitting import fit, fit_grid
-from dualjax.workflows.judging import EvaluateOptions, Judging, examined_for_verdict, leaks_read
-from dualjax.workflows.list_targets import logger_probability
-from dualjax.workflows.targets import as_target
+from dualjax.policy import Policy
+from dualjax.workflows.built_in import METHODS
+from dualjax.workflows.fit import fit, fit_grid
+from dualjax.workflows.probing import MethodLike
 
 Settings: TypeAlias = dict[str, Any]
 Methods: TypeAlias = MethodLike | Iterable[MethodLike] | Mapping[MethodLike, Settings | None]

@@ -11,7 +11,7 @@ from dualjax.base.errors import InputError
 from dualjax.base.options import OPTION_NAMES
 from dualjax.losses.compose import UNBOUNDED, Loss, LossFunction, as_loss
 from dualjax.losses.shrinkage import PENALTY_RANGES
-from dualjax.serving.policy import Policy
+from dualjax.policy import Policy
 
 Learner: TypeAlias = Callable[..., Policy]  # (log, **settings)
 

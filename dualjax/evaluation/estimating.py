@@ -7,16 +7,16 @@ import numpy as np
 
 from dualjax.base.errors import InputError, check_choice
 from dualjax.data.log import Log
-from dualjax.learners.reward_model import RewardModel
+from dualjax.evaluation.expectations import remainders
+from dualjax.evaluation.judged_log import JudgedLog
+from dualjax.evaluation.list_estimates import ASSUMPTIONS, ListEstimates, unfit_for
+from dualjax.evaluation.list_targets import weighing
+from dualjax.evaluation.targets import Target
+from dualjax.fitting.reward_model import RewardModel
 from dualjax.ope import estimators as formulas
 from dualjax.ope.feedback import Feedback, Values
 from dualjax.ope.intervals import Estimate, slope
 from dualjax.ope.support import Side
-from dualjax.workflows.expectations import remainders
-from dualjax.workflows.judged_log import JudgedLog
-from dualjax.workflows.list_estimates import ASSUMPTIONS, ListEstimates, unfit_for
-from dualjax.workflows.list_targets import weighing
-from dualjax.workflows.targets import Target
 
 ALWAYS = ("ips", "snips", "dm", "dr")
 PLAIN: dict[str, Callable[[Feedback], Values]] = {

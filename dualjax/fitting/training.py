@@ -11,11 +11,11 @@ from dualjax.base.backend import on_cpu
 from dualjax.base.errors import InputError
 from dualjax.base.options import Options
 from dualjax.base.trees import Parts
-from dualjax.learners.epochs import by_minibatches
-from dualjax.learners.minimising import minimise
-from dualjax.learners.problem import Problem
+from dualjax.fitting.epochs import by_minibatches
+from dualjax.fitting.problem import Problem
 from dualjax.losses.compose import LossFunction
 from dualjax.packing.padding import pad_alike, stack, to_batches
+from dualjax.solve.minimise import minimise
 from dualjax.solve.solution import Solution
 
 FULL_BATCH_SCORES = 100_000_000  # contexts x items, past which minibatches are the default

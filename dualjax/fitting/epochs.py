@@ -14,8 +14,8 @@ from dualjax.base.errors import DualjaxWarning, InputError
 from dualjax.base.options import Options
 from dualjax.base.trees import Parts
 from dualjax.data.merge import content_digest
-from dualjax.learners.initial import for_kind_of_log
-from dualjax.learners.problem import Problem
+from dualjax.fitting.problem import Problem
+from dualjax.fitting.starts import for_kind_of_log
 from dualjax.losses.compose import LossFunction, as_loss
 from dualjax.losses.objective import Objective
 from dualjax.models import LowRank

@@ -11,14 +11,14 @@ import numpy as np
 from dualjax.base.errors import DualjaxWarning, InputError
 from dualjax.base.options import Options
 from dualjax.data.log import Log
+from dualjax.evaluation.auditing import screened
+from dualjax.fitting.method import Method
 from dualjax.io import LogSource, read_log
-from dualjax.learners.members import fit_each
-from dualjax.learners.method import Method
-from dualjax.learners.probing import MethodLike, Shape, as_method
 from dualjax.models.protocol import is_model
-from dualjax.serving.policy import Policy
-from dualjax.workflows.auditing import screened
+from dualjax.policy import Policy
 from dualjax.workflows.grid import Grid
+from dualjax.workflows.members import fit_each
+from dualjax.workflows.probing import MethodLike, Shape, as_method
 
 MAX_GRID = 100_000
 

@@ -8,9 +8,9 @@ from scipy import sparse
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.log import Log
 from dualjax.data.pair_encoder import items_recur
-from dualjax.learners.reward_model import RewardModel
+from dualjax.evaluation.targets import Target
+from dualjax.fitting.reward_model import RewardModel
 from dualjax.serving.blocks import SCORES_PER_BLOCK
-from dualjax.workflows.targets import Target
 
 FEW_OFFERS = 5  # an item that is a candidate less often is unlikely to be shown by any logger
 

@@ -8,12 +8,12 @@ from dualjax.base.errors import InputError
 from dualjax.data.arrays import gap_columns
 from dualjax.data.examples import Examples
 from dualjax.data.pages import in_top_slot
+from dualjax.fitting.preparing import encoded
+from dualjax.fitting.reward_model import with_predictions
 from dualjax.io import LogSource, read_log
-from dualjax.learners.preparing import encoded
-from dualjax.learners.reward_model import with_predictions
 from dualjax.packing.batch import Batch
 from dualjax.packing.padding import longest, pad_alike, stack, to_batches
-from dualjax.serving.policy import Policy
+from dualjax.policy import Policy
 from dualjax.serving.requests import aligned_log
 
 

@@ -17,11 +17,11 @@ from dualjax.data.pair_encoder import (
     catalogue_of,
     learn_pair_encoder,
 )
-from dualjax.learners.initial import initial_params
-from dualjax.learners.problem import Problem
-from dualjax.learners.training import train
+from dualjax.fitting.problem import Problem
+from dualjax.fitting.starts import initial_params
+from dualjax.fitting.training import train
 from dualjax.losses import log_cb
-from dualjax.serving.policy import Policy
+from dualjax.policy import Policy
 from dualjax.serving.requests import requests_of
 from dualjax.serving.scorer import Scorer
 

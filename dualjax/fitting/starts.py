@@ -17,9 +17,9 @@ from dualjax.data.log import Log
 from dualjax.data.pair_encoder import PairEncoder, calls_for_pairs
 from dualjax.models.protocol import Model, checked, is_model, is_pair_model, trainable
 from dualjax.packing.batch import MAX_LINEAR_WEIGHTS
+from dualjax.policy import Policy
 from dualjax.serving import origins
 from dualjax.serving.origins import Origin
-from dualjax.serving.policy import Policy
 
 MODEL_OPTIONS = ("rank", "intercept", "item_features")
 ITEM_MODEL_OPTIONS = ("scale", "decay", "embedding", "intercept", "pretrain")

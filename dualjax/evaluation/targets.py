@@ -12,14 +12,14 @@ from dualjax.base.errors import InputError, check_choice, check_fraction
 from dualjax.data.arrays import HostMatrix, bad_rows
 from dualjax.data.log import Log
 from dualjax.data.pages import has_slots, in_top_slot, n_slots, page_events
+from dualjax.evaluation.list_targets import Served, open_counts, running, weighing
 from dualjax.io.cells import lookup
+from dualjax.policy import Policy
 from dualjax.serving.alignment import as_ids
 from dualjax.serving.blocks import SCORES_PER_BLOCK
 from dualjax.serving.engine import ranked
 from dualjax.serving.exploration import Exploration
-from dualjax.serving.policy import Policy
 from dualjax.serving.requests import requests_of
-from dualjax.workflows.list_targets import Served, open_counts, running, weighing
 
 TargetSource: TypeAlias = Policy | str | ArrayLike | pd.DataFrame | sparse.sparray
 

@@ -14,14 +14,14 @@ from dualjax.base.errors import DualjaxWarning, InputError, check_choice
 from dualjax.base.options import OPTION_NAMES, Options
 from dualjax.base.trees import Parts
 from dualjax.data.examples import Examples, Predicted
-from dualjax.learners import initial
-from dualjax.learners.built_in import METHODS
-from dualjax.learners.method import Learner, Method, is_learner, of_learner, of_loss
+from dualjax.fitting import starts
+from dualjax.fitting.method import Learner, Method, is_learner, of_learner, of_loss
 from dualjax.losses.compose import UNBOUNDED, Loss, LossFunction, as_loss, run, unread_message
 from dualjax.losses.hparams import MissingHParam, Reads
 from dualjax.losses.scores import Scores
 from dualjax.models import Linear
 from dualjax.packing.batch import MAX_LINEAR_WEIGHTS, to_batch
+from dualjax.workflows.built_in import METHODS
 
 MethodLike = str | LossFunction | Learner
 
@@ -94,12 +94,12 @@ def _example_model(settings: Mapping[str, Any], shape: Shape) -> tuple[Any, Shap
             with suppress(InputError):  # then it is the loss's own, or is refused later
                 options = replace(options, **{name: settings[name]})
     is_vast = options.model is None and shape.n_features * shape.n_items > MAX_LINEAR_WEIGHTS
-    if is_vast or initial.scores_pairs(options):  # a small linear model stands in
+    if is_vast or starts.scores_pairs(options):  # a small linear model stands in
         return Linear.start(2, 2), Shape(2, 2)
-    origin = initial.origin_of(options)
+    origin = starts.origin_of(options)
     n_inputs = options.embedding or shape.n_features
     n_inputs = origin.encoder.width(origin.schema.width) if origin else n_inputs  # type: ignore[union-attr]
-    return initial.make_model(options, n_inputs, shape.n_items, 0.5), Shape(n_inputs, shape.n_items)
+    return starts.make_model(options, n_inputs, shape.n_items, 0.5), Shape(n_inputs, shape.n_items)
 
 
 def _two_rows(n_inputs: int, n_items: int) -> Examples:

@@ -11,11 +11,11 @@ from dualjax.data.arrays import gap_columns
 from dualjax.data.encoder import Encoder
 from dualjax.data.log import Log
 from dualjax.data.merge import merge_events
-from dualjax.learners.method import learner
-from dualjax.learners.preparing import learn_encoder
+from dualjax.fitting.method import learner
+from dualjax.fitting.preparing import learn_encoder
 from dualjax.models import LowerBound, LowRank
 from dualjax.packing.batch import MAX_LINEAR_WEIGHTS
-from dualjax.serving.policy import Policy
+from dualjax.policy import Policy
 from dualjax.serving.scorer import Scorer
 
 SMOOTHING_CLICKS = 10

@@ -9,8 +9,8 @@ from dualjax.base.options import Options
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.examples import Examples
 from dualjax.data.log import Log
-from dualjax.learners.problem import Problem
-from dualjax.learners.training import train
+from dualjax.fitting.problem import Problem
+from dualjax.fitting.training import train
 from dualjax.losses import log_cb
 from dualjax.models import LowRank
 

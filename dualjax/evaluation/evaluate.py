@@ -6,18 +6,18 @@ import numpy as np
 
 from dualjax.base.errors import InputError, warn_of
 from dualjax.data.pages import has_slots
+from dualjax.evaluation import parts
+from dualjax.evaluation.estimating import estimate_all, estimator_names
+from dualjax.evaluation.grouping import Groups, group_weights, item_groups
+from dualjax.evaluation.judging import EvaluateOptions, Judging, start_judging
+from dualjax.evaluation.list_estimates import assumptions
+from dualjax.evaluation.targets import TargetSource
 from dualjax.io import LogSource
 from dualjax.ope import gains
 from dualjax.ope.feedback import Values
 from dualjax.ope.result import Evaluation, Part
 from dualjax.ope.support import Side, doubts
 from dualjax.ope.verdict import UNSURE, span
-from dualjax.workflows import parts
-from dualjax.workflows.estimating import estimate_all, estimator_names
-from dualjax.workflows.grouping import Groups, group_weights, item_groups
-from dualjax.workflows.judging import EvaluateOptions, Judging, start_judging
-from dualjax.workflows.list_estimates import assumptions
-from dualjax.workflows.targets import TargetSource
 
 
 def evaluate(

@@ -12,16 +12,16 @@ from dualjax.base.aliases import HParams
 from dualjax.base.errors import InputError, check_choice, warn_of
 from dualjax.base.options import Options
 from dualjax.data.log import Log
-from dualjax.learners import initial
-from dualjax.learners.method import Learner, Method
-from dualjax.learners.preparing import prepare
-from dualjax.learners.problem import Problem
-from dualjax.learners.slots import slot_notes
-from dualjax.learners.training import choose_solver, train
+from dualjax.fitting import starts
+from dualjax.fitting.method import Learner, Method
+from dualjax.fitting.preparing import prepare
+from dualjax.fitting.problem import Problem
+from dualjax.fitting.slots import slot_notes
+from dualjax.fitting.training import choose_solver, train
 from dualjax.losses.compose import LossFunction, as_loss
 from dualjax.models import Positioned
+from dualjax.policy import Policy, provenance
 from dualjax.serving.origins import Origin
-from dualjax.serving.policy import Policy, provenance
 from dualjax.serving.scorer import Scorer
 from dualjax.solve.solution import Solution, Status
 
@@ -45,7 +45,7 @@ def fit_each(
         _check_rewards(log, method)
     idle: dict[str, str] = {}
     if method.loss is not None:
-        options = initial.with_default_model(options, logs[0])
+        options = starts.with_default_model(options, logs[0])
         fitted, solver = _minimise(logs, method, method.loss, members, options, min_lengths)
         idle = idle_options(options, solver)
     else:
@@ -69,10 +69,10 @@ def idle_options(options: Options, solver: str | None) -> dict[str, str]:
     """The options that neither this model nor this solver reads, and why. None is either solver."""
     is_named = isinstance(options.model, str | None)
     model = f"the model {options.model or 'linear'}" if is_named else "the given model"
-    unshaped = set(initial.MODEL_OPTIONS) - set(initial.model_options(options))
+    unshaped = set(starts.MODEL_OPTIONS) - set(starts.model_options(options))
     idle = dict.fromkeys(unshaped, f"{model} does not read it")
-    if initial.scores_pairs(options):
-        idle |= dict.fromkeys(initial.ITEM_MODEL_OPTIONS, f"{model} does not read it")
+    if starts.scores_pairs(options):
+        idle |= dict.fromkeys(starts.ITEM_MODEL_OPTIONS, f"{model} does not read it")
     for other, names in SOLVER_OPTIONS.items():
         if solver not in (None, other):
             idle |= dict.fromkeys(names, f"it is for solver='{other}', and this fit uses {solver}")
@@ -87,7 +87,7 @@ def _minimise(
     options: Options,
     min_lengths: Sequence[int] | None,
 ) -> tuple[list[list[Policy]], str]:
-    initial.check_model(options, logs[0].n_features, logs[0].n_items)
+    starts.check_model(options, logs[0].n_features, logs[0].n_items)
     prepared = [prepare(log, options, as_loss(loss).reward_model) for log in logs]
     problems = [problem for problem, _ in prepared]
     estimated = ("the propensities are estimates, from a model of the logging policy",)

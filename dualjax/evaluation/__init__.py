@@ -1,0 +1,1 @@
+"""Judging policies on a log: `audit`, `evaluate` and `compare`."""
