@@ -25,8 +25,8 @@ from dualjax.evaluation.evaluate import evaluate
 from dualjax.io import read_log, write_log
 from dualjax.policy import Policy, load_policy
 from dualjax.solve.minimise import minimise
+from dualjax.solve.newton import newton
 from dualjax.solve.solution import Solution, Status
-from dualjax.workflows import updating as _updating  # noqa: F401 (it completes Policy.update)
 from dualjax.workflows.fit import fit, fit_grid
 from dualjax.workflows.pack import pack
 from dualjax.workflows.tune import tune
@@ -47,6 +47,7 @@ __all__ = [
     "losses",
     "minimise",
     "models",
+    "newton",
     "ope",
     "pack",
     "read_log",

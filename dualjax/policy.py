@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
-from functools import cached_property, singledispatch
+from functools import cached_property
 from typing import Any
 
 import jax
@@ -10,29 +10,31 @@ import numpy as np
 from scipy import special
 
 from dualjax.base.aliases import FilePath, PyTree
-from dualjax.base.errors import InputError
-from dualjax.data.arrays import HostMatrix
+from dualjax.base.errors import InputError, check_choice, check_fraction, warn_of
+from dualjax.base.options import OPTION_NAMES
+from dualjax.bayes import update
+from dualjax.bayes.notes import pair_notes
+from dualjax.bayes.own_loss import by_loss
+from dualjax.checks.examination import examine
+from dualjax.checks.overlap import overlap_with
 from dualjax.data.encoder import Encoder
 from dualjax.data.log import Log
-from dualjax.data.pair_encoder import PairEncoder
 from dualjax.data.schema import Schema
-from dualjax.data.sketch import Sketch, sketch
+from dualjax.data.sketch import Sketch, event_hashes, extended, sketch
+from dualjax.data.slots import slot_notes
+from dualjax.formats import policy_file
 from dualjax.io import LogSource, read_log
 from dualjax.io.contexts import read_sides, unnamed_requests
-from dualjax.models.pair_posterior import PairPosterior
-from dualjax.models.positioned import Positioned
-from dualjax.models.posterior import Posterior
+from dualjax.losses.compose import LossFunction, as_loss
+from dualjax.losses.shrinkage import PENALTIES
+from dualjax.models import Additive, Positioned
 from dualjax.models.protocol import Model, PairModel, checked, is_pair_model
-from dualjax.serving import origins, policy_file
 from dualjax.serving.assortment import Assortment, assorted
 from dualjax.serving.engine import Engine, Scored, ranked
-from dualjax.serving.exploration import LEAST_EPSILON, Exploration
+from dualjax.serving.exploration import LEAST_EPSILON, USUAL_EPSILON, Exploration
 from dualjax.serving.one_request import Unusual, is_record
-from dualjax.serving.origins import Origin
 from dualjax.serving.requests import ContextSource, Mask, as_requests
-from dualjax.serving.scorer import Scorer
-
-USUAL_EPSILON = float("0.1")  # an object of its own, which tells a default from a given 0.1
+from dualjax.solve.posterior import Posterior
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,7 +52,8 @@ class Policy:
     Attributes:
         items: [items] the ids, as the log had them.
         n_items: How many there are.
-        params: The model. It reads the contexts after the scaling that the fit chose.
+        params: The model, a plain pytree. It reads the contexts after the scaling that the fit
+            chose, so give `like=policy` wherever it goes.
         method: The name of what learnt it.
         hparams: That method's hyperparameters, and the options that were not at their defaults.
         status: `converged`, `max_iterations`, `early_stopped`, `stalled` (no step lowered the
@@ -64,13 +67,11 @@ class Policy:
         >>> dualjax.fit(log, "best_item").recommend(log).shape == (len(log), 1)
         True
 
-    Internal: `encoder`, `engine`, `item_features`, `origin`, `posterior`, `schema`, `scorer`,
-    `seen`, `trained_on`.
+    Internal: `encoder`, `engine`, `of_posterior`, `posterior`, `schema`, `seen`, `trained_on`.
     """
 
-    scorer: Scorer
-    items: np.ndarray
-    schema: Schema
+    encoder: Encoder
+    params: PyTree
     method: str = ""
     hparams: dict[str, Any] = field(default_factory=dict)
     status: str = "converged"
@@ -78,21 +79,29 @@ class Policy:
     iterations: int = 0
     notes: tuple[str, ...] = ()
     trained_on: str = ""  # the log's fingerprint
-    posterior: Posterior | PairPosterior | None = None
+    posterior: Posterior | None = None
     seen: Sketch | None = None  # the log's events
-    item_features: HostMatrix | None = None  # [items, ...] raw, for a model of pairs
     position_bias: np.ndarray | None = None
 
     @classmethod
     def from_params(
-        cls, params: Model | PairModel | Positioned, log: LogSource, *, like: "Policy | None" = None
+        cls,
+        params: Model | PairModel | Positioned,
+        log: LogSource,
+        *,
+        like: "Policy | None" = None,
+        scale: str | None = None,
     ) -> "Policy":
         """A policy that serves, saves and A/B tests, of parameters that you trained yourself.
 
         Args:
             params: One model, such as `minimise` finds. Index a vmapped one first.
             log: The log that it was trained on, which names its features and items.
-            like: The policy that was given to `pack`, if one was.
+            like: The policy whose inputs it reads: the one that was given to `pack`, or that
+                the parameters are from.
+            scale: `raw` says instead that it reads the contexts as they are, as after `pack`
+                without `like`. That is the default for view counts. Other logs need one of the
+                two, since `fit` scales them and parameters do not say where they are from.
 
         Example:
             >>> solution = dualjax.minimise(losses.log_cb, params, batch, {"l2": 0.1})
@@ -102,36 +111,34 @@ class Policy:
         log, bias = read_log(log), None
         if isinstance(params, Positioned):
             params, bias = params.model, np.asarray(params.seen)
-        kept = origins.recall(params) if like is None else like.origin
-        if kept is None or (like is None and kept.schema != log.schema):
-            kept = Origin(Encoder(), log.schema, log.items)
-        model: Any = params
-        if is_pair_model(params) != isinstance(kept.encoder, PairEncoder):
+        if scale is not None:
+            check_choice("scale", scale, ["raw"])
+        is_raw = scale is not None or (log.schema.kind == "views" and type(params) is not Additive)
+        if (like is None and not is_raw) or (like is not None and scale is not None):
+            raise InputError(
+                "say which inputs these parameters read: like= the policy that they are from or "
+                "that was given to pack; or else scale='raw', for the contexts as they are"
+            )
+        encoder = Encoder.of(log) if like is None else like.encoder
+        if is_pair_model(params) != encoder.reads_items:
             raise InputError("a model of pairs goes with like= a policy of one, as in pack")
-        if not isinstance(kept.encoder, PairEncoder):
-            model = checked(params, kept.encoder.width(kept.schema.width), len(kept.items))
-        return cls(
-            Scorer(kept.encoder, jax.device_get(model)),
-            kept.items,
-            kept.schema,
-            "from_params",
-            item_features=kept.item_features,
-            position_bias=bias,
-            **provenance(log, kept.schema),
-        )
+        model = jax.device_get(checked(params, encoder.widths))
+        stamp = provenance(log, encoder.schema)
+        return cls(encoder, model, "from_params", position_bias=bias, **stamp)
+
+    @classmethod
+    def of_posterior(cls, encoder: Encoder, posterior: Posterior, **details: Any) -> "Policy":
+        """The policy of its mode."""
+        bias = posterior.position_bias
+        return cls(encoder, posterior.model, posterior=posterior, position_bias=bias, **details)
 
     @property
-    def params(self) -> PyTree:
-        origins.remember(self.scorer.params, self.origin)
-        return self.scorer.params
+    def items(self) -> np.ndarray:
+        return self.encoder.items
 
     @property
-    def encoder(self) -> Any:
-        return self.scorer.encoder
-
-    @property
-    def origin(self) -> Origin:
-        return Origin(self.encoder, self.schema, self.items, self.item_features)
+    def schema(self) -> Schema:
+        return self.encoder.schema
 
     @property
     def n_items(self) -> int:
@@ -213,11 +220,12 @@ class Policy:
             >>> learnt.n_items, learnt.with_items(shop.tables("top", 1, new=True).items).n_items
             (90, 100)
         """
-        if not isinstance(self.encoder, PairEncoder):
+        if not self.encoder.reads_items:
             raise InputError("this policy cannot score new items; fit it to a log with items=")
         offered = read_sides(unnamed_requests(1), items, None, self.encoder)
-        merged = assorted(Assortment(self.items, self.item_features), offered, self.encoder)
-        return replace(self, items=merged.items, item_features=merged.features)
+        merged = assorted(Assortment(self.items, self.encoder.item_features), offered, self.encoder)
+        encoder = replace(self.encoder, items=merged.items, item_features=merged.features)
+        return replace(self, encoder=encoder)
 
     def _scored(
         self, contexts: ContextSource, allowed: Mask, items: Any, candidates: Any
@@ -227,11 +235,12 @@ class Policy:
                 with suppress(Unusual):
                     return self.engine.of_one(contexts, candidates)  # type: ignore[arg-type]
             contexts = self.engine.as_table(contexts)  # type: ignore[arg-type]
-        return self.engine.of_many(as_requests(self.origin, contexts, allowed, items, candidates))
+        return self.engine.of_many(as_requests(self.encoder, contexts, allowed, items, candidates))
 
     @cached_property
     def engine(self) -> Engine:
-        return Engine(self.scorer, self.origin, self.posterior)
+        deviations = _no_posterior if self.posterior is None else self.posterior.deviations
+        return Engine(self.encoder, self.params, deviations)
 
     def recommend(
         self,
@@ -264,7 +273,7 @@ class Policy:
         k: int = 1,
         *,
         method: str = "epsilon",
-        epsilon: float = USUAL_EPSILON,
+        epsilon: float | None = None,
         temperature: float = 1.0,
         allowed: Mask = None,
         seed: int | None = None,
@@ -283,8 +292,8 @@ class Policy:
             method: `epsilon` shows the best items. `thompson`, which loses the least, shows each by
                 the chance that it is the best, and needs a posterior. `squarecb` goes by its
                 shortfall in predicted reward, and `softmax` by its score.
-            epsilon: How often the choice is uniformly random instead. With any method but
-                `epsilon`, the default is 0.002.
+            epsilon: How often the choice is uniformly random instead. The default is 0.1 with
+                the method `epsilon`, and 0.002 with the others.
             temperature: Above 1 the other methods explore more, and below 1 less.
             allowed: A [rows, items] or [items] mask, in the order of `items`.
             seed: Of the draws; by default they differ on every call.
@@ -295,9 +304,7 @@ class Policy:
             >>> items.tolist(), propensity.round(2).tolist()
             ([[9]], [[0.82]])
         """
-        how = exploration_of(
-            self, method, None if epsilon is USUAL_EPSILON else epsilon, temperature
-        )
+        how = exploration_of(self, method, epsilon, temperature)
         scored = self._scored(contexts, allowed, items, candidates)
         ranking = ranked(scored, k, how, seed)
         if (short := np.isinf(ranking.score).any(1)).any():
@@ -305,15 +312,24 @@ class Policy:
         return scored.items[ranking.item], ranking.propensity
 
     def update(
-        self, log: LogSource, *, forget: float = 0.0, items: Any = None, candidates: Any = None
+        self,
+        log: LogSource,
+        *,
+        forget: float = 0.0,
+        loss: LossFunction | None = None,
+        items: Any = None,
+        candidates: Any = None,
     ) -> "Policy":
         """A new policy from this one and the new events alone. This one stays as it is.
 
         It takes new items, users and categories, and leaves out events that it has seen before.
+        Any policy can be updated, and then has a posterior.
 
         Args:
             log: A `Log`, or anything that `read_log` reads.
             forget: The share of their weight that all earlier events lose, from 0 to 1.
+            loss: What to minimise on the new events, in place of the rewards' likelihood. If it is
+                the one that the policy was fitted with, it gets the same hyperparameters.
             items, candidates: As in `read_log`.
 
         Example:
@@ -321,7 +337,14 @@ class Policy:
             >>> dualjax.fit(log).update(tuesday, forget=0.1).notes[-1][:10]
             'updates: 1'
         """
-        return updated(self.posterior, self, log, forget, items=items, candidates=candidates)
+        check_fraction("forget", forget)
+        if loss is not None and not callable(loss):
+            raise InputError(f"update takes a loss, such as dualjax.losses.cb, not {loss!r}")
+        read = read_log(log, like=self, condense=True, items=items, candidates=candidates)
+        read = examine(read, for_verdict=False).for_fitting()
+        overlap = overlap_with(read, self.seen, self.schema, self.trained_on)
+        fresh = update.without_overlap(read, overlap)
+        return self if fresh is None else _updated(self, fresh, 1 - float(forget), loss)
 
     def save(self, path: FilePath) -> None:
         """Writes a versioned file with no code in it, for `load_policy`.
@@ -348,13 +371,41 @@ def provenance(log: Log, schema: Schema) -> dict[str, Any]:
     return {"trained_on": log.fingerprint, "seen": sketch(log, schema)}
 
 
-@singledispatch
-def updated(posterior: object, policy: Policy, *_: Any, **__: Any) -> Policy:
-    """`workflows.updating` adds what to do for each kind of posterior, as it needs the learners."""
-    raise InputError(
-        "this policy has no posterior, so it cannot be updated; fit it once more on its whole log "
-        "with auto, or add one with recipe.with_posterior(policy, its log)"
+def _updated(policy: Policy, log: Log, kept: float, loss: LossFunction | None) -> Policy:
+    n_earlier = _n_events(policy) if policy.seen else len(log)
+    old = policy.posterior or update.stand_in(
+        policy.encoder, policy.params, policy.position_bias, log, n_earlier
     )
+    encoder, old, sample = update.extend(policy.encoder, old, log)
+    new = update.update(encoder, old, sample, kept)
+    if loss is not None:
+        recorded = policy.hparams if as_loss(loss).name == policy.method else {}
+        # The posterior takes the place of the penalties.
+        own = {n: v for n, v in recorded.items() if n not in (*OPTION_NAMES, *PENALTIES)}
+        new = by_loss(encoder, old.times(kept), new, sample, loss, own)
+    seen = extended(policy.seen, event_hashes(log, encoder.schema))
+    warn_of((of_slots := slot_notes(sample, new.position_bias))[1:], depth=3)
+    last = f"updates: {seen.n_logs - 1:,}, the last with {np.sum(log.count):,.0f} events"
+    notes = [*policy.notes, *pair_notes(encoder, new), *of_slots[:1]]
+    latest = {note.partition(":")[0]: note for note in notes if not note.startswith("updates: ")}
+    return replace(
+        policy,
+        encoder=encoder,
+        params=new.model,
+        posterior=new,
+        position_bias=new.position_bias,
+        seen=seen,
+        trained_on=log.fingerprint,
+        notes=(*latest.values(), last),
+    )
+
+
+def _n_events(policy: Policy) -> int:
+    return 1 if policy.seen is None else policy.seen.n_events + policy.seen.n_earlier
+
+
+def _no_posterior(*_: Any) -> np.ndarray:
+    raise InputError("this policy has no posterior; add one with recipe.with_posterior")
 
 
 def exploration_of(
@@ -362,9 +413,8 @@ def exploration_of(
 ) -> Exploration:
     if epsilon is None:
         epsilon = USUAL_EPSILON if method == "epsilon" else LEAST_EPSILON
-    n_events = 1 if policy.seen is None else policy.seen.n_events + policy.seen.n_earlier
-    is_logistic = policy.posterior is None or not policy.posterior.unit
-    how = Exploration(method, epsilon, temperature, n_events, is_logistic)
+    is_logistic = policy.posterior is None or policy.posterior.likelihood.is_logistic
+    how = Exploration(method, epsilon, temperature, _n_events(policy), is_logistic)
     how.check()
     return how
 

@@ -1,29 +1,31 @@
 """The parts that `auto` is made of, to rearrange or to replace one by one.
 
->>> posed = recipe.pose(log)
->>> members = recipe.walk(posed, "linear", prior="adapted")
->>> mine = recipe.with_posterior(recipe.blend(posed, members), log)
+>>> folded = recipe.make_folds(log)
+>>> fits = recipe.fit_path(folded, "linear", prior="adapted")
+>>> mine = recipe.with_posterior(recipe.blend(folded, fits), log)
 """
 
-from dualjax.learners.blending import blend
-from dualjax.learners.encoders import kernel_features, scaling
-from dualjax.learners.evidence import regression
-from dualjax.learners.laplace import with_posterior
-from dualjax.learners.pair_regression import pair_regression
-from dualjax.learners.paths import Member, walk
-from dualjax.learners.posing import Posed, pose
-from dualjax.learners.returning import with_users
+from dualjax.auto.blending import blend
+from dualjax.auto.features import kernel_features, scaling
+from dualjax.auto.folds import FoldedLog, make_folds
+from dualjax.auto.paths import PathFit, fit_path
+from dualjax.auto.plan import Plan, plan
+from dualjax.auto.policy_term import with_policy_term, with_posterior
+from dualjax.auto.regression import regression
+from dualjax.auto.users import with_users
 
 __all__ = [
-    "Member",
-    "Posed",
+    "FoldedLog",
+    "PathFit",
+    "Plan",
     "blend",
+    "fit_path",
     "kernel_features",
-    "pair_regression",
-    "pose",
+    "make_folds",
+    "plan",
     "regression",
     "scaling",
-    "walk",
+    "with_policy_term",
     "with_posterior",
     "with_users",
 ]

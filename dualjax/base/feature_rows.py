@@ -26,8 +26,8 @@ class FeatureRows:
         >>> (visitors @ learnt.params.left).shape[1], visitors.dense().shape[1] == visitors.width
         (3, True)
 
-    Internal: `at`, `block`, `column`, `entries`, `entries_times`, `numbers`, `row`, `squared`,
-    `value`.
+    Internal: `at`, `block`, `column`, `entries`, `entries_times`, `first`, `numbers`, `row`,
+    `squared`, `value`.
     """
 
     block: Array  # [table..., numbers] the first columns
@@ -66,6 +66,11 @@ class FeatureRows:
             return replace(self, row=row)
         block, column, value = (take(part, row) for part in (self.block, self.column, self.value))
         return FeatureRows(block, column, value, self.width)
+
+    def first(self, width: int) -> "FeatureRows":
+        """Without the entries from this column on."""
+        column, value = within(self.column, self.value, width)
+        return replace(self, column=column, value=value, width=width)
 
     def squared(self) -> "FeatureRows":
         return replace(self, block=self.block**2, value=self.value**2)

@@ -101,7 +101,7 @@ def recommend(flags: Namespace) -> None:
         "sides": (flags.items, flags.candidates),
     }
     contexts = read_contexts(flags.contexts, policy.schema, policy.items, **how)
-    requests = as_requests(policy.origin, contexts)
+    requests = as_requests(policy.encoder, contexts)
     epsilon = flags.epsilon if flags.method else flags.epsilon or 0.0
     exploration = exploration_of(policy, flags.method or "epsilon", epsilon, flags.temperature)
     scored = policy.engine.of_many(requests)

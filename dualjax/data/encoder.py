@@ -1,154 +1,196 @@
-"""From raw contexts to a model's input: the same code in training, simulation and serving."""
+"""From requests and their candidates to a model's inputs, in training and in serving alike."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
 
-import jax
 import numpy as np
+import pandas as pd
 from scipy import sparse
 
-from dualjax.base.aliases import Array
-from dualjax.base.errors import InputError
-from dualjax.data.arrays import HostMatrix, bad_rows, gap_columns
-from dualjax.data.examples import Examples
+from dualjax.base.feature_rows import FeatureRows
+from dualjax.data.arrays import HostMatrix
+from dualjax.data.catalogue import Catalogue, Described, Keys, no_features
+from dualjax.data.field_map import learn_fields
 from dualjax.data.log import Log
+from dualjax.data.matches import Match, find_matches
+from dualjax.data.scaling import Scaling
+from dualjax.data.schema import Schema
 
-COUNT_SCALES = ("share", "sqrt", "log")
+OWN_TERM = "the item itself"
+MAX_OWN_TERMS = 200_000  # only the most shown items get one
 
 
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Encoder:
-    """`(scale(x) - shift) * factor @ embedding`, on NumPy, SciPy or JAX matrices.
+    """The columns and items that a model was learnt for, and a fixed map for each side.
 
-    `decay` acts before all this, when views are counted. So does `fill`, which stands in for NaN;
-    each of the columns `gaps` also gains a 0/1 column at the end, which says where it did. With
-    a `length`, each row is scaled to that after `factor`. The last `n_ids` columns pass untouched.
+    An item is known by its id alone, as a column of the scores, unless there is a map `item`. Each
+    item in `ids` then has a 0/1 column after its raw features, so that its id is one more field.
     """
 
-    scale: str = field(default="raw", metadata={"static": True})
-    decay: float = field(default=1.0, metadata={"static": True})
-    shift: Array | None = None  # [features]
-    factor: Array | None = None  # [features]
-    embedding: Array | None = None  # [features, k]
-    fill: Array | None = None  # [features]
-    gaps: Array | None = None  # [columns with gaps]
-    order: Array | None = None  # [features] where updates have added columns: the old ones first
-    length: float = field(default=0.0, metadata={"static": True})
-    n_ids: int = field(default=0, metadata={"static": True})
+    schema: Schema
+    items: np.ndarray  # the ids
+    visitor: Any  # a `Scaling`, or a `FieldMap` if the other two are
+    item: Any = None
+    pair: Any = None
+    matches: tuple[Match, ...] = ()
+    ids: np.ndarray = field(default_factory=lambda: np.zeros(0, str))
+    item_features: HostMatrix | None = None  # [items, ...] raw
+    item_schema: Schema = field(default_factory=lambda: Schema("table"))
+    pair_schema: Schema = field(default_factory=lambda: Schema("table"))
+    keys: Keys = Keys()  # noqa: RUF009 (it is immutable)
+    # For each side [raw columns] the value of one that has never varied, and else NaN.
+    constants: tuple[np.ndarray, ...] = ()
 
-    def __call__(self, x: HostMatrix) -> HostMatrix:
-        if self.n_ids:
-            x, plain = x if self.order is None else x[:, self.order], replace(self, n_ids=0)
-            cut = x.shape[1] - self.n_ids
-            if x.shape[0] == 1 and not sparse.issparse(x):  # one request should not wait for SciPy
-                return np.hstack([plain(x[:, :cut]), x[:, cut:]])
-            x = sparse.csr_array(x)
-            inputs = sparse.csr_array(plain(x[:, :cut]))
-            return sparse.hstack([inputs, x[:, cut:]], format="csr")
-        if self.fill is not None:
-            x = _filled(x, self.fill, self.gaps)
-        if self.scale in ("share", "sqrt"):
-            total = x.sum(axis=1)
-            x = x * (1 / (total + (total == 0)))[:, None]
-        if self.scale == "sqrt":
-            x = x.sqrt() if sparse.issparse(x) else x.__array_namespace__().sqrt(x)
-        if self.scale == "log":
-            x = x.log1p() if sparse.issparse(x) else x.__array_namespace__().log1p(x)
-        if self.shift is not None:
-            x = _shifted(x, self.shift)
-        if self.factor is not None:
-            x = x * self.factor[None]
-        if self.length:
-            x = x * (self.length * ((x * x).sum(axis=1) + 1e-30) ** -0.5)[:, None]
-        if sparse.issparse(x):
-            x = x.tocsr()
-        return x if self.embedding is None else x @ self.embedding
+    @classmethod
+    def of(cls, log: Log, visitor: Scaling | None = None) -> "Encoder":
+        """For a model of items' ids. By default it leaves the contexts as they are."""
+        constants = (constants_of(log.contexts),) if log.schema.kind == "table" else ()
+        return cls(log.schema, log.items, visitor or Scaling(), constants=constants)
 
-    def check(self, contexts: HostMatrix) -> None:
-        if self.fill is None and len(gap_columns(contexts)):
-            row = bad_rows(contexts).argmax()
-            raise InputError(
-                f"contexts, row {row}: a value is missing, and this policy fills no gaps"
-            )
-        if self.scale in COUNT_SCALES and bad_rows(contexts, lambda x: ~(x < 0)).any():
-            raise InputError(f"scale={self.scale!r} is for counts, and a feature is negative")
+    @property
+    def reads_items(self) -> bool:
+        return self.item is not None
 
-    def encode(self, log: Log) -> Examples:
-        return Examples.of(log, self(recent_counts(log, self.decay)))
+    @property
+    def side_schemas(self) -> tuple[Schema, Schema]:
+        return self.item_schema, self.pair_schema
 
-    def width(self, n_features: int) -> int:
-        """How many inputs it makes of so many features."""
-        if self.embedding is not None:
-            return self.embedding.shape[1] + self.n_ids
-        return n_features + (0 if self.gaps is None else len(self.gaps))
+    @property
+    def widths(self) -> tuple[int, int, int]:
+        """Of the inputs of a visitor, of an item and of a pair."""
+        if not self.reads_items:
+            return self.visitor.width(self.schema.width), len(self.items), 0
+        return self.visitor.width, self.item.width, len(self.matches) + self.pair.width
 
+    @property
+    def n_numbers(self) -> tuple[int, int, int]:
+        """How many of each side's columns are dense."""
+        x, z, p = (side.curves.width for side in (self.visitor, self.item, self.pair))
+        return x, z, len(self.matches) + p
 
-def learn_scaling(log: Log, scale: str, decay: float = 1.0) -> Encoder:
-    if decay != 1 and log.views is None:
-        raise InputError("decay needs the order of each user's views, and this log has none")
-    encoder = Encoder(scale, float(decay))
-    if log.schema.kind == "table":
-        gaps = gap_columns(log.contexts)
-        encoder = replace(encoder, fill=_means(log.contexts), gaps=gaps if len(gaps) else None)
-    encoder.check(log.contexts)
-    if scale != "standard":
-        return encoder
-    x, n_numeric = recent_counts(log, decay), len(log.schema.numeric)
-    x = encoder(x if sparse.issparse(x) else x[:: max(1, len(x) // 200_000)])
-    if sparse.issparse(x):
-        # Centring would fill in the zeros, and a rare column's deviation says little of its size.
-        squares = np.bincount(x.indices, x.data.astype(float) ** 2, x.shape[1])
-        mean, spread = (
-            None,
-            np.sqrt(squares / np.maximum(np.bincount(x.indices, None, x.shape[1]), 1)),
+    @property
+    def fields(self) -> tuple[np.ndarray, ...]:
+        """For each side that has fields, [inputs] the field of each. The matches come first."""
+        if not self.reads_items:
+            return ()
+        of_pair = np.append(np.arange(len(self.matches)), len(self.matches) + self.pair.field)
+        return self.visitor.field, self.item.field, of_pair
+
+    @property
+    def field_names(self) -> tuple[tuple[str, ...], ...]:
+        of_pair = *(match.name for match in self.matches), *self.pair.names
+        return self.visitor.names, self.item.names, of_pair
+
+    def of_items(self, raw: HostMatrix, ids: np.ndarray) -> FeatureRows:
+        own = self._index.get_indexer(ids.astype(str))
+        return self.item(_with_own(raw, own, len(self.ids)))
+
+    def of_pairs(
+        self, visitors: FeatureRows, items: FeatureRows, raw: HostMatrix, shape: tuple[int, ...]
+    ) -> FeatureRows:
+        """`raw` has a row for each pair of the other two, which broadcast to `shape`."""
+        rows, n_matches = self.pair(raw), len(self.matches)
+        block, column, value = (
+            part.reshape(*shape, part.shape[-1]) for part in (rows.block, rows.column, rows.value)
         )
-    else:
-        sample = x.astype(float)
-        mean, spread = sample.mean(0).astype(np.float32), sample.std(0)
-        spread[spread <= 1e-6 * np.abs(mean)] = 0
-    spread[n_numeric:] = 1  # categories stay a unit apart, however rare
-    factor = 1 / np.where(spread > 1e-30, spread, np.inf)  # a constant column tells nothing
-    return replace(encoder, shift=mean, factor=factor.astype(np.float32))
+        matched = [match(visitors, items)[..., None] for match in self.matches]
+        block = np.concatenate([*matched, block], axis=-1, dtype=np.float32)
+        return FeatureRows(block, column + n_matches, value, n_matches + rows.width)
+
+    @cached_property
+    def _index(self) -> pd.Index:
+        return pd.Index(self.ids)
 
 
-def _means(x: HostMatrix) -> np.ndarray:
-    """[features] of the values that are there, in a sample of the rows."""
-    x = x[:: max(1, x.shape[0] // 200_000)]
-    if sparse.issparse(x):
-        total = np.bincount(x.indices, np.nan_to_num(x.data), x.shape[1])
-        n_gaps = np.bincount(x.indices, np.isnan(x.data), x.shape[1])
-    else:
-        total, n_gaps = np.nansum(x, axis=0, dtype=float), np.isnan(x).sum(axis=0)
-    return (total / np.maximum(x.shape[0] - n_gaps, 1)).astype(np.float32)
+class PairSource(NamedTuple):
+    """What turns contexts and their candidates into a pair model's inputs."""
+
+    encoder: Encoder
+    items: FeatureRows  # the whole catalogue
+    pairs: HostMatrix  # raw, for `Log.pair` to refer to
+
+    @classmethod
+    def of(cls, encoder: Encoder, log: Log) -> "PairSource":
+        """The log must be in the encoder's own columns."""
+        items, pairs = catalogue_of(log)[:2]
+        return cls(encoder, encoder.of_items(items.values, log.items), pairs.values)
+
+    def inputs(
+        self, contexts: HostMatrix, item: np.ndarray, pair: np.ndarray | None
+    ) -> tuple[FeatureRows, FeatureRows, FeatureRows]:
+        """For [contexts, candidates] items, and their rows of `pairs`."""
+        visitors = self.encoder.visitor(contexts).at(np.arange(len(item))[:, None])
+        items = self.items.at(np.maximum(item, 0))
+        raw = np.zeros((item.size, 0), np.float32) if pair is None else self.pairs[pair.ravel()]
+        return visitors, items, self.encoder.of_pairs(visitors, items, raw, item.shape)
 
 
-def _shifted(x: HostMatrix, shift: Array) -> HostMatrix:
-    """A sparse matrix stays sparse if few of its columns move."""
-    if not sparse.issparse(x):
-        return x - shift
-    if 4 * np.count_nonzero(shift) > len(shift):
-        return x.toarray() - shift
-    return x - sparse.csr_array(np.ones((x.shape[0], 1), np.float32)) @ sparse.csr_array(
-        shift[None]
+def catalogue_of(log: Log) -> Catalogue:
+    return log.catalogue or Catalogue(no_features(log.n_items), no_features(0))
+
+
+def in_catalogue_of(log: Log, encoder: Encoder) -> Encoder:
+    """With the items of a log that is in its columns, which may be more than it had."""
+    features = None if encoder.item_features is None else catalogue_of(log).items.values
+    return replace(encoder, items=log.items, item_features=features)
+
+
+def items_recur(log: Log) -> bool:
+    """Where hardly an item is shown twice, as with Vowpal Wabbit's actions, ids tell nothing."""
+    return int(np.count_nonzero(np.bincount(log.action))) < 0.8 * len(log)
+
+
+def calls_for_pairs(log: Log) -> bool:
+    """Whether a model of pairs is the default for a loss, and for an estimator's rewards."""
+    return log.catalogue is not None and not (log.catalogue.is_implied and items_recur(log))
+
+
+def learn_pair_encoder(log: Log, *, matches: bool = True) -> Encoder:
+    """From the shown items alone, so that the cost does not follow the catalogue."""
+    (items, pairs, keys, _), count = catalogue_of(log), log.count
+    usage = np.bincount(log.action, count, log.n_items)
+    shown = np.flatnonzero(usage)
+    is_recurring = items_recur(log) or not items.schema.width
+    named = np.argsort(-usage[shown], kind="stable")[: MAX_OWN_TERMS * is_recurring]
+    own = np.full(len(shown), -1)
+    own[named] = np.arange(len(named))
+    ids = log.items[shown[named]].astype(str)
+    schema = with_own_field(items.schema, ids)
+    item = learn_fields(
+        Described(_with_own(items.values[shown], own, len(ids)), schema), usage[shown]
     )
+    contexts = Described(log.contexts, log.schema)
+    visitor = learn_fields(contexts, np.bincount(log.context, count, log.contexts.shape[0]))
+    logged = no_features(len(log))
+    if log.pair is not None:
+        logged = pairs._replace(values=pairs.values[log.pair[log.context, log.action] - 1])
+    found = tuple(find_matches(visitor, log.schema, item, schema)) if matches else ()
+    maps = visitor, item, learn_fields(logged, count), found, ids
+    constants = tuple(map(constants_of, (log.contexts, items.values[shown], logged.values)))
+    tables = items.values, items.schema, pairs.schema, keys
+    return Encoder(log.schema, log.items, *maps, *tables, constants)
 
 
-def _filled(x: HostMatrix, fill: Array, gaps: Array | None) -> HostMatrix:
-    if gaps is None and not isinstance(x, jax.Array) and not len(gap_columns(x)):
-        return x  # spares a copy of a large log
-    if not sparse.issparse(x):
-        xp = x.__array_namespace__()
-        filled = xp.where(xp.isnan(x), fill, x)
-        return filled if gaps is None else xp.hstack([filled, xp.isnan(x[:, gaps])])
-    filled, flags = x.copy(), x[:, [] if gaps is None else gaps]
-    filled.data = np.where(np.isnan(x.data), fill[x.indices], x.data)
-    flags.data = np.isnan(flags.data).astype(np.float32)
-    flags.eliminate_zeros()
-    return sparse.hstack([filled, flags], format="csr")
+def with_own_field(of_items: Schema, ids: np.ndarray) -> Schema:
+    return replace(of_items, categorical=of_items.categorical | {OWN_TERM: tuple(ids)})
 
 
-def recent_counts(log: Log, decay: float) -> HostMatrix:
-    """The log's contexts, with older views weighted down if `decay` asks for it."""
-    if decay == 1 or log.views is None:
-        return log.contexts
-    return log.views.counts(log.n_features, decay)
+def constants_of(raw: HostMatrix) -> np.ndarray:
+    """[columns] the value of each that does not vary in a sample, and else NaN."""
+    sample = raw[:: 1 + raw.shape[0] // 50_000]
+    if not min(sample.shape):
+        return np.full(raw.shape[1], np.nan, np.float32)
+    ends = (sample.min(axis=0), sample.max(axis=0))
+    low, high = (end.toarray().ravel() if sparse.issparse(end) else end for end in ends)
+    for j in np.flatnonzero(np.isnan(low)):
+        column = sparse.csr_array(sample[:, [j]]).toarray()
+        low[j], high[j] = np.nan_to_num([np.fmin.reduce(column)[0], np.fmax.reduce(column)[0]])
+    return np.where(low == high, low, np.nan).astype(np.float32)
+
+
+def _with_own(raw: HostMatrix, own: np.ndarray, n_ids: int) -> sparse.csr_array:
+    rows = np.flatnonzero(own >= 0)
+    flags = sparse.csr_array((np.ones(len(rows), np.float32), (rows, own[rows])), (len(own), n_ids))
+    return sparse.hstack([sparse.csr_array(raw), flags], format="csr")

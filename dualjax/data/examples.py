@@ -7,9 +7,10 @@ import numpy as np
 
 from dualjax.base.aliases import Array
 from dualjax.data.arrays import HostMatrix, pick
+from dualjax.data.encoder import Encoder, PairSource
 from dualjax.data.log import Log, deal_users
 from dualjax.data.pages import covered_events, joint_propensity
-from dualjax.data.pair_encoder import PairSource
+from dualjax.data.scaling import recent_counts
 
 FEW_ITEMS = 64  # up to which a mask over the catalogue is as cheap as a table of candidates
 
@@ -58,7 +59,11 @@ class Examples:
         return cls(log.contexts if inputs is None else inputs, log.n_items, count=count, **columns)
 
     @classmethod
-    def of_pairs(cls, log: Log, source: PairSource) -> "Examples":
+    def encoded(cls, log: Log, encoder: Encoder) -> "Examples":
+        """Of a log that is in the encoder's own columns."""
+        if not encoder.reads_items:
+            return cls.of(log, encoder.visitor(recent_counts(log, encoder.visitor.decay)))
+        source = PairSource.of(encoder, log)
         return replace(cls.of(log), by_candidates=True, source=source, pair=log.pair)
 
     def as_lists(self, log: Log) -> "Examples":

@@ -10,6 +10,15 @@ from scipy import sparse
 from dualjax.data.arrays import pick
 from dualjax.data.log import CONTEXT_TABLES, Log
 
+MIN_USER_EVENTS = 8  # for a user to get factors beside a model of items' ids
+MIN_USER_VISITS = 3  # for a user's id to be a feature of a model of pairs
+
+
+def has_new_user_field(log: Log) -> bool:
+    """Whether it has users' ids that are no feature yet. Those that the audit found have none."""
+    is_found = log.user_ids is not None and not len(log.user_ids)
+    return log.user is not None and not is_found and log.user_column not in log.schema.categorical
+
 
 def ids_of(log: Log, users: np.ndarray) -> list[str]:
     """The ids, as written, of these user codes. An event without an id has "" for one."""

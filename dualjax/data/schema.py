@@ -14,15 +14,12 @@ class Schema:
             `categorical` column. `tokens`: named sparse features, where absent means 0.
         user: The name of the last categorical column, if that holds the ids of returning users.
             A request may do without it.
-        dropped: The places of the training log's columns that the fit took out: leaks, and the
-            position of a list. A bare array may still hold them.
     """
 
     kind: Literal["views", "table", "tokens"]
     numeric: tuple[str, ...] = ()
     categorical: dict[str, tuple[str, ...]] = field(default_factory=dict)
     user: str | None = None
-    dropped: tuple[int, ...] = ()
 
     @property
     def columns(self) -> list[tuple[str, str | None]]:

@@ -29,12 +29,10 @@ def _without(described: Described, names: Collection[str]) -> Described:
     gone = np.array([name in names for name, _ in schema.columns], bool)
     if not gone.any():
         return described
-    original = np.delete(np.arange(len(gone) + len(schema.dropped)), list(schema.dropped))
     schema = replace(
         schema,
         numeric=tuple(name for name in schema.numeric if name not in names),
         categorical={n: levels for n, levels in schema.categorical.items() if n not in names},
-        dropped=tuple(sorted([*schema.dropped, *original[gone].tolist()])),
     )
     return Described(values[:, ~gone], schema)
 

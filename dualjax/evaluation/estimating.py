@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from dualjax.base.errors import InputError, check_choice
+from dualjax.bayes.reward_model import RewardModel
 from dualjax.data.log import Log
 from dualjax.evaluation.expectations import remainders
 from dualjax.evaluation.judged_log import JudgedLog
 from dualjax.evaluation.list_estimates import ASSUMPTIONS, ListEstimates, unfit_for
 from dualjax.evaluation.list_targets import weighing
 from dualjax.evaluation.targets import Target
-from dualjax.fitting.reward_model import RewardModel
 from dualjax.ope import estimators as formulas
 from dualjax.ope.feedback import Feedback, Values
 from dualjax.ope.intervals import Estimate, slope

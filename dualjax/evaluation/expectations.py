@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from scipy import sparse
 
+from dualjax.bayes.reward_model import RewardModel
 from dualjax.data.arrays import HostMatrix
+from dualjax.data.encoder import items_recur
 from dualjax.data.log import Log
-from dualjax.data.pair_encoder import items_recur
 from dualjax.evaluation.targets import Target
-from dualjax.fitting.reward_model import RewardModel
 from dualjax.serving.blocks import SCORES_PER_BLOCK
 
 FEW_OFFERS = 5  # an item that is a candidate less often is unlikely to be shown by any logger

@@ -12,8 +12,8 @@ from scipy import sparse
 from dualjax.base.errors import InputError
 from dualjax.checks.propensities import depends_on_item_alone
 from dualjax.data.arrays import gaps_apart
+from dualjax.data.encoder import catalogue_of
 from dualjax.data.log import Log
-from dualjax.data.pair_encoder import catalogue_of
 from dualjax.evaluation.parts import named_column
 from dualjax.evaluation.targets import Target
 from dualjax.fitting.propensity import with_estimated_propensity

@@ -8,6 +8,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from dualjax.base.errors import InputError
+from dualjax.bayes.reward_model import RewardModel, reward_fitter
 from dualjax.checks.examination import Examination
 from dualjax.checks.overlap import overlap_finding, overlap_with
 from dualjax.data.log import Log
@@ -16,7 +17,6 @@ from dualjax.evaluation.expectations import expected_reward, unseen_mass
 from dualjax.evaluation.list_targets import logger_probability
 from dualjax.evaluation.targets import Target
 from dualjax.fitting.propensity import with_estimated_propensity
-from dualjax.fitting.reward_model import RewardModel, reward_fitter
 from dualjax.ope.feedback import Feedback
 from dualjax.ope.result import Finding
 from dualjax.ope.support import Events, Side

@@ -70,7 +70,7 @@ def choices(log: Log, policy: Policy) -> tuple[np.ndarray, np.ndarray, np.ndarra
     """[events, slots] the served list as indices in the log (or -1), and [events] how many items
     the policy may show; and for each of the log's items, whether the policy knows it."""
     length = _list_length(log)
-    requests = requests_of(log if length == 1 else in_top_slot(log), policy.origin)
+    requests = requests_of(log if length == 1 else in_top_slot(log), policy.encoder)
     items, allowed = requests.assortment.items, requests.assortment.allowed
     place = np.append(lookup(as_ids(log.items), as_ids(items)), -1).astype(np.int32)
     if place.max() < 0:
@@ -87,7 +87,7 @@ def choices(log: Log, policy: Policy) -> tuple[np.ndarray, np.ndarray, np.ndarra
     lists = np.full((n_contexts, length), -1, np.int32)
     if is_asked.any():
         asked = requests if is_asked.all() else requests.select(np.flatnonzero(is_asked))
-        policy.encoder.check(asked.contexts)
+        policy.encoder.visitor.check(asked.contexts)
         ranking = ranked(policy.engine.of_many(asked), k := min(length, len(items)), Exploration())
         lists[is_asked, :k] = place[np.where(np.isinf(ranking.score), -1, ranking.item)]
     return lists[context], n_open[context], np.isin(np.arange(log.n_items), place)

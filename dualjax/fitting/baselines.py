@@ -9,14 +9,15 @@ from dualjax.base.errors import InputError
 from dualjax.base.options import Options
 from dualjax.data.arrays import gap_columns
 from dualjax.data.encoder import Encoder
+from dualjax.data.examples import Examples
 from dualjax.data.log import Log
 from dualjax.data.merge import merge_events
+from dualjax.data.scaling import Scaling
 from dualjax.fitting.method import learner
 from dualjax.fitting.preparing import learn_encoder
 from dualjax.models import LowerBound, LowRank
 from dualjax.packing.batch import MAX_LINEAR_WEIGHTS
 from dualjax.policy import Policy
-from dualjax.serving.scorer import Scorer
 
 SMOOTHING_CLICKS = 10
 
@@ -30,9 +31,9 @@ def best_item(log: Log) -> Policy:
     nothing = np.zeros((log.n_features, 0), np.float32), np.zeros((0, log.n_items), np.float32)
     params, encoder = (
         LowRank(*nothing, rate.astype(np.float32)),
-        Encoder(fill=np.zeros(log.n_features, np.float32)),
+        Scaling(fill=np.zeros(log.n_features, np.float32)),
     )
-    return Policy(Scorer(encoder, params), log.items, log.schema)
+    return Policy(Encoder.of(log, encoder), params)
 
 
 @learner(ridge=(1e-6, math.inf), pessimism=(0, math.inf))
@@ -61,7 +62,7 @@ def pessimistic_ridge(
         )
     scale = scale or ("share" if log.schema.kind == "views" else "standard")
     encoder = learn_encoder(log, Options(seed, scale, decay, embedding))
-    merged = merge_events(encoder.encode(log))
+    merged = merge_events(Examples.encoded(log, encoder))
     order = np.argsort(merged.action, kind="stable")
     cuts = np.cumsum(np.bincount(merged.action, minlength=log.n_items))[:-1]
     coefficients, roots = [], []
@@ -75,4 +76,4 @@ def pessimistic_ridge(
     theta = np.stack(coefficients, axis=1, dtype=np.float32)
     params = LowerBound(theta[:-1], theta[-1], np.stack(roots, axis=1, dtype=np.float32))
     settings = {"ridge": ridge, "pessimism": pessimism}
-    return Policy(Scorer(encoder, params), log.items, log.schema, hparams=settings)
+    return Policy(encoder, params, hparams=settings)

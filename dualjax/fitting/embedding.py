@@ -1,11 +1,10 @@
 """Low-dimensional pictures of users and items, learnt without looking at a reward."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from dualjax.base.errors import InputError
 from dualjax.base.options import Options
+from dualjax.bayes.designs import Embedding, principal_axes, unit_variance
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.examples import Examples
 from dualjax.data.log import Log
@@ -17,14 +16,6 @@ from dualjax.models import LowRank
 FULL_SOFTMAX_UP_TO = 256  # items
 ENOUGH_SCORES = 3_000_000  # contexts x items: a few thousand numbers need no more data
 NEGATIVES = 256
-
-
-class Embedding(NamedTuple):
-    """Users have a total variance of 1, and viewed items a variance of 1 along every axis."""
-
-    encoder: np.ndarray  # [features, rank]: a user is `scaled context @ encoder`
-    items: np.ndarray | None = None  # [items, rank]: user . item ranks the next organic view
-    popularity: np.ndarray | None = None  # [items] the average user's appetite, standardised
 
 
 def learn_embedding(log: Log, inputs: HostMatrix, rank: int, seed: int = 0) -> Embedding:
@@ -50,26 +41,13 @@ def learn_embedding(log: Log, inputs: HostMatrix, rank: int, seed: int = 0) -> E
             learning_rate=0.02,
         )  # fmt: skip
     model = train([Problem(pairs, start)], log_cb, [{"prior": 1.0}], options)[0][0].params
-    return _balanced(model, _sample(inputs), views)
+    return _balanced(model, inputs[:: max(1, inputs.shape[0] // 100_000)], views)
 
 
 def pretrained(start: LowRank, log: Log, inputs: HostMatrix, seed: int) -> LowRank:
     """A low-rank model whose encoder starts as the embedding of the log's users."""
     learnt = learn_embedding(log, inputs, start.encoder.shape[1], seed).encoder
     return start._replace(encoder=np.hstack([learnt, start.encoder[:, learnt.shape[1] :]]))
-
-
-def principal_axes(x: HostMatrix, rank: int, seed: int = 0) -> np.ndarray:
-    """[features, rank] the directions in which the rows vary most, by subspace iteration."""
-    x = _sample(x)
-    mean = np.asarray(x.mean(axis=0), np.float32)
-    basis = np.random.default_rng(seed).normal(size=(x.shape[1], min(2 * rank, x.shape[1])))
-    for _ in range(5):
-        axes = np.linalg.qr(basis)[0].astype(np.float32)
-        projected = x @ axes - mean @ axes
-        basis = x.T @ projected
-    leading = np.linalg.eigh(projected.T @ projected)[1][:, ::-1][:, :rank]
-    return _unit_variance(axes @ leading, x)
 
 
 def _next_views(log: Log, inputs: HostMatrix) -> Examples | None:
@@ -98,16 +76,7 @@ def _balanced(model: LowRank, x: HostMatrix, views: np.ndarray) -> Embedding:
     appetite = model.bias + np.asarray(x.mean(axis=0)) @ model.encoder @ model.weights
     appetite = appetite - trust @ appetite
     return Embedding(
-        _unit_variance(model.encoder @ axes * spread, x),
+        unit_variance(model.encoder @ axes * spread, x),
         items @ axes / spread,
         appetite / (np.sqrt(trust @ appetite**2) or 1),
     )
-
-
-def _unit_variance(encoder: np.ndarray, x: HostMatrix) -> np.ndarray:
-    spread = np.sqrt((x @ encoder.astype(float)).var(axis=0).sum())
-    return (encoder / (spread if spread > 1e-12 else 1)).astype(np.float32)
-
-
-def _sample(x: HostMatrix) -> HostMatrix:
-    return x[:: max(1, x.shape[0] // 100_000)]

@@ -12,14 +12,11 @@ from dualjax import models
 from dualjax.base.errors import InputError, check_choice
 from dualjax.base.options import Options
 from dualjax.data.arrays import as_matrix
-from dualjax.data.examples import Examples
+from dualjax.data.encoder import Encoder, calls_for_pairs
 from dualjax.data.log import Log
-from dualjax.data.pair_encoder import PairEncoder, calls_for_pairs
-from dualjax.models.protocol import Model, checked, is_model, is_pair_model, trainable
+from dualjax.models.protocol import Model, checked, is_model, is_pair_model
 from dualjax.packing.batch import MAX_LINEAR_WEIGHTS
 from dualjax.policy import Policy
-from dualjax.serving import origins
-from dualjax.serving.origins import Origin
 
 MODEL_OPTIONS = ("rank", "intercept", "item_features")
 ITEM_MODEL_OPTIONS = ("scale", "decay", "embedding", "intercept", "pretrain")
@@ -35,20 +32,18 @@ def for_kind_of_log(options: Options, is_views: bool) -> Options:
 
 
 def with_default_model(options: Options, log: Log) -> Options:
-    """Features of items call for crosses, unless an option is given that only other models read."""
-    is_free = options.model is None and not set(options.changed()) & set(ITEM_MODEL_OPTIONS)
-    is_free = is_free and options.item_features is None
-    return replace(options, model="crosses") if is_free and calls_for_pairs(log) else options
+    """Features of items call for crosses."""
+    is_crossed = options.model is None and calls_for_pairs(log)
+    return replace(options, model="crosses") if is_crossed else options
 
 
 def scores_pairs(options: Options) -> bool:
-    given = options.model.params if isinstance(options.model, Policy) else options.model
-    return is_pair_model(model_maker(options) or given)
+    return any(is_pair_model(_maker(part) or part) for part in _parts(options))
 
 
 def check_model(options: Options, n_features: int, n_items: int) -> None:
     """Refuses, before any work, a model that cannot be made."""
-    maker = model_maker(options)
+    maker = _maker(options.model)
     if options.pretrain and maker != models.LowRank.start:
         raise InputError("pretrain needs model='low_rank'")
     if options.item_features is not None and "item_features" not in model_options(options):
@@ -61,42 +56,65 @@ def check_model(options: Options, n_features: int, n_items: int) -> None:
         )
 
 
-def initial_params(examples: Examples, options: Options) -> Model:
-    if examples.source is not None:
-        encoder = examples.source.encoder
-        n_visitor, n_item, n_pair = encoder.widths
-        sizes_of_pairs = {"n_pair_features": n_pair, "n_numbers": encoder.n_numbers}
-        model = make_model(options, n_visitor, n_item, examples.mean_reward, sizes_of_pairs)
-        return trainable(model)
-    sizes = examples.n_inputs, examples.n_items
-    model = make_model(options, *sizes, examples.mean_reward)
-    return model if isinstance(options.model, str | None) else checked(model, *sizes)
+def initial_params(encoder: Encoder, mean_reward: float, options: Options) -> Model:
+    n_numbers = encoder.n_numbers if encoder.reads_items else (0, 0, 0)
+    model = make_model(options, encoder.widths, mean_reward, n_numbers)
+    return model if isinstance(options.model, str | None) else checked(model, encoder.widths)
 
 
 def make_model(
-    options: Options,
-    n_inputs: int,
-    n_items: int,
-    mean_reward: float,
-    more: dict[str, Any] | None = None,
+    options: Options, widths: tuple[int, int, int], mean_reward: float, n_numbers: tuple = (0, 0, 0)
 ) -> Any:
-    if (maker := model_maker(options)) is None:
-        return options.model.params if isinstance(options.model, Policy) else options.model
-    offered = {
-        "seed": options.seed,
-        "rank": options.rank,
-        "intercept": options.intercept,
-        "item_features": _item_table(options, n_items),
-        "mean_reward": mean_reward,
-        **(more or {}),
+    """`widths` are those of a visitor's, an item's and a pair's inputs."""
+    offered = {name: getattr(options, name) for name in ("seed", "rank", "intercept")}
+    offered |= {"item_features": _item_table(options, widths[1]), "mean_reward": mean_reward}
+    offered |= {"n_pair_features": widths[2], "n_numbers": n_numbers}
+
+    def made(part: Any) -> Any:
+        if (maker := _maker(part)) is None:
+            return part
+        taken = inspect.signature(maker).parameters
+        return maker(*widths[:2], **{name: v for name, v in offered.items() if name in taken})
+
+    if isinstance(model := _given(options), models.Additive):
+        return replace(model, terms={name: made(term) for name, term in model.terms.items()})
+    return made(model)
+
+
+def model_options(options: Options) -> list[str]:
+    """Those of `MODEL_OPTIONS` that shape this model."""
+    makers = filter(None, map(_maker, _parts(options)))
+    taken = {name for maker in makers for name in inspect.signature(maker).parameters}
+    return [name for name in MODEL_OPTIONS if name in taken]
+
+
+def kept_encoder(options: Options) -> Encoder | None:
+    """That of the policy from which the fit starts, if it starts from one."""
+    if not isinstance(options.model, Policy):
+        return None
+    visitor = options.model.encoder.visitor
+    agreed = {
+        "scale": options.scale in (None, getattr(visitor, "scale", None)),
+        "decay": options.decay in (1, visitor.decay),
+        "embedding": options.embedding in (0, *np.shape(getattr(visitor, "embedding", 0))[1:]),
     }
-    taken = inspect.signature(maker).parameters
-    return maker(n_inputs, n_items, **{n: v for n, v in offered.items() if n in taken})
+    if not all(agreed.values()):
+        name = min(agreed, key=agreed.__getitem__)
+        raise InputError(f"a fit that starts from a policy keeps its inputs, so leave out {name}=")
+    return options.model.encoder
 
 
-def model_maker(options: Options) -> Callable[..., Model] | None:
+def _given(options: Options) -> Any:
+    return options.model.params if isinstance(options.model, Policy) else options.model
+
+
+def _parts(options: Options) -> list[Any]:
+    return model.parts if isinstance(model := _given(options), models.Additive) else [model]
+
+
+def _maker(model: Any) -> Callable[..., Model] | None:
     """The function of `(n_features, n_items)` that makes the model; None if one was given."""
-    model = "linear" if options.model is None else options.model
+    model = "linear" if model is None else model
     if isinstance(model, type):
         return getattr(model, "start", model)
     if isinstance(model, Policy) or is_model(model):
@@ -109,31 +127,6 @@ def model_maker(options: Options) -> Callable[..., Model] | None:
         )
     check_choice("model", model, models.TRAINED)
     return models.TRAINED[model].start
-
-
-def model_options(options: Options) -> list[str]:
-    """Those of `MODEL_OPTIONS` that shape this model."""
-    maker = model_maker(options)
-    return [name for name in MODEL_OPTIONS if maker and name in inspect.signature(maker).parameters]
-
-
-def origin_of(options: Options) -> Origin | None:
-    """The inputs and items to keep, if the start is a policy or a policy's parameters."""
-    if isinstance(policy := options.model, Policy):
-        origin = policy.origin
-    elif (origin := origins.recall(options.model)) is None:  # type: ignore[assignment]
-        return None
-    if isinstance(encoder := origin.encoder, PairEncoder):
-        return origin
-    agreed = {
-        "scale": options.scale in (None, encoder.scale),
-        "decay": options.decay in (1, encoder.decay),
-        "embedding": options.embedding in (0, *np.shape(encoder.embedding)[1:]),  # type: ignore[arg-type]
-    }
-    if isinstance(policy, Policy) and not all(agreed.values()):
-        name = min(agreed, key=agreed.__getitem__)
-        raise InputError(f"a fit that starts from a policy keeps its inputs, so leave out {name}=")
-    return origin if all(agreed.values()) else None
 
 
 def _item_table(options: Options, n_items: int) -> np.ndarray | None:

@@ -32,7 +32,7 @@ def train(
 ) -> list[list[Solution]]:
     """A solution for each problem and member. `min_lengths` is passed on to `pad_alike`."""
     if choose_solver(problems, options) == "lbfgs":
-        # Each log gives a model of pairs inputs of its own, and may have slots of its own.
+        # Logs may differ in their levels, items and slots, and those of pairs in their fields.
         shapes = {tuple(map(np.shape, Parts.of(problem.start).weights)) for problem in problems}
         is_alike = len(shapes) == 1 and problems[0].examples.source is None
         groups = [problems] if is_alike else [[problem] for problem in problems]

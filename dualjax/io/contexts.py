@@ -13,8 +13,8 @@ from scipy import sparse
 
 from dualjax.base.errors import DualjaxWarning
 from dualjax.data.arrays import HostMatrix
-from dualjax.data.catalogue import Described, Keys, Offered
-from dualjax.data.pair_encoder import PairEncoder
+from dualjax.data.catalogue import Described, Offered
+from dualjax.data.encoder import Encoder
 from dualjax.data.schema import Schema
 from dualjax.data.views import Views
 from dualjax.io import cells, features, joins, roles
@@ -48,21 +48,20 @@ Unknown = dict[str, Sequence[str]]  # what the policy never saw in training, by 
 
 def read_contexts(
     source: Any,
-    schema: Schema,
-    items: Any,
+    encoder: Encoder,
     encoding: str | None = None,
     format: str | None = None,
     *,
-    encoder: object = None,
     sides: tuple[Any, Any] = (None, None),
 ) -> Contexts:
     """Reads the rows to recommend for, from anything that a log could be read from.
 
-    `schema`, `items` and `encoder` are the policy's, and `sides` any tables of items and of
-    candidates. What training did not hold (a category, a token, an item that cannot be scored) is
-    passed over, with one warning for the whole call.
+    `encoder` is the policy's, and `sides` any tables of items and of candidates. What training did
+    not hold (a category, a token, an item that cannot be scored) is passed over,
+    with one warning for the whole call.
     """
-    items, name, format = np.asarray(items), source_name(source), known_format(format)
+    schema, items = encoder.schema, encoder.items
+    name, format = source_name(source), known_format(format)
     names = () if schema.kind == "tokens" else (*schema.numeric, *schema.categorical)
     is_header = partial(_is_header, ids=schema.numeric) if schema.kind == "views" else bool
     hints = hints_for(
@@ -71,7 +70,7 @@ def read_contexts(
     with reading(source):
         parts = [feedback_sheet(source)] if is_feedback(source) else list(open_parts(source, hints))
         if schema.kind == "tokens":
-            contexts, unknown = _from_vw(vw.all_text(parts), schema, items, format, encoder)
+            contexts, unknown = _from_vw(vw.all_text(parts), encoder, format)
             sheet = unnamed_requests(contexts.matrix.shape[0])
         else:
             (sheet := joined(parts, name)).require_rows()
@@ -92,11 +91,7 @@ def unnamed_requests(n_rows: int) -> Sheet:
     return Sheet("contexts", "array", (), n_rows, pa.chunked_array, lambda r: f"contexts, row {r}")
 
 
-def keys_of(encoder: object) -> Keys:
-    return encoder.keys if isinstance(encoder, PairEncoder) else Keys()
-
-
-def read_sides(requests: Sheet, items: Any, candidates: Any, encoder: object) -> Offered:
+def read_sides(requests: Sheet, items: Any, candidates: Any, encoder: Encoder) -> Offered:
     """The tables of items and of candidates, in the columns that the encoder reads."""
 
     def read_like(schema: Schema, sheet: Sheet, _: list[str]) -> Described:
@@ -104,8 +99,8 @@ def read_sides(requests: Sheet, items: Any, candidates: Any, encoder: object) ->
         _warn_of_unknown(sheet.name, unknown)
         return Described(matrix, schema)
 
-    schemas = encoder.side_schemas if isinstance(encoder, PairEncoder) else (Schema("table"),) * 2
-    names, keys = [name for schema in schemas for name, _ in schema.columns[:100]], keys_of(encoder)
+    schemas = encoder.side_schemas
+    names, keys = [name for schema in schemas for name, _ in schema.columns[:100]], encoder.keys
     tables = (
         joins.open_side(items, "items", names),
         joins.open_side(candidates, "candidates", names),
@@ -131,13 +126,12 @@ def _warn_of_totals(sheet: Sheet, schema: Schema) -> None:
         warnings.warn(f"{sheet.place(sheet.n_rows - 1)}: {cause}", DualjaxWarning, stacklevel=3)
 
 
-def _from_vw(
-    texts: list[Text], schema: Schema, items: np.ndarray, format: str | None, encoder: object
-) -> tuple[Contexts, Unknown]:
+def _from_vw(texts: list[Text], encoder: Encoder, format: str | None) -> tuple[Contexts, Unknown]:
+    schema, items = encoder.schema, encoder.items
     mode = VW_MODES.get(format or "", "cb" if items.dtype.kind in "iu" else "cb_adf")
     examples = [example for example in vw.read_examples(texts, mode)[0] if not example.slot]
     matrix, tokens = vw.token_matrix(examples, schema.numeric)
-    if isinstance(encoder, PairEncoder) and encoder.item_schema.kind == "tokens":
+    if encoder.item_schema.kind == "tokens":
         offered, more = vw.offered_actions(examples, encoder.item_schema)
         return Contexts(matrix, None, None, offered), {"features": tokens + more}
     allowed, ids = vw.allowed_matrix(examples, items)

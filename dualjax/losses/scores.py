@@ -13,7 +13,7 @@ from dualjax.losses import log_softmax
 from dualjax.losses.normaliser import log_normaliser
 from dualjax.losses.plackett_luce import EXCLUDED, log_conditionals, without
 from dualjax.models.positioned import Positioned
-from dualjax.models.protocol import Inputs, accepts_sparse, is_pair_model
+from dualjax.models.protocol import Inputs, accepts_sparse, is_pair_model, score_pairs
 from dualjax.ope.feedback import Feedback
 from dualjax.packing.batch import Batch, logged_pairs, offered_pairs
 from dualjax.packing.matrix import DENSE_UP_TO, Matrix, pair_scores
@@ -177,7 +177,7 @@ class Scores:
     def logit(self) -> jax.Array:
         """The score of the logged action, by the cheapest route."""
         if is_pair_model(self.params):
-            return self.params.score_pairs(*logged_pairs(self.batch))
+            return score_pairs(self.params, *logged_pairs(self.batch))
         batch, hidden, head = self.batch, self._hidden, self._head
         bias = self._bias_of(self.action)
         bias = bias if batch.offset is None else bias + batch.offset
@@ -294,7 +294,7 @@ class Scores:
 
     def _candidate_logits(self, offers: Offers) -> jax.Array:
         if is_pair_model(self.params):
-            return self.params.score_pairs(*offered_pairs(self.batch))
+            return score_pairs(self.params, *offered_pairs(self.batch))
         assert offers.item is not None
         if isinstance(self._hidden, Matrix):
             products = jnp.take_along_axis(self._products, offers.item, axis=1)

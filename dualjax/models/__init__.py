@@ -9,10 +9,9 @@ import re
 from dualjax.base.feature_rows import FeatureRows as FeatureRows
 
 # A line here gives a model its name in `fit`, the command, the sweep and the policy file.
-from dualjax.models.blend import Blend as Blend
-from dualjax.models.crossed_towers import CrossedTowers as CrossedTowers
+from dualjax.models.additive import Additive as Additive
 from dualjax.models.crosses import Crosses as Crosses
-from dualjax.models.kernel import Kernel as Kernel
+from dualjax.models.feature_maps import Kernel as Kernel
 from dualjax.models.linear import Linear as Linear
 from dualjax.models.low_rank import LowRank as LowRank
 from dualjax.models.lower_bound import LowerBound as LowerBound
@@ -22,15 +21,17 @@ from dualjax.models.protocol import Model as Model
 from dualjax.models.protocol import PairModel as PairModel
 from dualjax.models.protocol import scores as scores
 from dualjax.models.towers import Towers as Towers
-from dualjax.models.updated import Updated as Updated
+
+
+def snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+
 
 # By the class's name in snake case. Policy files hold these names, so no class may be renamed.
 STORED = {
-    re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower(): kind
-    for name, kind in dict(globals()).items()
-    if hasattr(kind, "_fields")
+    snake_case(name): kind for name, kind in dict(globals()).items() if hasattr(kind, "_fields")
 }
 TRAINED = {name: kind for name, kind in STORED.items() if hasattr(kind, "start")}
 
-__all__ = ["FeatureRows", "Model", "PairModel", "Positioned"]
+__all__ = ["Additive", "FeatureRows", "Model", "PairModel", "Positioned"]
 __all__ += sorted(kind.__name__ for kind in TRAINED.values())

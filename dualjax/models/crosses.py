@@ -1,13 +1,13 @@
 """A linear model of the products of a visitor's and an item's features."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dualjax.base.aliases import Array, Scalar
 from dualjax.base.feature_rows import FeatureRows
 from dualjax.models import starts
-from dualjax.models.pair_terms import cross_term, main_effects
+from dualjax.models.terms import Cross, main_effects
 
 MAX_CROSSED = 512  # entries' columns of each side, beside its numbers
 
@@ -32,6 +32,8 @@ class Crosses(NamedTuple):
         >>> shop = sim.Shop(n_items=100).simulate("uniform", 500)
         >>> type(dualjax.fit(shop, "likelihood", prior=0.1).params).__name__
         'Crosses'
+
+    Internal: `terms`.
     """
 
     bias: Scalar
@@ -75,10 +77,12 @@ class Crosses(NamedTuple):
         Args:
             visitors, items, pairs: Their inputs, with leading axes that broadcast.
         """
-        crosses = cross_term(visitors, items, self.crossed) + cross_term(
-            visitors, pairs, self.pair_crossed
-        )
-        return main_effects(self, visitors, items, pairs) + crosses
+        return sum(term.score_pairs(visitors, items, pairs) for term in self.terms.values())  # type: ignore[return-value]
+
+    @property
+    def terms(self) -> dict[str, Any]:
+        crosses = {"crossed": Cross(self.crossed, 1), "pair_crossed": Cross(self.pair_crossed, 2)}
+        return main_effects(*self[:4]) | crosses
 
     @property
     def penalised(self) -> tuple[Array, ...]:

@@ -116,6 +116,23 @@ def scores(model: Model | Scoring, inputs: Inputs) -> Array:
     return hidden(model, inputs) @ model.head + model.bias  # type: ignore[arg-type,union-attr]
 
 
+def score_pairs(model: Any, visitors: FeatureRows, items: FeatureRows, pairs: FeatureRows) -> Array:
+    """Of either kind of model. A `Model` then has a column of `head` for each input of an item."""
+    if hasattr(model, "score_pairs"):
+        inputs = visitors, items, pairs  # ours run in NumPy too, which compiles nothing
+        return model.score_pairs(*(inputs if is_ours(model) else jax.device_put(inputs)))
+    dense, head = visitors.dense(), model.head
+    factors = hidden(model, dense.reshape(-1, visitors.width)).reshape(*dense.shape[:-1], len(head))
+    bias = (items @ model.bias[:, None])[..., 0] if np.ndim(model.bias) else model.bias
+    return (factors * (items @ head.T)).sum(-1) + bias
+
+
+def predict(model: Any, *inputs: Any) -> Array:
+    """The scores of a matrix of visitors' inputs, or of the three inputs of some pairs."""
+    with jax.default_matmul_precision("highest"):
+        return scores(model, *inputs) if len(inputs) == 1 else score_pairs(model, *inputs)
+
+
 def hidden(model: Model, inputs: Inputs) -> Inputs:
     """`embed`, of a JAX, NumPy or SciPy matrix. Our own models take all three."""
     if not (is_ours(model) or accepts_sparse(model)):
@@ -124,7 +141,9 @@ def hidden(model: Model, inputs: Inputs) -> Inputs:
 
 
 def is_pair_model(model: object) -> bool:
-    """Also of a model's class, or of that class's `start`."""
+    """Also of a model's class, or of that class's `start`. A sum is one if any of its parts is."""
+    if is_ours(model) and hasattr(model, "parts"):
+        return any(map(is_pair_model, model.parts))
     return hasattr(getattr(model, "__self__", model), "score_pairs")
 
 
@@ -145,7 +164,7 @@ def trainable(model: PyTree) -> PyTree:
     """Turns weights that were written as integers, such as `bias=0`, into floats."""
     if not is_model(model):
         return model
-    names, ours = ("head", "bias"), is_ours(model) and not {"parts", "base"} & {*dir(model)}
+    names, ours = ("head", "bias"), is_ours(model) and isinstance(model, tuple)
     penalised = () if ours else getattr(model, "penalised", ())
 
     def convert(path: tuple[Any, ...], leaf: Any) -> Any:
@@ -160,9 +179,11 @@ def trainable(model: PyTree) -> PyTree:
     return jax.tree.map_with_path(convert, model)
 
 
-def checked(model: PyTree, n_inputs: int, n_items: int) -> Model:
+def checked(model: PyTree, widths: tuple[int, int, int]) -> Any:
     """A copy with float32 weights on the host, or an error that says what the model lacks."""
-    kind = type(model).__name__
+    kind, (n_inputs, n_items, _) = type(model).__name__, widths
+    if is_pair_model(model):
+        return _checked_pairs(model, widths)
     if missing := [name for name in ("embed", "head", "bias") if not hasattr(model, name)]:
         raise InputError(f"a {kind} is no model: it has no {missing[0]}; see dualjax.models.Model")
     parts = Parts.of(trainable(model))
@@ -182,3 +203,15 @@ def checked(model: PyTree, n_inputs: int, n_items: int) -> Model:
     if shape != (2, n_items):
         raise InputError(f"{needed}; for 2 rows, {kind} gives scores of shape {shape}")
     return parts.join()
+
+
+def _checked_pairs(model: PyTree, widths: tuple[int, int, int]) -> PairModel:
+    """Main effects show which inputs a model was made for. Gathers would not notice."""
+    terms = getattr(model, "terms", {}) if is_ours(model) else {}
+    for side, width in zip(("visitor", "item", "pair"), widths, strict=True):
+        if len(weights := getattr(terms.get(side), "weights", range(width))) != width:
+            raise InputError(
+                f"the model is for {len(weights)} inputs of the {side}, and there are {width}; "
+                "give the policy that it is from"
+            )
+    return trainable(model)

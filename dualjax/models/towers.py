@@ -1,13 +1,13 @@
 """The product of a visitor's factors and an item's."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dualjax.base.aliases import Array, Scalar
 from dualjax.base.feature_rows import FeatureRows
 from dualjax.models import starts
-from dualjax.models.pair_terms import main_effects, tower_term
+from dualjax.models.terms import Factors, main_effects
 
 
 class Towers(NamedTuple):
@@ -28,6 +28,8 @@ class Towers(NamedTuple):
         >>> shop = sim.Shop(n_items=100).simulate("uniform", 500)
         >>> dualjax.fit(shop, "log_cb", model="towers", rank=2, prior=0.1).params.left.shape[1]
         2
+
+    Internal: `terms`.
     """
 
     bias: Scalar
@@ -73,8 +75,11 @@ class Towers(NamedTuple):
         Args:
             visitors, items, pairs: Their inputs, with leading axes that broadcast.
         """
-        product = tower_term(visitors, items, self.left, self.right)
-        return main_effects(self, visitors, items, pairs) + product
+        return sum(term.score_pairs(visitors, items, pairs) for term in self.terms.values())  # type: ignore[return-value]
+
+    @property
+    def terms(self) -> dict[str, Any]:
+        return main_effects(*self[:4]) | {"factors": Factors.of(self.left, self.right)}
 
     @property
     def penalised(self) -> tuple[Array, ...]:

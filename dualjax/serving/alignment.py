@@ -9,9 +9,9 @@ from scipy import sparse
 from dualjax.base.errors import DualjaxWarning, InputError
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.catalogue import Described
-from dualjax.data.encoder import recent_counts
 from dualjax.data.identities import with_user_feature
 from dualjax.data.log import Log
+from dualjax.data.scaling import recent_counts
 from dualjax.data.schema import Schema
 from dualjax.io.cells import lookup
 

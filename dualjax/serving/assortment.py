@@ -8,8 +8,8 @@ from scipy import sparse
 from dualjax.base.errors import InputError
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.catalogue import Offered
+from dualjax.data.encoder import Encoder
 from dualjax.data.log import Log
-from dualjax.data.pair_encoder import PairEncoder
 from dualjax.io.cells import lookup
 from dualjax.serving.alignment import aligned_features, as_ids
 
@@ -35,11 +35,11 @@ def offered_in(log: Log) -> Offered:
     return Offered(log.items, features, pair, None if log.pair is None else catalogue.pairs)
 
 
-def assorted(known: Assortment, offered: Offered, encoder: object) -> Assortment:
+def assorted(known: Assortment, offered: Offered, encoder: Encoder) -> Assortment:
     """An offered item that the policy cannot score is passed over."""
     place = lookup(as_ids(known.items), as_ids(offered.ids))
     items, features, pairs = known.items, known.features, None
-    if isinstance(encoder, PairEncoder):
+    if encoder.reads_items:
         n_described = 0 if offered.features is None else offered.features.values.shape[0]
         is_new = place < 0
         if encoder.item_schema.width:
@@ -61,8 +61,8 @@ def unscorable(assortment: Assortment, offered: Offered) -> list[str]:
     return [ids[j] for j in np.flatnonzero(lookup(as_ids(assortment.items), ids) < 0)]
 
 
-def check_pairs(assortment: Assortment, encoder: object) -> None:
-    if isinstance(encoder, PairEncoder) and encoder.pair_schema.width and assortment.pair is None:
+def check_pairs(assortment: Assortment, encoder: Encoder) -> None:
+    if encoder.pair_schema.width and assortment.pair is None:
         name = encoder.pair_schema.columns[0][0]
         raise InputError(
             f"the policy reads {name!r} of each candidate, so it needs candidates= with the "
@@ -78,7 +78,7 @@ def appended(items: np.ndarray, new: np.ndarray) -> np.ndarray:
 
 
 def _updated(
-    stored: HostMatrix, n_items: int, place: np.ndarray, offered: Offered, encoder: PairEncoder
+    stored: HostMatrix, n_items: int, place: np.ndarray, offered: Offered, encoder: Encoder
 ) -> HostMatrix:
     """Features that come with a request replace the stored ones, as when a price has changed."""
     if not encoder.item_schema.width:

@@ -1,21 +1,21 @@
 """A policy's scores of a few requests at a time, so that no rows x items array is needed."""
 
-from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dualjax import models
 from dualjax.base.aliases import Array
 from dualjax.base.errors import InputError
-from dualjax.base.feature_rows import FeatureRows
 from dualjax.data.catalogue import candidate_table
-from dualjax.data.encoder import Encoder
-from dualjax.data.pair_encoder import PairSource
+from dualjax.data.encoder import Encoder, PairSource
 from dualjax.serving.requests import Requests
 
 SCORES_PER_BLOCK = 2**22
 PAIRS_PER_BLOCK = 2**17  # each holds a few dozen numbers
+
+Measure = Callable[..., Array]  # a score or a deviation, of a model's inputs
 
 
 class Block(NamedTuple):
@@ -36,29 +36,24 @@ class Block(NamedTuple):
 
 
 def item_blocks(
-    score: Callable[[np.ndarray], Array], encoder: Encoder, model: object, requests: Requests
+    encoder: Encoder, model: object, requests: Requests, measure: Measure
 ) -> Iterator[Block]:
-    """`score` takes raw contexts, and gives a number for every item."""
     n_rows, n_features = requests.contexts.shape
     depth = len(model.spread) if isinstance(model, models.LowerBound) else 1
     # The ids of returning users stay sparse, and a kernel compares each row with its landmarks.
-    width = max(n_features - encoder.n_ids, 512 * isinstance(model, models.Blend | models.Updated))
+    own = encoder.visitor.columns
+    width = max(n_features if own is None else len(own), 512 * isinstance(model, models.Additive))
     size = max(1, SCORES_PER_BLOCK // max(len(requests.assortment.items) * depth, width))
     for first in range(0, max(n_rows, 1), size):
         contexts, assortment = requests.select(slice(first, first + size))
-        with np.errstate(over="ignore", invalid="ignore"):
-            scores = finite(score(contexts), first)
+        scores = finite(measure, [contexts], first, encoder.visitor)
         if assortment.allowed is not None:
             scores = np.where(assortment.allowed.toarray(), scores, -np.inf)
         yield Block(scores)
 
 
-def pair_blocks(
-    score: Callable[[FeatureRows, FeatureRows, FeatureRows], Array],
-    source: PairSource,
-    requests: Requests,
-) -> Iterator[Block]:
-    """`score` takes a pair model's inputs. The cost follows the candidates."""
+def pair_blocks(source: PairSource, requests: Requests, measure: Measure) -> Iterator[Block]:
+    """The cost follows the candidates."""
     n_rows, (items, _, allowed, _, _) = requests.contexts.shape[0], requests.assortment
     most = len(items) if allowed is None else int(np.diff(allowed.indptr).max(initial=1))
     size = max(1, PAIRS_PER_BLOCK // most)
@@ -67,11 +62,15 @@ def pair_blocks(
         item, pair = candidate_table(part.allowed, part.pair, (contexts.shape[0], len(items)))
         item = np.broadcast_to(item, (contexts.shape[0], item.shape[1]))
         pair = None if pair is None else np.broadcast_to(pair, item.shape)
-        scores = np.broadcast_to(score(*source.inputs(contexts, item, pair)), item.shape)
-        yield Block(np.where(item < 0, -np.inf, finite(scores, first)), item)
+        scores = finite(measure, source.inputs(contexts, item, pair), first)
+        yield Block(np.where(item < 0, -np.inf, scores), item)
 
 
-def finite(scores: Array, first_row: int) -> np.ndarray:
-    if (bad := ~np.isfinite(scores := np.asarray(scores)).all(1)).any():
+def finite(
+    measure: Measure, inputs: Sequence[Any], first_row: int, scaling: Any = None
+) -> np.ndarray:
+    with np.errstate(over="ignore", invalid="ignore"):
+        scores = np.atleast_2d(measure(*(inputs if scaling is None else map(scaling, inputs))))
+    if (bad := ~np.isfinite(scores).all(1)).any():
         raise InputError(f"row {first_row + bad.argmax()}: a feature is too large to score")
     return scores

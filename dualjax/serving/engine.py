@@ -9,22 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from dualjax.base.aliases import Array
 from dualjax.base.errors import InputError, check_count
 from dualjax.base.feature_rows import FeatureRows
-from dualjax.data.pair_encoder import PairEncoder, PairSource
-from dualjax.models.crossed_towers import CrossedTowers
-from dualjax.models.pair_posterior import PairPosterior, score_variance
-from dualjax.models.posterior import Posterior
-from dualjax.serving.blocks import Block, finite, item_blocks, pair_blocks
+from dualjax.data.encoder import Encoder, PairSource
+from dualjax.models.protocol import predict
+from dualjax.serving.blocks import Block, Measure, finite, item_blocks, pair_blocks
 from dualjax.serving.exploration import Exploration
 from dualjax.serving.one_request import RequestReader, Unusual
-from dualjax.serving.origins import Origin
 from dualjax.serving.ranking import Ranking, rank
 from dualjax.serving.requests import Requests
-from dualjax.serving.scorer import Scorer
-
-Measure = Callable[..., Array]  # of raw contexts, or of a pair model's three inputs
 
 
 class Scored(NamedTuple):
@@ -39,46 +32,47 @@ class Scored(NamedTuple):
 class Engine:
     """What it caches never changes, so threads may share it."""
 
-    scorer: Scorer
-    origin: Origin
-    posterior: Posterior | PairPosterior | None
+    encoder: Encoder
+    model: Any
+    deviation: Measure
 
     def of_many(self, requests: Requests) -> Scored:
-        (encoder, model), assortment = self.scorer, requests.assortment
-        if not isinstance(encoder, PairEncoder):
+        encoder, assortment = self.encoder, requests.assortment
+        if not encoder.reads_items:
             return self._scored(
-                assortment.items, lambda f: item_blocks(f, encoder, model, requests)
+                assortment.items, partial(item_blocks, encoder, self.model, requests)
             )
-        is_stored = assortment.features is self.origin.item_features
+        is_stored = assortment.features is encoder.item_features
         items = (
             self._item_rows
             if is_stored
             else encoder.of_items(assortment.features, assortment.items)
         )
         source = PairSource(encoder, items, assortment.pairs)
-        return self._scored(assortment.items, lambda f: pair_blocks(f, source, requests))
+        return self._scored(assortment.items, partial(pair_blocks, source, requests))
 
     def of_one(self, record: Mapping[Any, Any], candidates: Any) -> Scored:
         """Raises `Unusual` at what only the readers of tables can take."""
-        (context, item, pairs), encoder = self._reader(record, candidates), self.scorer.encoder
-        inputs: tuple[Any, ...] = (context,)
-        if is_of_pairs := isinstance(encoder, PairEncoder):
-            item = np.arange(len(self.origin.items))[None] if item is None else item
-            row = None if pairs is None else np.arange(len(pairs))
-            inputs = PairSource(encoder, self._item_rows, pairs).inputs(context, item, row)
+        (context, item, pairs), encoder = self._reader(record, candidates), self.encoder
 
-        def blocks(measure: Measure) -> Iterator[Block]:
-            with np.errstate(over="ignore", invalid="ignore"):
-                found = finite(measure(*inputs), 0)
-            if is_of_pairs and item is not None:
-                return iter([Block(np.broadcast_to(found, item.shape), item)])
-            return iter([Block(found if item is None else found[:, item[0]], item)])
+        def of_items(measure: Measure) -> Iterator[Block]:
+            found = finite(measure, [context], 0, encoder.visitor)
+            yield Block(found if item is None else found[:, item[0]], item)
 
-        return self._scored(self.origin.items, blocks)
+        if not encoder.reads_items:
+            return self._scored(encoder.items, of_items)
+        every = np.arange(len(encoder.items))[None] if item is None else item
+        row = None if pairs is None else np.arange(len(pairs))
+        inputs = PairSource(encoder, self._item_rows, pairs).inputs(context, every, row)
+
+        def of_pairs(measure: Measure) -> Iterator[Block]:
+            yield Block(np.broadcast_to(finite(measure, inputs, 0), every.shape), every)
+
+        return self._scored(encoder.items, of_pairs)
 
     def as_table(self, record: Mapping[Any, Any]) -> pd.DataFrame | np.ndarray:
         """One request, for the readers."""
-        if self.origin.schema.kind == "table":
+        if self.encoder.schema.kind == "table":
             return pd.DataFrame([record])
         try:
             return self._reader.visitor.matrix([record])
@@ -88,32 +82,16 @@ class Engine:
             ) from None
 
     def _scored(self, items: np.ndarray, blocks: Callable[[Measure], Iterator[Block]]) -> Scored:
-        is_of_pairs = isinstance(self.scorer.encoder, PairEncoder)
-        score = self.scorer.pairs if is_of_pairs else self.scorer.__call__
-        return Scored(items, partial(blocks, score), partial(blocks, self._deviation))
-
-    def _deviation(self, *inputs: Any) -> Array:
-        (encoder, model), posterior = self.scorer, self.posterior
-        if posterior is None:
-            raise InputError("this policy has no posterior; add one with recipe.with_posterior")
-        if isinstance(posterior, Posterior):
-            return posterior.deviations(model, encoder(*inputs))
-        return np.sqrt(score_variance(*self._pair_moments, *inputs)) * (posterior.unit or 1)
-
-    @cached_property
-    def _pair_moments(self) -> tuple[CrossedTowers, CrossedTowers]:
-        assert isinstance(self.posterior, PairPosterior)
-        model = self.scorer.params
-        in_units = model._replace(left=model.left / (self.posterior.unit or np.float32(1)))
-        return in_units, self.posterior.variance.model
+        score = partial(predict, self.model)
+        return Scored(items, partial(blocks, score), partial(blocks, self.deviation))
 
     @cached_property
     def _item_rows(self) -> FeatureRows:
-        return self.scorer.encoder.of_items(self.origin.item_features, self.origin.items)
+        return self.encoder.of_items(self.encoder.item_features, self.encoder.items)
 
     @cached_property
     def _reader(self) -> RequestReader:
-        return RequestReader(self.origin)
+        return RequestReader(self.encoder)
 
 
 def ranked(scored: Scored, k: int, how: Exploration, seed: int | None = None) -> Ranking:

@@ -8,6 +8,7 @@ from scipy import special
 from dualjax.base.errors import InputError, check_choice, check_fraction
 
 EXPLORATIONS = ("epsilon", "thompson", "squarecb", "softmax")
+USUAL_EPSILON = 0.1
 LEAST_EPSILON = 0.002  # the default beside another kind, which keeps every weight bounded
 # Of the posterior's deviations, at a temperature of 1. Visitors differ, which explores by itself.
 THOMPSON_SPREAD = 0.25

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dualjax.data.pair_encoder import PairEncoder
+from dualjax.data.encoder import Encoder
 from dualjax.data.schema import Schema
 from dualjax.io.roles import NAMES
 from dualjax.io.sheet import key
-from dualjax.serving.origins import Origin
 
 _NUMBERS = (int, float, np.integer, np.floating)
 _SPECIAL = {key(name) for name in (*NAMES["allowed"], *NAMES["user"], "position")}
@@ -76,15 +75,10 @@ class Request(NamedTuple):
 class RequestReader:
     """It is built once for a policy, and never changes."""
 
-    def __init__(self, origin: Origin) -> None:
-        self.visitor, self.encoder = Columns.of(origin.schema), origin.encoder
-        self.items = {name: j for j, name in enumerate(origin.items.astype(str).tolist())}
-        self.pair, self.item_key = Columns.of(Schema("table")), "item_id"
-        if isinstance(origin.encoder, PairEncoder):
-            self.pair, self.item_key = (
-                Columns.of(origin.encoder.pair_schema),
-                origin.encoder.keys.item,
-            )
+    def __init__(self, encoder: Encoder) -> None:
+        self.visitor, self.pair = Columns.of(encoder.schema), Columns.of(encoder.pair_schema)
+        self.items = {name: j for j, name in enumerate(encoder.items.astype(str).tolist())}
+        self.encoder, self.item_key = encoder, encoder.keys.item
 
     def __call__(self, record: Mapping[Any, Any], candidates: Any) -> Request:
         known = self.visitor.numeric, self.visitor.levels
@@ -92,7 +86,7 @@ class RequestReader:
             others = (name for name in record if name not in known[0] and name not in known[1])
             if any(key(str(name)) in _SPECIAL and self._may_matter(str(name)) for name in others):
                 raise Unusual
-        self.encoder.check(context := self.visitor.matrix([record]))
+        self.encoder.visitor.check(context := self.visitor.matrix([record]))
         if candidates is None:
             if self.pair.width:
                 raise Unusual

@@ -15,16 +15,15 @@ from dualjax.base.aliases import FilePath
 from dualjax.base.errors import InputError, warn_of
 from dualjax.data.arrays import HostMatrix, as_matrix, bad_rows, not_infinite, pick
 from dualjax.data.catalogue import Catalogue, Described, Offered, no_features
+from dualjax.data.encoder import Encoder
 from dualjax.data.identities import one_user_per_context
 from dualjax.data.log import Log
-from dualjax.data.pair_encoder import PairEncoder
 from dualjax.io.cells import lookup
 from dualjax.io.containers.opening import is_frame
 from dualjax.io.contexts import read_sides, unnamed_requests
 from dualjax.io.sheet import listing
 from dualjax.serving.alignment import aligned_contexts, as_ids, match_names
 from dualjax.serving.assortment import Assortment, assorted, check_pairs, offered_in, unscorable
-from dualjax.serving.origins import Origin
 
 ContextSource: TypeAlias = (
     ArrayLike | sparse.sparray | pd.DataFrame | FilePath | Mapping[str, Any] | Log | io.Contexts
@@ -44,7 +43,7 @@ class Requests(NamedTuple):
 
 
 def as_requests(
-    origin: Origin,
+    encoder: Encoder,
     source: ContextSource,
     allowed: Mask = None,
     items: Any = None,
@@ -54,25 +53,31 @@ def as_requests(
     if isinstance(source, Log):
         if items is not None or candidates is not None:
             raise InputError("a Log brings its own items and candidates; give them to read_log")
-        source = one_user_per_context(source) if origin.schema.user else source
-        matrix, assortment = requests_of(source, origin).select(source.context)
+        source = one_user_per_context(source) if encoder.schema.user else source
+        matrix, assortment = requests_of(source, encoder).select(source.context)
     else:
-        matrix, own, offered = _read(source, origin, (items, candidates))
-        assortment = Assortment(origin.items, origin.item_features, own)
+        matrix, own, offered = _read(source, encoder, (items, candidates))
+        assortment = Assortment(encoder.items, encoder.item_features, own)
         if offered is not None:
-            assortment = _narrowed(assorted(assortment, offered, origin.encoder), own)
-            _check_scorable(assortment, offered, origin)
-    if matrix.shape[1] != origin.schema.width:
-        width = origin.schema.width - origin.schema.n_users
-        raise InputError(f"contexts have {matrix.shape[1]} columns; the policy reads {width}")
+            assortment = _narrowed(assorted(assortment, offered, encoder), own)
+            _check_scorable(assortment, offered, encoder)
+    if matrix.shape[1] != encoder.schema.width:
+        width = encoder.schema.width - encoder.schema.n_users
+        raise InputError(
+            f"contexts have {matrix.shape[1]} columns; the policy reads {width}, which are "
+            f"{listing([*encoder.schema.numeric, *encoder.schema.categorical])}"
+        )
     if (bad := bad_rows(matrix, not_infinite)).any():
         raise InputError(f"contexts, row {bad.argmax()}: a value is infinite")
-    origin.encoder.check(matrix)
-    check_pairs(assortment, origin.encoder)
+    encoder.visitor.check(matrix)
+    check_pairs(assortment, encoder)
     if allowed is not None:
         mask = sparse.csr_array(_rows(allowed, "allowed"), dtype=bool)
         shape = matrix.shape[0], len(assortment.items)
-        if mask.shape[0] not in (1, shape[0]) or mask.shape[1] not in (shape[1], len(origin.items)):
+        if mask.shape[0] not in (1, shape[0]) or mask.shape[1] not in (
+            shape[1],
+            len(encoder.items),
+        ):
             raise InputError(f"allowed has shape {mask.shape}, not {shape}")
         is_plain = assortment.pair is None and items is None and candidates is None
         assortment = _narrowed(assortment._replace(allowed=None) if is_plain else assortment, mask)
@@ -81,31 +86,31 @@ def as_requests(
     return Requests(matrix, assortment)
 
 
-def requests_of(log: Log, origin: Origin) -> Requests:
+def requests_of(log: Log, encoder: Encoder) -> Requests:
     """A row for each of the log's contexts. Some may allow none of the policy's items."""
-    known = Assortment(origin.items, origin.item_features)
-    assortment = assorted(known, offered_in(log), origin.encoder)
+    known = Assortment(encoder.items, encoder.item_features)
+    assortment = assorted(known, offered_in(log), encoder)
     if log.allowed is None and log.catalogue is None:  # its items are only those that were shown
         assortment = assortment._replace(allowed=None)
-    check_pairs(assortment, origin.encoder)
-    return Requests(aligned_contexts(log, origin.schema, origin.encoder.decay), assortment)
+    check_pairs(assortment, encoder)
+    return Requests(aligned_contexts(log, encoder.schema, encoder.visitor.decay), assortment)
 
 
-def aligned_log(log: Log, origin: Origin) -> Log:
+def aligned_log(log: Log, encoder: Encoder) -> Log:
     """The log in a policy's own columns and items, both matched by name. A policy that scores
     pairs gains the log's new items."""
-    encoder, schema = origin.encoder, origin.schema
-    is_same = log.schema == schema and np.array_equal(log.items, origin.items)
-    if is_same and not isinstance(encoder, PairEncoder):
+    schema = encoder.schema
+    is_same = log.schema == schema and np.array_equal(log.items, encoder.items)
+    if is_same and not encoder.reads_items:
         return log
     log = one_user_per_context(log) if schema.user else log
-    contexts, (items, features, allowed, pair, pairs) = requests_of(log, origin)
+    contexts, (items, features, allowed, pair, pairs) = requests_of(log, encoder)
     place = lookup(as_ids(items), as_ids(log.items))
     if (unknown := place[log.action] < 0).any():
         item = log.items[log.action[unknown.argmax()]]
         raise InputError(f"the log shows the item {str(item)!r}, which the policy does not know")
     catalogue = log.catalogue and Catalogue(no_features(len(items)), no_features(0))
-    if isinstance(encoder, PairEncoder):
+    if encoder.reads_items:
         described = no_features(0) if pairs is None else Described(pairs, encoder.pair_schema)
         catalogue = Catalogue(Described(features, encoder.item_schema), described, encoder.keys)
     matching = match_names(as_ids(log.items), as_ids(items))
@@ -124,20 +129,21 @@ def aligned_log(log: Log, origin: Origin) -> Log:
 
 
 def _read(
-    source: Any, origin: Origin, sides: tuple[Any, Any]
+    source: Any, encoder: Encoder, sides: tuple[Any, Any]
 ) -> tuple[HostMatrix, HostMatrix | None, Offered | None]:
     """The contexts, the allowed items that they list, and what they are offered."""
-    schema, encoder = origin.schema, origin.encoder
-    if not isinstance(source, io.Contexts) and _has_names(source := _named(source, origin)):
-        source = io.read_contexts(source, schema, origin.items, encoder=encoder, sides=sides)
+    schema = encoder.schema
+    if not isinstance(source, io.Contexts) and _has_names(source := _named(source, encoder)):
+        source = io.read_contexts(source, encoder, sides=sides)
     if isinstance(source, io.Contexts):
-        is_decayed = source.views is not None and encoder.decay != 1
-        matrix = source.views.counts(schema.width, encoder.decay) if is_decayed else source.matrix  # type: ignore[union-attr]
+        is_decayed = source.views is not None and encoder.visitor.decay != 1
+        matrix = (
+            source.views.counts(schema.width, encoder.visitor.decay)
+            if is_decayed
+            else source.matrix
+        )  # type: ignore[union-attr]
         return matrix, source.allowed, source.offered
     matrix = _rows(source, "contexts")
-    n_given = matrix.shape[1]
-    if schema.dropped and n_given == schema.width - schema.n_users + len(schema.dropped):
-        matrix = matrix[:, np.delete(np.arange(n_given), schema.dropped)]
     if schema.user and matrix.shape[1] == schema.width - schema.n_users:  # nobody is known
         matrix = sparse.csr_array(matrix, copy=True)
         matrix.resize(matrix.shape[0], schema.width)
@@ -152,9 +158,9 @@ def _has_names(source: Any) -> bool:
     return isinstance(first, str | os.PathLike) or is_frame(first) or isinstance(source, Mapping)
 
 
-def _named(source: Any, origin: Origin) -> Any:
+def _named(source: Any, encoder: Encoder) -> Any:
     """Open Bandit Pipeline's context lacks the position, and holds its categories as numbers."""
-    schema = origin.schema
+    schema = encoder.schema
     if _has_names(source) or sparse.issparse(source) or not set(schema.categorical) - {schema.user}:
         return source
     rows, names = _rows(source, "contexts"), schema.unnamed
@@ -180,10 +186,10 @@ def _narrowed(assortment: Assortment, mask: HostMatrix | None) -> Assortment:
     return assortment._replace(allowed=masked(assortment.allowed), pair=pair)
 
 
-def _check_scorable(assortment: Assortment, offered: Offered, origin: Origin) -> None:
+def _check_scorable(assortment: Assortment, offered: Offered, encoder: Encoder) -> None:
     if not (lost := unscorable(assortment, offered)):
         return
-    if isinstance(origin.encoder, PairEncoder):
+    if encoder.reads_items:
         raise InputError(f"the candidate {lost[0]!r} is new, so it needs a row in items=")
     warn_of([f"passed over items that the policy has no features to score: {listing(lost, 3)}"], 4)
 

@@ -13,7 +13,7 @@ from dualjax.base.aliases import Array
 from dualjax.base.backend import matmul
 from dualjax.base.errors import InputError, check_choice, check_fraction
 from dualjax.base.trees import Parts
-from dualjax.models.protocol import is_pair_model
+from dualjax.models.protocol import predict
 from dualjax.policy import Policy
 from dualjax.sim.world import Hidden
 
@@ -96,11 +96,12 @@ def _learnt(policy: Policy, n_items: int) -> Actor:
             f"this one has {policy.n_items} items and {policy.schema.width} features"
         )
     is_traceable = isinstance(policy.params, tuple) or hasattr(policy.params, "embed")
-    if is_pair_model(policy.params) or not is_traceable:
+    if policy.encoder.reads_items or not is_traceable:
         # Another tool's model, or one whose inputs are made on the host, is called back.
         one_hot = np.eye(n_items, dtype=np.float32)
         return as_actor(lambda counts: one_hot[policy.recommend(np.asarray(counts))[:, 0]], n_items)
-    return Actor(Partial(_greedy, Parts.of(policy.scorer)), policy.encoder.decay)
+    scaling = policy.encoder.visitor
+    return Actor(Partial(_greedy, Parts.of((scaling, policy.params))), scaling.decay)
 
 
 def _traceable(function: Chooser, n_items: int) -> Partial:
@@ -137,7 +138,9 @@ def _logger(number: jax.Array, counts: jax.Array, *_: object) -> jax.Array:
 
 
 def _greedy(scorer: Parts, counts: jax.Array, *_: object) -> jax.Array:
-    return _best(scorer.join()(counts))
+    scaling, model = scorer.join()
+    with jax.default_matmul_precision("highest"):
+        return _best(predict(model, scaling(counts)))
 
 
 def _explore(greedy: Partial, epsilon: float, counts: jax.Array, *hidden: object) -> jax.Array:

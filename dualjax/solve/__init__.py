@@ -1,1 +1,1 @@
-"""Minimisers. They know nothing about bandits."""
+"""The solvers: L-BFGS and Adam for any loss, and Newton's method for a posterior."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any
 
 import jax
 
@@ -34,7 +35,7 @@ class Status(IntEnum):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True, repr=False)
 class Solution:
-    """What `minimise` found, as a pytree of arrays. Under `vmap`, each gains a leading axis.
+    """What a solver found, as a pytree. Under `vmap`, each gains a leading axis.
 
     Attributes:
         params: The best parameters, of the same type as the start.
@@ -42,6 +43,7 @@ class Solution:
         status: An integer, to compare with a `Status`.
         iterations: Steps taken.
         evaluations: Of the loss and its gradient.
+        posterior: From `newton`, for its next call; else None.
 
     Example:
         >>> solve = lambda l2: dualjax.minimise(losses.log_cb, params, batch, {"l2": l2})
@@ -57,6 +59,7 @@ class Solution:
     status: Array | int
     iterations: Array | int
     evaluations: Array | int
+    posterior: Any = None
 
     @property
     def params(self) -> PyTree:

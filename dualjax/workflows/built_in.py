@@ -1,13 +1,13 @@
 """The methods that `fit`, the command and the sweep know by name."""
 
 from dualjax import losses
+
+# A line here gives a learner its name and its flags. Losses come from `dualjax.losses`.
+from dualjax.auto.learner import auto as auto
+from dualjax.auto.regression import blob as blob
 from dualjax.fitting.baselines import best_item as best_item
 from dualjax.fitting.baselines import pessimistic_ridge as pessimistic_ridge
 from dualjax.fitting.method import Method, of_loss
-
-# A line here gives a learner its name and its flags. Losses come from `dualjax.losses`.
-from dualjax.learners.auto import auto as auto
-from dualjax.learners.latent import blob as blob
 from dualjax.losses import penalties
 
 PAPER_METHODS = (

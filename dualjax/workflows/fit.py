@@ -55,11 +55,12 @@ def fit(log: LogSource, method: MethodLike = "auto", **settings: Any) -> Policy:
 def fit_grid(logs: LogSource | Sequence[LogSource], method: MethodLike, **settings: Any) -> Grid:
     """`fit` for every combination of the logs and of the settings that are given as lists.
 
-    Logs and hyperparameters share one compiled program; each combination of options has its own.
+    Hyperparameters, and logs of equal widths, share one compiled program;
+    each combination of options has its own.
     A member that fails says so in its status, and leaves the others alone.
 
     Args:
-        logs: A log, or a list of logs with equal numbers of items and features.
+        logs: A log, or a list of logs. They may differ in their levels and items.
         method: As in `fit`.
         settings: As in `fit`. Each list is an axis of the grid.
 
@@ -86,10 +87,7 @@ def fit_grid(logs: LogSource | Sequence[LogSource], method: MethodLike, **settin
         for values in itertools.product(*varied.values())
     ]
     record = as_method(method, points[0], Shape(read[0].n_features, read[0].n_items))
-    policies, idle = fit_points(read, record, points)
-    for name, reason in idle.items():
-        warnings.warn(f"{name}= has no effect: {reason}", DualjaxWarning, stacklevel=2)
-    return Grid(axes, list(itertools.chain(*policies)))
+    return Grid(axes, list(itertools.chain(*fit_points(read, record, points))))
 
 
 def fit_points(
@@ -97,8 +95,9 @@ def fit_points(
     method: Method,
     points: Sequence[Mapping[str, Any]],
     min_lengths: Sequence[int] | None = None,
-) -> tuple[list[list[Policy]], dict[str, str]]:
-    """[logs, points] policies; and the given options that no member read, with the reason."""
+    strict: bool = True,
+) -> list[list[Policy]]:
+    """[logs, points] policies. If `strict`, an option that no point reads is refused."""
     groups: dict[tuple[object, ...], list[int]] = {}
     for number, point in enumerate(points):
         options, hparams = method.split(point)
@@ -106,14 +105,16 @@ def fit_points(
         groups.setdefault(key, []).append(number)
     policies: list[dict[int, Policy]] = [{} for _ in logs]
     given = dict.fromkeys(n for point in points for n, v in point.items() if v is not None)
-    idle = {name: "" for name in given if method.is_option(name)}
-    for numbers in groups.values():
+    idle = {name for name in given if method.is_option(name) and strict}
+    for left, numbers in enumerate(groups.values(), 1 - len(groups)):
         options, members = zip(*(method.split(points[number]) for number in numbers), strict=True)
-        fitted, unread = fit_each(logs, method, members, Options(**options[0]), min_lengths)
-        idle = {name: unread[name] for name in idle if name in unread}
+        fitted, unread = fit_each(
+            logs, method, members, Options(**options[0]), min_lengths, () if left else idle
+        )
+        idle &= set(unread)
         for by_number, row in zip(policies, fitted, strict=True):
             by_number.update(zip(numbers, row, strict=True))
-    return [[row[number] for number in range(len(points))] for row in policies], idle
+    return [[row[number] for number in range(len(points))] for row in policies]
 
 
 def _read(log: LogSource, settings: Mapping[str, Any]) -> Log:

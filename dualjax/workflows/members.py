@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,18 +11,17 @@ import numpy as np
 from dualjax.base.aliases import HParams
 from dualjax.base.errors import InputError, check_choice, warn_of
 from dualjax.base.options import Options
+from dualjax.data.encoder import Encoder
 from dualjax.data.log import Log
+from dualjax.data.slots import slot_notes
 from dualjax.fitting import starts
 from dualjax.fitting.method import Learner, Method
 from dualjax.fitting.preparing import prepare
 from dualjax.fitting.problem import Problem
-from dualjax.fitting.slots import slot_notes
 from dualjax.fitting.training import choose_solver, train
-from dualjax.losses.compose import LossFunction, as_loss
+from dualjax.losses.compose import as_loss
 from dualjax.models import Positioned
 from dualjax.policy import Policy, provenance
-from dualjax.serving.origins import Origin
-from dualjax.serving.scorer import Scorer
 from dualjax.solve.solution import Solution, Status
 
 SOLVER_OPTIONS = {
@@ -37,17 +36,29 @@ def fit_each(
     members: Sequence[HParams],
     options: Options,
     min_lengths: Sequence[int] | None = None,
+    must_read: Collection[str] = (),
 ) -> tuple[list[list[Policy]], dict[str, str]]:
-    """A policy for each log and member; and the options that had no effect, with the reason."""
-    if len({(log.n_features, log.n_items) for log in logs}) > 1:
-        raise InputError("the logs of one grid must have equal numbers of items and of features")
+    """A policy for each log and member; and the options that had no effect, with the reason.
+
+    One of those that is in `must_read` is refused before any training.
+    """
     for log in logs:
         _check_rewards(log, method)
     idle: dict[str, str] = {}
     if method.loss is not None:
         options = starts.with_default_model(options, logs[0])
-        fitted, solver = _minimise(logs, method, method.loss, members, options, min_lengths)
-        idle = idle_options(options, solver)
+        for log in logs:
+            starts.check_model(options, log.n_features, log.n_items)
+        prepared = [prepare(log, options, as_loss(method.loss).reward_model) for log in logs]
+        problems = [problem for problem, _ in prepared]
+        idle = idle_options(options, choose_solver(problems, options))
+        for name in sorted(set(idle).intersection(must_read)):
+            raise InputError(f"{name}= would have no effect: {idle[name]}")
+        solutions = train(problems, method.loss, members, options, min_lengths)
+        fitted = [
+            [_as_policy(solution, *each, method, options) for solution in row]
+            for each, row in zip(prepared, solutions, strict=True)
+        ]
     else:
         assert method.learner is not None
         _check_settings(method, members, options)
@@ -79,46 +90,25 @@ def idle_options(options: Options, solver: str | None) -> dict[str, str]:
     return idle
 
 
-def _minimise(
-    logs: Sequence[Log],
-    method: Method,
-    loss: LossFunction,
-    members: Sequence[HParams],
-    options: Options,
-    min_lengths: Sequence[int] | None,
-) -> tuple[list[list[Policy]], str]:
-    starts.check_model(options, logs[0].n_features, logs[0].n_items)
-    prepared = [prepare(log, options, as_loss(loss).reward_model) for log in logs]
-    problems = [problem for problem, _ in prepared]
-    estimated = ("the propensities are estimates, from a model of the logging policy",)
-    notes = estimated if options.estimate_propensity else ()
-    solutions = train(problems, loss, members, options, min_lengths)
-    return [
-        [_as_policy(solution, problem, origin, method, notes) for solution in row]
-        for (problem, origin), row in zip(prepared, solutions, strict=True)
-    ], choose_solver(problems, options)
-
-
 def _as_policy(
-    solution: Solution, problem: Problem, origin: Origin, method: Method, notes: tuple[str, ...]
+    solution: Solution, problem: Problem, encoder: Encoder, method: Method, options: Options
 ) -> Policy:
     model, seen = solution.params, None
     if isinstance(model, Positioned):
         # A loss that predicts no rewards leaves the position bias where it started.
         is_learnt = not np.array_equal(model.log_seen, problem.start.log_seen)  # type: ignore[attr-defined]
         model, seen = model.model, np.asarray(model.seen) if is_learnt else None
+    estimated = "the propensities are estimates, from a model of the logging policy"
     assert problem.log is not None
     warn_of((said := slot_notes(problem.log, seen))[1:])
     return Policy(
-        Scorer(origin.encoder, model),
-        origin.items,
-        origin.schema,
+        encoder,
+        model,
         hparams=dict(method.defaults),
         status=Status(int(solution.status)).name.lower(),
         loss=float(solution.loss),
         iterations=int(solution.iterations),
-        notes=(*notes, *said),
-        item_features=origin.item_features,
+        notes=(*[estimated] * options.estimate_propensity, *said),
         position_bias=seen,
     )
 

@@ -5,11 +5,10 @@ from collections.abc import Sequence
 import jax
 
 from dualjax.base.errors import InputError
+from dualjax.bayes.reward_model import with_predictions
 from dualjax.data.arrays import gap_columns
 from dualjax.data.examples import Examples
 from dualjax.data.pages import in_top_slot
-from dualjax.fitting.preparing import encoded
-from dualjax.fitting.reward_model import with_predictions
 from dualjax.io import LogSource, read_log
 from dualjax.packing.batch import Batch
 from dualjax.packing.padding import longest, pad_alike, stack, to_batches
@@ -29,7 +28,7 @@ def pack(
 
     Args:
         log: A `Log` or anything that `read_log` reads. A list of them gives one batch with a
-            leading axis to `vmap` over. They may differ in size, but not in items or features.
+            leading axis to `vmap` over. They may differ in size; and with `like`, in levels too.
         merge: Makes one row of equal events, which saves arithmetic and changes no loss.
         pad: Pads to one of a few sizes, so that similar logs share a compiled program. It changes
             no loss either.
@@ -49,7 +48,10 @@ def pack(
     if several and not log:
         raise InputError("pack needs at least one log")
     logs = log if isinstance(log, list | tuple) else [log]
-    batches = to_batches([_examples(each, reward_model, like) for each in logs], merge=merge)
+    examples = [_examples(each, reward_model, like) for each in logs]
+    if like is None and len({(each.n_inputs, each.n_items) for each in examples}) > 1:
+        raise InputError("these logs differ in their features or items; pack them like= a policy")
+    batches = to_batches(examples, merge=merge)
     batches = pad_alike(batches, None if pad else longest(batches))
     return jax.device_put(stack(batches) if several else batches[0])
 
@@ -58,9 +60,11 @@ def _examples(source: LogSource, reward_model: bool, like: Policy | None) -> Exa
     log = read_log(source)
     log = log if log.page is None else in_top_slot(log)  # a list has one context
     if like is not None:
-        log = aligned_log(log, like.origin)
-        like.encoder.check(log.contexts)
+        log = aligned_log(log, like.encoder)
+        like.encoder.visitor.check(log.contexts)
     elif len(gap_columns(log.contexts)):
         raise InputError("the log's features have gaps; pack it like= a policy, which fills them")
-    examples = Examples.of(log).as_lists(log) if like is None else encoded(log, like.encoder)
+    examples = (Examples.of(log) if like is None else Examples.encoded(log, like.encoder)).as_lists(
+        log
+    )
     return with_predictions(examples, log) if reward_model else examples

@@ -1,7 +1,6 @@
 """Finding out which settings a user's loss reads, by tracing it once on a log of two rows."""
 
 import numbers
-import warnings
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from dualjax.base.errors import DualjaxWarning, InputError, check_choice
+from dualjax.base.errors import InputError, check_choice
 from dualjax.base.options import OPTION_NAMES, Options
 from dualjax.base.trees import Parts
 from dualjax.data.examples import Examples, Predicted
@@ -46,7 +45,7 @@ def as_method(method: MethodLike | Method, settings: Mapping[str, Any], shape: S
     record, loss = of_loss(method), as_loss(method)  # type: ignore[arg-type]
     reads, unread = probe(loss, settings, shape)
     for name in sorted(unread.intersection(loss.defaults)):
-        warnings.warn(unread_message(loss, name, reads), DualjaxWarning, stacklevel=2)
+        raise InputError(unread_message(loss, name, reads))
     own = {name: loss.ranges.get(name, UNBOUNDED) for name in reads.asked - reads.penalties}
     return replace(
         record,
@@ -96,10 +95,9 @@ def _example_model(settings: Mapping[str, Any], shape: Shape) -> tuple[Any, Shap
     is_vast = options.model is None and shape.n_features * shape.n_items > MAX_LINEAR_WEIGHTS
     if is_vast or starts.scores_pairs(options):  # a small linear model stands in
         return Linear.start(2, 2), Shape(2, 2)
-    origin = starts.origin_of(options)
-    n_inputs = options.embedding or shape.n_features
-    n_inputs = origin.encoder.width(origin.schema.width) if origin else n_inputs  # type: ignore[union-attr]
-    return starts.make_model(options, n_inputs, shape.n_items, 0.5), Shape(n_inputs, shape.n_items)
+    kept = starts.kept_encoder(options)
+    widths = kept.widths if kept else (options.embedding or shape.n_features, shape.n_items, 0)
+    return starts.make_model(options, widths, 0.5), Shape(*widths[:2])
 
 
 def _two_rows(n_inputs: int, n_items: int) -> Examples:

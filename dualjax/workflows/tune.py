@@ -10,6 +10,7 @@ import numpy as np
 
 from dualjax.base.display import Table
 from dualjax.base.errors import InputError, check_choice, check_count, check_fraction, warn_of
+from dualjax.bayes.reward_model import reward_fitter
 from dualjax.data.arrays import pick
 from dualjax.data.identities import one_user_per_context
 from dualjax.data.log import Log
@@ -19,7 +20,6 @@ from dualjax.evaluation.evaluate import evaluation_of
 from dualjax.evaluation.judging import EvaluateOptions, Judging, examined_for_verdict, leaks_read
 from dualjax.evaluation.list_targets import logger_probability
 from dualjax.evaluation.targets import as_target
-from dualjax.fitting.reward_model import reward_fitter
 from dualjax.io import LogSource, read_log
 from dualjax.ope import Estimate, Evaluation, Feedback, Values, shrinkage_dr
 from dualjax.ope.intervals import UNKNOWN, bootstrap

@@ -8,7 +8,7 @@ import numpy as np
 
 import dualjax
 from dualjax import InputError, Log, Policy
-from dualjax.data.encoder import learn_scaling
+from dualjax.data.scaling import learn_scaling
 from dualjax.fitting.embedding import principal_axes
 from dualjax.policy import exploration_of
 from dualjax.serving.engine import Scored
@@ -59,7 +59,7 @@ class Ours:
 
     def chances(self, contexts: Any) -> np.ndarray:
         policy: Policy = self.policy
-        scored: Scored = policy.engine.of_many(as_requests(policy.origin, contexts))
+        scored: Scored = policy.engine.of_many(as_requests(policy.encoder, contexts))
         score, how = (
             _table(scored.scores()),
             exploration_of(policy, self.explore, self.epsilon, 1.0),

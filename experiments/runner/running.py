@@ -106,7 +106,7 @@ def _fit(
         if shares_lengths and isinstance(environment, Simulator) and cell.n_items <= 256:
             lengths = _shared_lengths(environment.world, cell.logging, cell.train_users)
         started = time.process_time()
-        [fitted], _ = fit_points([log], method, points, lengths)
+        [fitted] = fit_points([log], method, points, lengths, strict=False)
         for group, policy in zip(by_point.values(), fitted, strict=True):
             policies |= dict.fromkeys(group, policy)
             seconds |= dict.fromkeys(group, round((time.process_time() - started) / len(points), 3))

@@ -20,8 +20,8 @@ from dualjax.base.errors import InputError
 
 # Our modules that decide what a method learns. The others read, pack, serve and store.
 LEARNING = (
-    "dualjax.losses", "dualjax.learners", "dualjax.models", "dualjax.ope.estimators",
-    "experiments.studies",
+    "dualjax.losses", "dualjax.auto", "dualjax.bayes", "dualjax.fitting", "dualjax.solve",
+    "dualjax.models", "dualjax.ope.estimators", "experiments.studies",
 )  # fmt: skip
 OUR_PACKAGES = ("dualjax", "experiments")
 

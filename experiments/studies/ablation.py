@@ -1,29 +1,30 @@
 """`auto` taken apart: each step adds one ingredient to the step before."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache, partial
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import dualjax
 from dualjax import losses
+from dualjax.auto import regression
+from dualjax.auto.regression import SlopesFit, fit_slopes, to_policy
 from dualjax.base.aliases import HParams
 from dualjax.base.options import Options
+from dualjax.bayes import designs
 from dualjax.data.encoder import Encoder
 from dualjax.data.examples import Examples
 from dualjax.data.log import Log
-from dualjax.fitting.embedding import Embedding, learn_embedding
+from dualjax.fitting.embedding import learn_embedding
 from dualjax.fitting.problem import Problem
 from dualjax.fitting.training import train
-from dualjax.learners import design, evidence
-from dualjax.learners.latent import to_policy
-from dualjax.learners.likelihoods import capped_likelihood, likelihood_of
-from dualjax.learners.regression import Regression, regress
 from dualjax.losses import Scores
 from dualjax.models import Linear
 from dualjax.policy import Policy
+from dualjax.solve.likelihood import Likelihood, capped_likelihood
+from dualjax.solve.rows import Rows, embedded
 
 ALPHA = 0.999
 
@@ -34,39 +35,42 @@ def with_prior(method: str, log: Log, seed: int, **hparams: float) -> Policy:
 
 
 def on_factors(log: Log, seed: int, *, ties: bool, effect: float | None) -> Policy:
-    features, encoded, embedding = _factors(log, seed)
-    inputs = design.embedded_design(
-        features, encoded, embedding if ties else embedding._replace(items=None)
-    )
-    return to_policy(log, inputs, regress(inputs.examples, inputs.prior, effect=effect))
+    (encoder, examples), embedding = _scaled(log), _factors(log, seed)
+    embedding = embedding if ties else embedding._replace(items=None)
+    design = designs.embedded_design(examples.inputs, log.n_items, embedding)
+    start = design.prior(Likelihood.of(log.reward, log.count))
+    return to_policy(log, encoder, fit_slopes(start, Rows.of(examples), effect))
 
 
 def without_ceiling(log: Log, seed: int) -> Policy:
-    return to_policy(log, *_selected(log, seed))
+    return to_policy(log, _scaled(log)[0], _selected(log, seed))
 
 
 def with_policy_term(alpha: float, log: Log, seed: int) -> Policy:
     """The Dual Bandit objective, started from `auto`, with the prior and the link that it chose."""
-    inputs, posterior = _selected(log, seed)[0], _levelled(log, seed)
-    link = likelihood_of(inputs.examples, min(posterior.ceiling, 1 - 1e-6))
+    (encoder, examples), fit = _scaled(log), _levelled(log, seed)
+    model, link = fit.posterior.model, fit.posterior.likelihood
+    slopes = model.terms["slopes"]
     hparams = {
         "alpha": alpha,
-        **link.hparams,
-        "mean": posterior.prior_mean.T,
-        "variance": posterior.prior_variance[:, None],
+        **link._replace(ceiling=min(link.ceiling, 1 - 1e-6)).hparams,
+        "mean": fit.prior_mean.T,
+        "variance": fit.posterior.gaussians["slopes"].prior_variance[:, None],
+        "level": link.level,
     }
-    [[solution]] = train([Problem(inputs.examples, posterior.model)], _DUAL, [hparams], Options())
-    return to_policy(
-        log, inputs, posterior._replace(model=Linear(*map(np.asarray, solution.params)))
-    )
+    features = replace(examples, inputs=embedded(slopes, examples.inputs)[:, 1:])
+    start = Linear(slopes.weights[1:], slopes.weights[0] + link.level)
+    [[solution]] = train([Problem(features, start)], _DUAL, [hparams], Options())
+    weights = jnp.vstack([solution.params.bias - link.level, solution.params.weights])
+    return Policy(encoder, model.with_weights({"slopes": jax.device_get(weights)}))
 
 
 @losses.term
 def _negative_log_posterior(scores: Scores, hparams: HParams) -> jax.Array:
-    distance = jnp.vstack([scores.params.bias, scores.params.weights]) - hparams["mean"]
-    return capped_likelihood.of(scores, hparams) + jnp.sum(distance**2 / hparams["variance"]) / (
-        2 * scores.total
-    )
+    model = scores.params
+    distance = jnp.vstack([model.bias - hparams["level"], model.weights]) - hparams["mean"]
+    prior = jnp.sum(distance**2 / hparams["variance"]) / 2
+    return capped_likelihood.of(scores, hparams) + prior / scores.total
 
 
 _DUAL = losses.mix(losses.cb, _negative_log_posterior)
@@ -74,19 +78,23 @@ _DUAL = losses.mix(losses.cb, _negative_log_posterior)
 
 # Several steps share each of these.
 @lru_cache(maxsize=1)
-def _selected(log: Log, seed: int) -> tuple[design.Design, Regression]:
-    return evidence.select(log, seed)[1:3]
+def _scaled(log: Log) -> tuple[Encoder, Examples]:
+    return designs.scaled(log)
 
 
 @lru_cache(maxsize=1)
-def _levelled(log: Log, seed: int) -> Regression:
-    return evidence.with_ceiling(*_selected(log, seed))
+def _selected(log: Log, seed: int) -> SlopesFit:
+    return regression.best_design(log, Rows.of(_scaled(log)[1]), seed)[1]
 
 
 @lru_cache(maxsize=1)
-def _factors(log: Log, seed: int) -> tuple[Encoder, Examples, Embedding]:
-    features, encoded = design.scaled(log)
-    return features, encoded, learn_embedding(log, encoded.inputs, evidence.RANK, seed)
+def _levelled(log: Log, seed: int) -> SlopesFit:
+    return regression.with_ceiling(_selected(log, seed), Rows.of(_scaled(log)[1]))
+
+
+@lru_cache(maxsize=1)
+def _factors(log: Log, seed: int) -> designs.Embedding:
+    return learn_embedding(log, _scaled(log)[1].inputs, regression.RANK, seed)
 
 
 def _step(name: str, learn: Callable[[Log, int], Policy]) -> Callable[[Log, int], Policy]:

@@ -12,11 +12,11 @@ import numpy as np
 from scipy import sparse
 
 from dualjax.base.errors import InputError
-from dualjax.data.encoder import Encoder, learn_scaling
+from dualjax.data.encoder import Encoder
 from dualjax.data.log import Log
+from dualjax.data.scaling import Scaling, learn_scaling
 from dualjax.models import Linear
 from dualjax.policy import Policy
-from dualjax.serving.scorer import Scorer
 
 VW_BITS, VW_CONSTANT = 24, 11650396
 
@@ -73,13 +73,13 @@ def _one_pass(kind: str, log: Log, seed: int) -> Policy:
     return policy
 
 
-def _features(log: Log) -> Encoder:
+def _features(log: Log) -> Scaling:
     return learn_scaling(log, "raw" if log.schema.kind == "views" else "standard")
 
 
-def _policy(log: Log, features: Encoder, weights: np.ndarray, bias: np.ndarray) -> Policy:
+def _policy(log: Log, features: Scaling, weights: np.ndarray, bias: np.ndarray) -> Policy:
     params = Linear(weights.astype(np.float32), bias.astype(np.float32))
-    return Policy(Scorer(features, params), log.items, log.schema)
+    return Policy(Encoder.of(log, features), params)
 
 
 def vw_mtr(log: Log, seed: int) -> Policy:

@@ -19,13 +19,12 @@ from dualjax import InputError, Log, Policy
 from dualjax.base.backend import cores
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.catalogue import Described, candidate_table
-from dualjax.data.encoder import Encoder, learn_scaling
-from dualjax.data.pair_encoder import catalogue_of, learn_pair_encoder
+from dualjax.data.encoder import catalogue_of, learn_pair_encoder
+from dualjax.data.scaling import Scaling, learn_scaling
 from dualjax.data.schema import Schema
 from dualjax.serving.blocks import Block
 from dualjax.serving.ranking import best
 from dualjax.serving.requests import Requests, as_requests
-from dualjax.serving.scorer import Scorer
 from experiments.studies.tuned_peers import hold_out
 
 TREE_GRID = {"num_leaves": (15, 63), "min_data_in_leaf": (20, 200), "cat_smooth": (10, 100)}
@@ -52,7 +51,7 @@ class PairPeer(Policy):
     """Its `params` is a function from `Sides` to scores."""
 
     def recommend(self, contexts: Any, k: int = 1, **sides: Any) -> np.ndarray:
-        requests = as_requests(self.origin, contexts, **sides)
+        requests = as_requests(self.encoder, contexts, **sides)
         firsts = range(0, requests.contexts.shape[0], 2000)
         blocks = (self._block(requests.select(slice(first, first + 2000))) for first in firsts)
         return requests.assortment.items[
@@ -69,7 +68,7 @@ class PairPeer(Policy):
             Described, values, (self.schema, *self.encoder.side_schemas)
         )
         score = np.full(item.shape, -np.inf)
-        score[item >= 0] = self.scorer.params(
+        score[item >= 0] = self.params(
             Sides(visitor, of_item, of_pair, np.where(own < self.n_items, own, -1))
         )
         return Block(score, item)
@@ -191,9 +190,7 @@ def pair_vw(log: Log, seed: int) -> Policy:
 
 def _peer(log: Log, score: Callable[[Sides], np.ndarray], note: str) -> Policy:
     """Of the encoder, only the schemas are used, to read requests."""
-    scorer = Scorer(learn_pair_encoder(log.select(slice(100))), score)
-    features = catalogue_of(log).items.values
-    return PairPeer(scorer, log.items, log.schema, notes=(note,), item_features=features)
+    return PairPeer(learn_pair_encoder(log.select(slice(100))), score, notes=(note,))
 
 
 def _logged(log: Log) -> Sides:
@@ -229,7 +226,7 @@ def _scaler(log: Log) -> Callable[[Sides], list[sparse.csr_array]]:
     def of_numbers(values: HostMatrix, schema: Schema) -> np.ndarray:
         return sparse.csr_array(values)[:, : len(schema.numeric)].toarray()
 
-    def learnt(side: Described) -> Encoder:
+    def learnt(side: Described) -> Scaling:
         numbers = of_numbers(*side)
         return learn_scaling(Log.from_arrays(numbers, log.action, log.reward), "standard")
 

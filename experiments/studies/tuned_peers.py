@@ -12,7 +12,6 @@ from dualjax.data.arrays import HostMatrix
 from dualjax.data.encoder import Encoder
 from dualjax.models import Linear
 from dualjax.models.protocol import Scoring
-from dualjax.serving.scorer import Scorer
 
 RIDGE_PENALTIES = (1.0, 10.0, 100.0, 1e3, 1e4, 1e5)
 INVERSE_PENALTIES = (1e-3, 1e-2, 1e-1)
@@ -86,7 +85,7 @@ def held_out_value(held: Log, scores: np.ndarray) -> float:
 
 
 def _policy(log: Log, model: Linear | Scoring) -> Policy:
-    return Policy(Scorer(Encoder(), model), log.items, log.schema)
+    return Policy(Encoder.of(log), model)
 
 
 def _ridges(log: Log, scale: float, penalties: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:

@@ -12,8 +12,8 @@ from scipy import sparse
 from dualjax import Log, Policy
 from dualjax.base.errors import InputError
 from dualjax.data.arrays import HostMatrix
-from dualjax.data.encoder import learn_scaling
-from dualjax.serving.scorer import Scorer
+from dualjax.data.encoder import Encoder
+from dualjax.data.scaling import learn_scaling
 from experiments.studies.tuned_peers import held_out_value, hold_out
 
 # One axis at a time, keeping the best of each. The search starts from each one's first value.
@@ -63,7 +63,7 @@ def vowpal_wabbit(log: Log, seed: int) -> Policy:
         flags = " ".join(best.values()).strip()
         data = _write(log, encoder(log.contexts), Path(folder, "whole"), seed)
         model = _learn(data, log.n_items, flags)
-    return Policy(Scorer(encoder, model), log.items, log.schema, notes=(flags,))
+    return Policy(Encoder.of(log, encoder), model, notes=(flags,))
 
 
 def _learn(data: Path, n_items: int, flags: str) -> Wabbit:

@@ -26,8 +26,8 @@ LINEAR = drawn(X, special.expit(X - 1))
 
 
 def test_a_step_of_a_path_reaches_scipys_optimum_of_the_dual_bandit():
-    posed = recipe.pose(LINEAR)
-    *_, member, _ = recipe.walk(posed, "dual", policy_weight=0.3, widths=[0.5] * 8)
+    folded = recipe.make_folds(LINEAR)
+    *_, fit, _ = recipe.fit_path(folded, "dual", policy_weight=0.3, widths=[0.5] * 8)
     x, rows, a, r = (
         X / X.std(axis=0) / 2 - (X / X.std(axis=0) / 2).mean(0),
         np.arange(2000),
@@ -37,7 +37,7 @@ def test_a_step_of_a_path_reaches_scipys_optimum_of_the_dual_bandit():
 
     def objective(flat):
         own, shared = flat[:16].reshape(4, 4), flat[16:].reshape(4, 1)
-        table = x @ (own + shared) + member.model.bias
+        table = x @ (own + shared) + fit.model.bias
         z = table[rows, a]
         policy = -r @ special.log_softmax(table, axis=1)[rows, a]
         prior = (own**2).sum() / 0.5**2 + (shared**2).sum() / 0.25**2
@@ -45,28 +45,28 @@ def test_a_step_of_a_path_reaches_scipys_optimum_of_the_dual_bandit():
 
     best = optimize.minimize(objective, np.zeros(20)).x
     np.testing.assert_allclose(
-        member.model.head, best[:16].reshape(4, 4) + best[16:, None], atol=0.02
+        fit.model.head, best[:16].reshape(4, 4) + best[16:, None], atol=0.02
     )
 
 
 def test_held_out_scores_know_nothing_of_their_own_rewards():
     wide = np.random.default_rng(2).normal(size=(2000, 4))
-    posed = recipe.pose(drawn(wide, np.full((2000, 4), 0.5)))
-    curves = recipe.kernel_features(posed.inputs)
-    [member] = recipe.walk(posed, "loose", features=curves, widths=[30.0])
-    assert member.loss > np.log(2) + 0.05  # its training loss is far below
+    folded = recipe.make_folds(drawn(wide, np.full((2000, 4), 0.5)))
+    curves = recipe.kernel_features(folded.inputs)
+    [fit] = recipe.fit_path(folded, "loose", features=curves, widths=[30.0])
+    assert fit.loss > np.log(2) + 0.05  # its training loss is far below
 
 
 def test_auto_is_its_public_parts_and_survives_its_file(tmp_path):
-    posed = recipe.pose(LINEAR)
-    members = recipe.walk(posed, "linear", prior="adapted")
-    narrowest = min(members, key=lambda member: member.loss).width / 2
+    folded = recipe.make_folds(LINEAR)
+    fits = recipe.fit_path(folded, "linear", prior="adapted")
+    narrowest = min(fits, key=lambda fit: fit.loss).width / 2
     widths = [width for width in 0.125 * 2.0 ** np.arange(11) if width >= narrowest]
-    members += recipe.walk(posed, "low-rank", prior="low_rank", widths=widths)
-    curves = recipe.kernel_features(posed.inputs)
-    members += recipe.walk(posed, "curved", features=curves, policy_weight=0.3, widths=widths)
+    fits += recipe.fit_path(folded, "low-rank", prior="low_rank", widths=widths)
+    curves = recipe.kernel_features(folded.inputs)
+    fits += recipe.fit_path(folded, "curved", features=curves, policy_weight=0.3, widths=widths)
     policy = fit(LINEAR)
-    np.testing.assert_allclose(recipe.blend(posed, members).scores(X), policy.scores(X), atol=1e-4)
+    np.testing.assert_allclose(recipe.blend(folded, fits).scores(X), policy.scores(X), atol=1e-4)
     assert np.mean(policy.recommend(X)[:, 0] == X.argmax(1)) > 0.85
     assert "the policy term has a mean weight" in policy.notes[-1]
     policy.save(tmp_path / "p")
@@ -88,8 +88,8 @@ def test_wide_sparse_inputs_stay_sparse_and_dense_copies_agree():
     words = sparse.random_array((2000, 400), density=0.02, rng=0, format="csr").sign()
     rates = 0.05 + 0.8 * (words[:, :40].toarray().reshape(2000, 4, 10).sum(2) > 0)
     log = drawn(words, rates)
-    assert sparse.issparse(recipe.pose(log).inputs)
-    assert sparse.issparse(recipe.pose(drawn(words.toarray(), rates)).inputs)
+    assert sparse.issparse(recipe.make_folds(log).inputs)
+    assert sparse.issparse(recipe.make_folds(drawn(words.toarray(), rates)).inputs)
     policy = fit(log)
     assert rates[np.arange(2000), policy.recommend(words)[:, 0]].mean() > 0.9 * rates.max(1).mean()
     np.testing.assert_allclose(policy.scores(words.toarray()), policy.scores(words), atol=5e-3)
@@ -130,7 +130,7 @@ def test_every_kind_of_method_takes_gaps_in_training_and_in_serving(method, form
 
 
 def test_returning_users_beat_an_svd_of_the_true_rank(monkeypatch):
-    monkeypatch.setattr("dualjax.learners.returning.PILOT_EVENTS", 9000)  # so that one runs
+    monkeypatch.setattr("dualjax.auto.users.PILOT_EVENTS", 9000)  # so that one runs
     ctr = tables.returning_users(tables.click_tables(0, 300, 20)["logistic of factors"], 0, 60)
     assert ctr["auto"] > max(ctr["SVD of clicks"], ctr["SVD of rates"], 1.3 * ctr["best item"])
 
@@ -183,14 +183,14 @@ def test_the_posterior_is_the_inverse_hessian_and_covers_the_truth():
 
 
 def test_a_part_can_be_swapped_for_ones_own(tmp_path):
-    posed = recipe.pose(LINEAR)
+    folded = recipe.make_folds(LINEAR)
     hinges = models.MLP.start(4, 4, rank=4)._replace(
         encoder=np.eye(4), offset=np.zeros(4), weights=np.eye(4)
     )
-    members = recipe.walk(
-        posed, "hinges", features=hinges, policy_weight=0.1, policy_term=losses.cb
+    fits = recipe.fit_path(
+        folded, "hinges", features=hinges, policy_weight=0.1, policy_term=losses.cb
     )
-    recipe.blend(posed, members).save(tmp_path / "p")
+    recipe.blend(folded, fits).save(tmp_path / "p")
     assert np.mean(load_policy(tmp_path / "p").recommend(X)[:, 0] == X.argmax(1)) > 0.75
 
 

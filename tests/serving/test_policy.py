@@ -15,14 +15,14 @@ import dualjax
 from dualjax import InputError, Policy, load_policy
 from dualjax.base.archive import read_archive
 from dualjax.base.options import SCALES
-from dualjax.data.encoder import Encoder
+from dualjax.data.scaling import Scaling
 from dualjax.data.schema import Schema
 from dualjax.models import Linear
 from dualjax.serving.scorer import Scorer
 
 WEIGHTS = np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32)
 POLICY = Policy(
-    Scorer(Encoder(), Linear(WEIGHTS, np.float32(0.5))),
+    Scorer(Scaling(), Linear(WEIGHTS, np.float32(0.5))),
     np.array(["007", "7", "NA", "z"]),
     Schema("table", ("a", "b", "c")),
 )
@@ -63,9 +63,9 @@ def test_features_are_the_same_for_every_kind_of_matrix(scale):
     x = np.array([[0, 0, 0], [1, 0, 3]], np.float32)
     expected = {"raw": x, "share": x / 4, "sqrt": np.sqrt(x / 4), "log": np.log1p(x)}[scale]
     for result in (
-        Encoder(scale)(x),
-        Encoder(scale)(jnp.array(x)),
-        Encoder(scale)(sparse.csr_array(x)).toarray(),
+        Scaling(scale)(x),
+        Scaling(scale)(jnp.array(x)),
+        Scaling(scale)(sparse.csr_array(x)).toarray(),
     ):
         np.testing.assert_allclose(result, expected, rtol=1e-6)
 

@@ -13,9 +13,9 @@ from scipy import sparse, stats
 
 import dualjax
 from dualjax import DualjaxWarning, InputError, Log, Policy, evaluate, sim
-from dualjax.data.encoder import Encoder
+from dualjax.data.scaling import Scaling
 from dualjax.data.schema import Schema
-from dualjax.fitting.reward_model import cross_fit
+from dualjax.bayes.reward_model import cross_fit
 from dualjax.learners.design import plain_design
 from dualjax.models import Linear
 from dualjax.policy import Scorer
@@ -36,7 +36,7 @@ def shop(n=4000, logger=(0.5, 0.3, 0.2), seed=0, rate=RATE, **extra):
 
 
 def linear(weights, bias, items, names=("x0", "x1")):
-    scorer = Scorer(Encoder(), Linear(np.float32(weights), np.float32(bias)))
+    scorer = Scorer(Scaling(), Linear(np.float32(weights), np.float32(bias)))
     return Policy(scorer, np.array(items), Schema("table", names))
 
 

@@ -1,0 +1,1 @@
+"""The default learner, and the parts that `dualjax.recipe` makes public."""

@@ -1,0 +1,41 @@
+"""What a posterior of pairs has found, in words."""
+
+import numpy as np
+
+from dualjax.data.encoder import Encoder
+from dualjax.models.terms import Cross, Factors, Main
+from dualjax.solve.block_newton import groups_of
+from dualjax.solve.diagonal_blocks import log_evidence
+from dualjax.solve.posterior import Posterior
+
+CLEAR = 3.0  # in log evidence
+
+
+def pair_notes(encoder: Encoder, posterior: Posterior) -> list[str]:
+    """The clearest effects and crosses, and the number of factors."""
+    effects, crosses, factors = {}, {}, set()
+    for name in posterior.weights if posterior.fields else ():
+        term, gaussian = posterior.model.terms[name], posterior.gaussians[name]
+        group = groups_of(term, posterior.fields).ravel()
+        gain = np.bincount(group, log_evidence(*gaussian.arrays).ravel())
+        for code in np.flatnonzero(gain > CLEAR):
+            place = np.unravel_index(np.argmax(group == code), np.shape(term.weights))
+            if isinstance(term, Main) and term.side:
+                effects[_field(encoder, term.side, place[0])] = gain[code]
+            elif isinstance(term, Cross):
+                sides = _field(encoder, 0, place[0]), _field(encoder, term.side, place[1])
+                crosses[" x ".join(sides)] = gain[code]
+            elif isinstance(term, Factors) and place[0] < term.n_left:
+                factors.add(place[1])
+    listed = [_listing("effects", effects), _listing("crosses", crosses)]
+    return [*listed, f"factors in the towers: {len(factors)}"] if posterior.fields else []
+
+
+def _field(encoder: Encoder, side: int, column: np.integer) -> str:
+    return encoder.field_names[side][encoder.fields[side][column]]
+
+
+def _listing(title: str, gains: dict[str, float]) -> str:
+    names = sorted(gains, key=lambda name: -gains[name])
+    more = f"; and {len(names) - 5} more" * (len(names) > 5)
+    return f"{title}: {'; '.join(names[:5]) or 'none that are clear'}{more}"

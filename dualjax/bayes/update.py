@@ -1,0 +1,85 @@
+"""From a posterior and a new log to the next posterior."""
+
+import warnings
+from dataclasses import replace
+
+import numpy as np
+from scipy import sparse
+
+from dualjax.base.errors import DualjaxWarning, InputError, warn_of
+from dualjax.bayes.extension import extended
+from dualjax.bayes.growth import grown
+from dualjax.bayes.laplace import TABLE, laplace
+from dualjax.checks.overlap import Overlap
+from dualjax.data.encoder import Encoder
+from dualjax.data.log import Log
+from dualjax.data.subsampling import subsample
+from dualjax.io.cells import lookup
+from dualjax.models.terms import Slopes
+from dualjax.serving.alignment import as_ids
+from dualjax.solve.block_newton import BlockNewton
+from dualjax.solve.posterior import Gaussian, ItemGaussian, Posterior
+from dualjax.solve.rows import Rows
+
+MAX_TABLE = 2_000_000  # inputs x items
+DENSE_STEPS = 6  # each of which inverts a matrix for every item
+
+
+def extend(encoder: Encoder, old: Posterior, log: Log) -> tuple[Encoder, Posterior, Log]:
+    """With room for what is new in the log, and a sample of that log in the new columns."""
+    if old.likelihood.is_logistic and not 0 <= log.reward.min() <= log.reward.max() <= 1:
+        raise InputError(
+            "the policy was learnt from rewards of 0 to 1, and the log has others; fit anew"
+        )
+    old = _with_table(old, encoder, log)
+    n_rows = len(old.model.terms[TABLE].weights) if TABLE in old.gaussians else 0
+    encoder, log = extended(encoder, subsample(log, 0), MAX_TABLE // len(encoder.items) - n_rows)
+    n_slots = 1 if log.position is None else int(log.position.max()) + 1
+    return encoder, grown(old, encoder, n_slots), log
+
+
+def update(encoder: Encoder, old: Posterior, log: Log, kept: float) -> Posterior:
+    """Of what `extend` gave. `kept` is the share of the earlier logs' weight that remains."""
+    solver = BlockNewton(old, Rows.of_log(log, encoder), kept)
+    if TABLE in old.gaussians:  # it has many weights, and should fit only what the others miss
+        solver.settle(set(old.gaussians) - {TABLE}, most=2)
+    solver.settle(most=DENSE_STEPS if TABLE in old.gaussians else None)
+    found = solver.posterior
+    return replace(found, model=replace(found.model, scale=found.likelihood.unit))
+
+
+def stand_in(
+    encoder: Encoder, model: object, position_bias: np.ndarray | None, log: Log, n_events: int
+) -> Posterior:
+    """For a model that has no posterior: as if it was learnt from so many events like these."""
+    is_known = encoder.reads_items | (lookup(as_ids(encoder.items), as_ids(log.items)) >= 0)
+    if not (rows := is_known[log.action]).any():
+        raise InputError("the log shows none of the policy's items; fit anew")
+    with warnings.catch_warnings(action="ignore", category=DualjaxWarning):  # of what is new in it
+        return laplace(encoder, model, position_bias, log.select(rows), stands_for=n_events)
+
+
+def without_overlap(log: Log, overlap: Overlap | None) -> Log | None:
+    """None if no event is new."""
+    if overlap is None:
+        return log
+    share = f"{overlap.shared.sum():,} of the log's {len(log):,} events"
+    said = f"{share} were learnt from before, and are left out"
+    more = "; more may have been, which the policy no longer remembers one by one"
+    warn_of([said + more * (not overlap.is_complete)], depth=3)
+    return None if overlap.shared.all() else log.select(~overlap.shared)
+
+
+def _with_table(old: Posterior, encoder: Encoder, log: Log) -> Posterior:
+    """Beside slopes on a few features: a weight for each item and each word, id or later input."""
+    dense = [g for g in old.gaussians.values() if isinstance(g, ItemGaussian)]
+    if not dense or TABLE in old.gaussians:
+        return old
+    (n_inputs, n_items, _), tail = encoder.widths, encoder.visitor.tail
+    n_ids = 0 if tail is None else len(tail.columns)
+    is_wide = encoder.schema.kind != "views" and sparse.issparse(log.contexts)
+    is_wide = is_wide and n_inputs - n_ids >= len(dense[0].group)
+    size = next((n for n in (n_inputs * is_wide, n_ids) if 0 < n * n_items <= MAX_TABLE), 0)
+    blank = Gaussian.blank((size, n_items))
+    table = Slopes(0 * blank.hessian, np.zeros(n_items, np.float32), first=n_inputs - size)
+    return old.with_terms(**{TABLE: table}).with_gaussians({TABLE: blank})

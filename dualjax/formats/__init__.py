@@ -1,0 +1,1 @@
+"""The policy file: one writer, and a migration from each earlier version that was released."""

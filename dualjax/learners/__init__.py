@@ -1,1 +1,0 @@
-"""Learners that are more than one loss to minimise, and the models that other parts lean on."""
