@@ -113,6 +113,17 @@ def located(name: str, place: Callable[[int], str]) -> Iterator[None]:
         raise InputError(f"{name}: {error}") from None
 
 
+@contextmanager
+def refusing(name: str, cause: str, *errors: type[Exception]) -> Iterator[None]:
+    """Reports another library's `errors` as bad input, with its message after the cause."""
+    try:
+        yield
+    except (InputError, MemoryError):
+        raise
+    except errors as error:
+        raise InputError(f"{name}: {cause} ({short_message(error)})") from None
+
+
 def key(name: str) -> str:
     """A column name without its case and separators: `Item ID` is `item_id`."""
     return re.sub(r"[\s_.-]+", "", unicodedata.normalize("NFC", name).casefold())

@@ -1,6 +1,7 @@
 """What has typed columns already: Parquet, and frames in memory."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import pandas as pd
@@ -8,8 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from dualjax.base.errors import InputError
-from dualjax.io.sheet import Sheet, short_message
+from dualjax.io.sheet import Sheet, refusing
 
 BATCH_ROWS = 1_000_000
 
@@ -17,33 +17,20 @@ BATCH_ROWS = 1_000_000
 def read_parquet(name: str, reopen: Callable[[], Any]) -> Iterator[Sheet]:
     """A sheet for each million rows or so, which reads nothing until a column is asked for."""
 
-    def read(what: Callable[[pq.ParquetFile], Any]) -> Any:
-        try:
-            with reopen() as file:
-                return what(pq.ParquetFile(file, page_checksum_verification=True))
-        except MemoryError:
-            raise
-        except (pa.ArrowException, OSError, ValueError) as error:
-            cause = f"the Parquet file is cut off or damaged ({short_message(error)})"
-            raise InputError(f"{name}: {cause}") from None
-
     def batch(groups: list[int], first: int, n_rows: int) -> Sheet:
-        def column(file: pq.ParquetFile, j: int) -> pa.ChunkedArray:
-            cells = file.read_row_groups(groups, [names[j]], use_threads=False)[names[j]]
-            cells.validate(full=True)
-            if len(cells) != n_rows:
-                raise ValueError(f"a column has {len(cells):,} of {n_rows:,} rows")
-            return plain(cells)
-
         def fetch(j: int) -> pa.ChunkedArray:
-            return read(lambda file: column(file, j))
+            with _opened(name, reopen) as file:
+                cells = file.read_row_groups(groups, [names[j]], use_threads=False)[names[j]]
+                cells.validate(full=True)
+                if len(cells) != n_rows:
+                    raise ValueError(f"a column has {len(cells):,} of {n_rows:,} rows")
+                return plain(cells)
 
         columns = tuple(column.strip() for column in names)
-        return Sheet(
-            name, "Parquet", columns, n_rows, fetch, lambda r: f"{name}, row {first + r + 1}"
-        )
+        return Sheet(name, "Parquet", columns, n_rows, fetch, _counted(name, first + 1))
 
-    names, about = read(lambda file: (file.schema_arrow.names, file.metadata))
+    with _opened(name, reopen) as file:
+        names, about = file.schema_arrow.names, file.metadata
     groups: list[int] = []
     first = n_rows = 0
     for group in range(about.num_row_groups):
@@ -52,6 +39,17 @@ def read_parquet(name: str, reopen: Callable[[], Any]) -> Iterator[Sheet]:
             yield batch(groups, first, n_rows)
             groups, first, n_rows = [], first + n_rows, 0
     yield batch(groups, first, n_rows)
+
+
+@contextmanager
+def _opened(name: str, reopen: Callable[[], Any]) -> Iterator[pq.ParquetFile]:
+    cause = "the Parquet file is cut off or damaged"
+    with refusing(name, cause, pa.ArrowException, OSError, ValueError), reopen() as file:
+        yield pq.ParquetFile(file, page_checksum_verification=True)
+
+
+def _counted(name: str, first: int) -> Callable[[int], str]:
+    return lambda row: f"{name}, row {first + row}"
 
 
 def from_frame(frame: Any, name: str = "DataFrame") -> Sheet:
@@ -64,9 +62,7 @@ def from_frame(frame: Any, name: str = "DataFrame") -> Sheet:
         frame = pa.table(frame)
         names, column = frame.column_names, frame.column
     columns = tuple(str(column).strip() for column in names)
-    return Sheet(
-        name, name, columns, len(frame), lambda j: plain(column(j)), lambda r: f"{name}, row {r}"
-    )
+    return Sheet(name, name, columns, len(frame), lambda j: plain(column(j)), _counted(name, 0))
 
 
 def to_arrow(values: pd.Series) -> pa.ChunkedArray:
@@ -82,16 +78,14 @@ def to_arrow(values: pd.Series) -> pa.ChunkedArray:
 def plain(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     """In types that Arrow's functions take. A UUID, a period or an interval becomes its text."""
     kind = cells.type
+    extension = getattr(kind, "extension_name", "")
     if pa.types.is_dictionary(kind) and isinstance(kind.value_type, pa.BaseExtensionType):
-        return plain(
-            pa.chunked_array([c.dictionary_decode() for c in cells.chunks], kind.value_type)
-        )
-    if getattr(kind, "extension_name", "") in ("arrow.uuid", "pandas.period", "pandas.interval"):
-        values = (
-            pd.Series(cells.to_pylist()) if "uuid" in kind.extension_name else cells.to_pandas()
-        )
+        decoded = [chunk.dictionary_decode() for chunk in cells.chunks]
+        return plain(pa.chunked_array(decoded, kind.value_type))
+    if extension in ("arrow.uuid", "pandas.period", "pandas.interval"):
+        values = pd.Series(cells.to_pylist()) if extension == "arrow.uuid" else cells.to_pandas()
         return to_arrow(values.astype(object).map(str, na_action="ignore"))
-    if isinstance(kind, pa.BaseExtensionType):
+    if extension:
         return plain(pa.chunked_array([chunk.storage for chunk in cells.chunks], kind.storage_type))
     if pa.types.is_run_end_encoded(kind):
         return pc.run_end_decode(cells)
@@ -107,6 +101,5 @@ def _without_views(kind: pa.DataType) -> pa.DataType:
         return pa.struct([field.with_type(_without_views(field.type)) for field in kind])
     if hasattr(kind, "value_type"):
         return pa.large_list(_without_views(kind.value_type))
-    return {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}.get(
-        kind, kind
-    )
+    large = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+    return large.get(kind, kind)

@@ -49,19 +49,13 @@ def read_delimited(
     if cells is None:
         cells = _careful(text, delimiter, skip, top.cells)
     notes = text.notes
-    if titles := sum(
-        bool(line.strip(" \r\n\t;,|")) for line in islice(text.lines(), top.first - 1)
-    ):
+    above = islice(text.lines(), top.first - 1)
+    if titles := sum(bool(line.strip(" \r\n\t;,|")) for line in above):
         notes += (f"skipped {titles} line(s) above the header",)
     if not text.data.endswith((b"\n", b"\r")):
         notes += ("the last line has no line end: check that the file is not cut off",)
-    return replace(
-        sheet,
-        n_rows=len(cells[0]),
-        fetch=cells.__getitem__,
-        decimal=_decimal(cells, delimiter),
-        notes=notes,
-    )
+    mark = _decimal(cells, delimiter)
+    return replace(sheet, n_rows=len(cells[0]), fetch=cells.__getitem__, decimal=mark, notes=notes)
 
 
 def count_known(cells: list[str], known: frozenset[str]) -> int:
@@ -152,11 +146,8 @@ def _trimmed(cells: pa.Array) -> pa.Array:
     if np.frombuffer(cells.buffers()[2] or b"", np.int8).min(initial=127) > ord(" "):
         return cells
     cells = pc.utf8_trim_whitespace(cells)
-    return (
-        pc.if_else(is_empty, None, cells)
-        if pc.any(is_empty := pc.equal(cells, "")).as_py()
-        else cells
-    )
+    is_empty = pc.equal(cells, "")
+    return pc.if_else(is_empty, None, cells) if pc.any(is_empty).as_py() else cells
 
 
 def _careful(text: Text, delimiter: str, skip: int, header: list[str]) -> list[pa.ChunkedArray]:

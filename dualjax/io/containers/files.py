@@ -7,6 +7,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import chardet
@@ -17,7 +18,7 @@ from dualjax.base.errors import InputError
 from dualjax.io.containers.columnar import read_parquet
 from dualjax.io.containers.delimited import count_known, read_delimited
 from dualjax.io.containers.records import is_dsjson, read_json
-from dualjax.io.sheet import Sheet, Text, listing, short_message
+from dualjax.io.sheet import Sheet, Text, listing, refusing, short_message
 
 MAX_TEXT_BYTES = 2_000_000_000  # text is held in memory whole; Parquet has no such limit
 FILE_FORMATS = ("csv", "tsv", "json", "parquet", "excel")
@@ -30,6 +31,7 @@ _PACKED = {
     b"\xfd7zX": "xz",
     b'\x04"M\x18': "lz4",
 }
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError)
 _PICKLE = rb"\x80[\x02-\x05]|\(dp0\n|ccopy_reg\n"
 _VW_START = rb"\s*((shared\b|ccb |slates |ca )[^|\n,;]*|\d+[: ][^|\n;]*|'\S* *)?\|[^\r\n]*"
 _VW_BELOW = rb"([^|\n]*\n){1,5}(shared|\d+:\S+:\S+) \|"
@@ -70,12 +72,10 @@ def content(name: str, reopen: Callable[[], Any]) -> bytes:
             return file.read()
         stream = lzma.open(file) if codec == "xz" else pa.CompressedInputStream(file, codec)  # noqa: SIM115
         unpacked = io.BytesIO()
-        try:
+        cause = f"the {codec} file is cut off or damaged"
+        with refusing(name, cause, OSError, EOFError, lzma.LZMAError):
             while unpacked.write(stream.read(2**22)):
                 _check_size(name, unpacked.tell())
-        except (OSError, EOFError, lzma.LZMAError) as error:
-            cause = f"the {codec} file is cut off or damaged ({short_message(error)})"
-            raise InputError(f"{name}: {cause}") from None
         return unpacked.getvalue()
 
 
@@ -85,21 +85,19 @@ def decode(name: str, data: bytes, encoding: str | None = None) -> Text:
     text = Text(name, data.removesuffix(b"\x1a"))  # DOS tools end a file with Ctrl-Z
     if encoding or not data.isascii():  # ASCII is UTF-8 already
         text = _in_utf8(text, encoding)
-    data = text.data
-    if not re.search(rb"[^\s,;]", data):
+    if not re.search(rb"[^\s,;]", text.data):
         raise text.error("the file is empty")
-    if (zero := data.find(b"\0")) >= 0:
-        raise text.error(
-            "a zero byte; the file is binary or damaged, or needs encoding=",
-            data.count(b"\n", 0, zero) + 1,
-        )
+    if (zero := text.data.find(b"\0")) >= 0:
+        cause = "a zero byte; the file is binary or damaged, or needs encoding="
+        raise text.error(cause, text.data.count(b"\n", 0, zero) + 1)
     return text
 
 
 def _in_utf8(text: Text, encoding: str | None) -> Text:
-    among = {"include_encodings": ENCODINGS, "no_match_encoding": None}
-    codec = encoding or chardet.detect(text.data, max_bytes=len(text.data), **among)["encoding"]  # type: ignore[arg-type]
-    codec = codec or "utf-8"  # chardet takes text with control characters for binary
+    among: dict[str, Any] = {"include_encodings": ENCODINGS, "no_match_encoding": "utf-8"}
+    codec = encoding or chardet.detect(text.data, max_bytes=len(text.data), **among)["encoding"]
+    if codec is None:
+        raise text.error("the file is binary or damaged, or needs encoding=")
     try:
         data = text.data.decode(codec).removeprefix("\ufeff").encode()
     except LookupError:
@@ -130,24 +128,20 @@ def _by_content(text: Text, hints: Hints) -> Sheet | Text:
 
 def _archive(name: str, reopen: Callable[[], Any], hints: Hints) -> Iterator[Sheet | Text]:
     """A workbook, or the files in a zip."""
-    try:
-        with reopen() as file:
-            archive = zipfile.ZipFile(file) if file.read(2) == b"PK" else None
-            _check_size(
-                name, sum(member.file_size for member in archive.infolist()) if archive else 0
-            )
-            if archive is None or {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
-                yield _workbook(name, file, hints)
-                return
-            if not (members := sorted(filter(is_data_file, archive.namelist()), key=natural_order)):
-                raise InputError(f"{name}: the zip file holds no data file")
-            for member in members:
-                if (data := archive.read(member)).startswith(b"PK\x03\x04"):
-                    raise InputError(f"{name}: {member} is an archive within an archive; unpack it")
-                yield from open_file(f"{name}/{member}", lambda d=data: io.BytesIO(d), hints)  # type: ignore[misc]
-    except (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError) as error:
-        cause = f"the zip file or workbook is cut off or damaged ({short_message(error)})"
-        raise InputError(f"{name}: {cause}") from None
+    cause = "the zip file or workbook is cut off or damaged"
+    with refusing(name, cause, *_ZIP_ERRORS), reopen() as file:
+        archive = zipfile.ZipFile(file) if file.read(2) == b"PK" else None
+        if archive is not None:
+            _check_size(name, sum(member.file_size for member in archive.infolist()))
+        if archive is None or {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
+            yield _workbook(name, file, hints)
+            return
+        if not (members := sorted(filter(is_data_file, archive.namelist()), key=natural_order)):
+            raise InputError(f"{name}: the zip file holds no data file")
+        for member in members:
+            if (data := archive.read(member)).startswith(b"PK\x03\x04"):
+                raise InputError(f"{name}: {member} is an archive within an archive; unpack it")
+            yield from open_file(f"{name}/{member}", partial(io.BytesIO, data), hints)
 
 
 def _workbook(name: str, file: Any, hints: Hints) -> Sheet:
@@ -162,16 +156,16 @@ def _workbook(name: str, file: Any, hints: Hints) -> Sheet:
     except Exception as error:  # the engine has no common class for a damaged file
         raise InputError(f"{name}: the workbook cannot be read ({short_message(error)})") from None
     filled = {title: frame for title, frame in frames.items() if len(frame)}
-    tops = {
-        title: frame.head(50).astype(str).to_numpy().tolist() for title, frame in filled.items()
-    }
-    titles = [t for t, rows in tops.items() if any(count_known(r, hints.known) > 1 for r in rows)]
-    if len(titles := titles or list(filled)) != 1:
-        raise InputError(
-            f"{name}: {len(titles)} sheets could be the table ({listing(titles)}); keep one"
-        )
+    titles = [title for title in filled if _has_header(filled[title], hints.known)] or [*filled]
+    if len(titles) != 1:
+        cause = f"{len(titles)} sheets could be the table ({listing(titles)}); keep one"
+        raise InputError(f"{name}: {cause}")
     text = Text(name, filled[titles[0]].to_csv(header=False, index=False).encode())
     return replace(read_delimited(text, hints.known, hints.is_header), format="Excel")
+
+
+def _has_header(frame: pd.DataFrame, known: frozenset[str]) -> bool:
+    return any(count_known([*map(str, row)], known) > 1 for row in frame.head(50).to_numpy())
 
 
 def is_data_file(path: str) -> bool:

@@ -59,7 +59,5 @@ def stacked(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
         tables = [pa.table({"cells": cells}) for cells in columns]
         return pa.concat_tables(tables, promote_options="permissive")["cells"]
     except pa.ArrowException:
-        texts = (cells.cast(pa.large_string()) for cells in columns)
-        return pa.chunked_array(
-            [chunk for text in texts for chunk in text.chunks], pa.large_string()
-        )
+        chunks = [chunk for cells in columns for chunk in cells.cast(pa.large_string()).chunks]
+        return pa.chunked_array(chunks, pa.large_string())

@@ -16,17 +16,12 @@ import pandas as pd
 import pyarrow as pa
 
 from dualjax.base.errors import InputError
+from dualjax.io.containers import files
 from dualjax.io.containers.columnar import from_frame
-from dualjax.io.containers.files import (
-    MAX_TEXT_BYTES,
-    Hints,
-    is_data_file,
-    natural_order,
-    open_file,
-)
+from dualjax.io.containers.files import Hints
 from dualjax.io.containers.joining import joined
 from dualjax.io.roles import usual_names
-from dualjax.io.sheet import Sheet, Text, key, short_message
+from dualjax.io.sheet import Sheet, Text, key, refusing
 
 
 def hints_for(wanted: Iterable[str], *rest: Any) -> Hints:
@@ -47,23 +42,21 @@ def open_parts(source: Any, hints: Hints) -> Iterator[Sheet | Text]:
     elif is_frame(source):
         yield from_frame(source)
     elif isinstance(source, Mapping):
-        try:
+        with refusing("dict", "not columns of one length", ValueError):
             yield from_frame(pd.DataFrame(dict(source)), "dict")
-        except ValueError as error:
-            raise InputError(f"dict: not columns of one length ({short_message(error)})") from None
     elif not isinstance(source, str | os.PathLike):
         kinds = "a path, a frame, or a list of those"
         raise InputError(f"expected {kinds}, not {source_name(source)}")
     elif (path := Path(source).expanduser()).is_file():
         with reading(source):
-            yield from open_file(source_name(source), lambda: path.open("rb"), hints)
+            yield from files.open_file(source_name(source), lambda: path.open("rb"), hints)
     elif source != "-" and (path.is_dir() or (not path.exists() and glob.has_magic(str(path)))):
         yield from _folder(source_name(source), path, hints)
     else:  # a pipe can be read only once
         place = sys.stdin.fileno() if source == "-" else path
         with reading(source), open(place, "rb", closefd=source != "-") as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
-        yield from open_file(source_name(source), lambda: io.BytesIO(data), hints)
+            data = file.read(files.MAX_TEXT_BYTES + 1)
+        yield from files.open_file(source_name(source), lambda: io.BytesIO(data), hints)
 
 
 def is_frame(source: Any) -> bool:
@@ -83,27 +76,24 @@ def source_name(source: Any) -> str:
 @contextmanager
 def reading(source: Any) -> Iterator[None]:
     """Reports what the system cannot open, or Arrow cannot convert, as bad input."""
+    name = source_name(source)
     try:
-        yield
+        with refusing(name, "cannot be read", pa.ArrowException, UnicodeError, OSError):
+            yield
     except MemoryError:
-        raise InputError(f"{source_name(source)}: too large for this machine's memory") from None
-    except (pa.ArrowException, UnicodeError, OSError) as error:
-        raise InputError(
-            f"{source_name(source)}: cannot be read ({short_message(error)})"
-        ) from None
+        raise InputError(f"{name}: too large for this machine's memory") from None
 
 
 def _folder(name: str, path: Path, hints: Hints) -> Iterator[Sheet | Text]:
     """The files in or under a folder, or those that match. A subfolder `day=3` is a column."""
-    found = path.rglob("*") if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))
-    inner = {file: file.relative_to(path) if path.is_dir() else Path(file.name) for file in found}
-    files = [
-        f for f in inner if is_data_file(inner[f].as_posix()) and (f.is_file() or not path.is_dir())
-    ]
-    if not files:
+    if path.is_dir():
+        inner = {f: f.relative_to(path).as_posix() for f in path.rglob("*") if f.is_file()}
+    else:
+        inner = {f: f.name for f in map(Path, glob.glob(str(path), recursive=True))}
+    if not (found := [file for file in inner if files.is_data_file(inner[file])]):
         raise InputError(f"{name}: no data file is in this directory, or matches this pattern")
     n_fixed = len(list(takewhile(lambda part: not glob.has_magic(part), path.parts)))
-    for file in sorted(files, key=natural_order):
+    for file in sorted(found, key=files.natural_order):
         folders = file.parent.parts[max(n_fixed - 1, 0) :]
         values = dict(unquote(folder).split("=", 1) for folder in folders if "=" in folder)
         for part in open_parts(file, hints):
@@ -111,15 +101,12 @@ def _folder(name: str, path: Path, hints: Hints) -> Iterator[Sheet | Text]:
 
 
 def _with_constants(sheet: Sheet, values: dict[str, str]) -> Sheet:
-    new = {
-        n: v.replace("__HIVE_DEFAULT_PARTITION__", "")
-        for n, v in values.items()
-        if not sheet.find(n)
-    }
+    new = [name for name in values if not sheet.find(name)]
 
     def fetch(j: int) -> pa.ChunkedArray:
         if j < len(sheet.columns):
             return sheet.fetch(j)
-        return pa.chunked_array([pa.repeat([*new.values()][j - len(sheet.columns)], sheet.n_rows)])
+        value = values[new[j - len(sheet.columns)]].replace("__HIVE_DEFAULT_PARTITION__", "")
+        return pa.chunked_array([pa.repeat(value, sheet.n_rows)])
 
     return replace(sheet, columns=(*sheet.columns, *new), fetch=fetch)

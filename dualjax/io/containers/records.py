@@ -12,6 +12,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.json
 
+from dualjax.base.errors import InputError
 from dualjax.io.containers.columnar import from_frame
 from dualjax.io.sheet import Sheet, Text, short_message, show
 
@@ -34,13 +35,13 @@ def read_json(text: Text) -> Sheet:
         values = [value for _, value in json_values(text)]
         whole = values[0] if len(values) == 1 else None
         if isinstance(whole, dict) and all(isinstance(v, dict | list) for v in whole.values()):
-            whole = pd.DataFrame({n: pd.Series(v, dtype=object) for n, v in whole.items()}).to_dict(
-                "records"
-            )
+            columns = {name: pd.Series(cells, dtype=object) for name, cells in whole.items()}
+            whole = pd.DataFrame(columns).to_dict("records")
         if isinstance(whole, list):
             values, place = whole, lambda row: f"{text.name}, record {row + 1}"
-        for row in (row for row, value in enumerate(values) if not isinstance(value, dict)):
-            raise text._replace(name=place(row)).error("not a JSON object")
+        for row, value in enumerate(values):
+            if not isinstance(value, dict):
+                raise InputError(f"{place(row)}: not a JSON object")
         frame = pd.DataFrame(values, dtype=object)
     if {"_label_cost", "_multi", "_outcomes"} & set(from_frame(frame).columns):
         raise text.error("this is Vowpal Wabbit's --json, of which only --dsjson is supported")
@@ -53,10 +54,9 @@ def _regular(data: bytes) -> pa.Table | None:
         if data.lstrip().startswith(b"{") and not _HUGE_INTEGER.search(data):
             table = pyarrow.json.read_json(pa.BufferReader(data))
             # Arrow takes strings that look like dates for dates, but they may be ids.
-            if dates := [
-                (f.name, pa.string()) for f in table.schema if pa.types.is_timestamp(f.type)
-            ]:
-                options = pyarrow.json.ParseOptions(explicit_schema=pa.schema(dates))
+            if dates := [f.name for f in table.schema if pa.types.is_timestamp(f.type)]:
+                as_text = pa.schema(dict.fromkeys(dates, pa.string()))
+                options = pyarrow.json.ParseOptions(explicit_schema=as_text)
                 again = pyarrow.json.read_json(pa.BufferReader(data), parse_options=options)
                 table = again.select(table.column_names)
             table.validate(full=True)

@@ -15,7 +15,7 @@ from dualjax.io.containers.columnar import from_frame
 from dualjax.io.layouts.side_tables import side_features
 from dualjax.io.layouts.table import left_out, read_features
 from dualjax.io.roles import ReadOptions
-from dualjax.io.sheet import Sheet, located, short_message
+from dualjax.io.sheet import Sheet, located, refusing
 
 _NAME = "feedback dict"
 _KEYS = {"action": "action", "reward": "reward", "propensity": "pscore", "position": "position"}
@@ -80,10 +80,8 @@ def read_feedback(feedback: Mapping[str, Any], options: ReadOptions) -> Log:
 
 
 def _array(given: Mapping[str, Any], name: str, n_axes: int, n_rounds: int | None) -> np.ndarray:
-    try:
+    with refusing(_NAME, f"{name!r} must be numbers", TypeError, ValueError, OverflowError):
         array = np.asarray(given[name], np.float64)
-    except (TypeError, ValueError, OverflowError) as error:
-        raise InputError(f"{_NAME}: {name!r} must be numbers ({short_message(error)})") from None
     if array.ndim != n_axes or n_rounds not in (None, len(array)):
         rounds = "round" if n_rounds is None else f"of {n_rounds:,} rounds"
         cause = f"has shape {array.shape}, but needs {n_axes} axes and a row for each {rounds}"
