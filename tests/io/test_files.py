@@ -133,6 +133,7 @@ REFUSED = {
     "pickle": (pickle.dumps(FRAME), "pickle"),
     "zipped pickle": (gzip.compress(pickle.dumps(FRAME)), "pickle"),
     "workbook": (b"PK\x03\x04" + bytes(20), "workbook"),
+    "junk in a row": (CLEAN.encode().replace(b"-3", b"\x01\x02\xff"), "line 3: .*damaged"),
     "binary": (bytes(range(256)), "binary"),
 }
 

@@ -96,8 +96,10 @@ def decode(name: str, data: bytes, encoding: str | None = None) -> Text:
 def _in_utf8(text: Text, encoding: str | None) -> Text:
     among: dict[str, Any] = {"include_encodings": ENCODINGS, "no_match_encoding": "utf-8"}
     codec = encoding or chardet.detect(text.data, max_bytes=len(text.data), **among)["encoding"]
-    if codec is None:
-        raise text.error("the file is binary or damaged, or needs encoding=")
+    if codec is None:  # chardet takes it for binary, mostly because of control characters
+        control = re.search(rb"[\x00-\x08\x0e-\x1f]", text.data)
+        line = text.data.count(b"\n", 0, control.start() if control else 0) + 1
+        raise text.error("not text: the file is binary or damaged, or needs encoding=", line)
     try:
         data = text.data.decode(codec).removeprefix("\ufeff").encode()
     except LookupError:
