@@ -1,9 +1,8 @@
 """How results print, in a terminal and in a notebook."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    import pandas as pd
+import pandas as pd
 
 _format = "{:.5g}".format
 
@@ -14,10 +13,8 @@ class Table:
     def _rows(self) -> list[dict[str, Any]]:
         raise NotImplementedError
 
-    def to_frame(self) -> "pd.DataFrame":
+    def to_frame(self) -> pd.DataFrame:
         """The result as a pandas DataFrame."""
-        import pandas as pd
-
         return pd.DataFrame(self._rows())
 
     def __repr__(self) -> str:

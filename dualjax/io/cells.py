@@ -108,9 +108,8 @@ def _spell(value: object) -> str:
 
 def whole(found: Labels) -> Labels:
     """`7.0` as `7` if all names are like it, as when pandas saves integers that have gaps."""
-    if not all(
-        np.all(some.str.fullmatch(r"-?\d+[.,]0")) for some in (found.names[:1], found.names)
-    ):
+    first_then_all = found.names[:1], found.names  # the first alone usually settles it
+    if not all(np.all(some.str.fullmatch(r"-?\d+[.,]0")) for some in first_then_all):
         return found
     merged, names = pd.factorize(found.names.str[:-2])
     return Labels(found.spread(merged.astype(np.int32), -1), names)
@@ -148,18 +147,16 @@ def try_numbers(
     if (text.isin(list(truth)) | missing).all():
         return found.spread(text.map(truth).to_numpy(float), np.nan), np.zeros(len(cells), bool)
     if text.str.extract(f"({_CURRENCY})")[0].nunique() == 1:  # amounts in two are not comparable
-        text = text.str.replace(rf" ?({_CURRENCY}) ?", "", regex=True).mask(
-            text.str.fullmatch(r"\D+"), text
-        )
+        amounts = text.str.replace(rf" ?({_CURRENCY}) ?", "", regex=True)
+        text = text.where(text.str.fullmatch(r"\D+"), amounts)
     text = text.str.replace(r"^\((\d+[.,]\d\d)\)$", r"-\1", regex=True)  # an accountant's minus
     percent = text.str.endswith("%").to_numpy()
     text = text.str.removesuffix("%").str.strip()
     mark = decimal_mark(text)
     if not mark:
         # A comma is decimal where the rest of the file says so. A lone 1.234 is then in doubt.
-        doubt = text.str.fullmatch(_EITHER) & text.str.contains(
-            "." if sheet.decimal == "," else ",", regex=False
-        )
+        doubtful_mark = "." if sheet.decimal == "," else ","
+        doubt = text.str.fullmatch(_EITHER) & text.str.contains(doubtful_mark, regex=False)
         cause = "could have a decimal mark or a thousands separator; save it without separators"
         sheet.refuse(found.spread(doubt.to_numpy(), False), cause, column)
         mark = sheet.decimal or "."
@@ -187,9 +184,8 @@ def times(sheet: Sheet, column: str) -> np.ndarray:
     is_moment = pa.types.is_temporal(cells.type) and not pa.types.is_interval(cells.type)
     if is_moment or pa.types.is_integer(cells.type):
         sheet.refuse(cells.is_null().to_numpy(), f"{show(column)} is empty")
-        return (
-            pc.rank(cells, tiebreaker="dense") if pa.types.is_time(cells.type) else cells
-        ).to_numpy()
+        ordered = pc.rank(cells, tiebreaker="dense") if pa.types.is_time(cells.type) else cells
+        return ordered.to_numpy()
     values, other = try_numbers(sheet, column)
     if other.sum() > np.count_nonzero(~np.isnan(values)):
         codes, names = labels(cells)

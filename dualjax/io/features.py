@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from dualjax.data.arrays import HostMatrix
+from dualjax.data.catalogue import Described
 from dualjax.data.schema import Schema
 from dualjax.io import cells, items
 from dualjax.io.cells import Labels
@@ -58,10 +59,9 @@ def _leaves(sheet: Sheet, name: str, values: pa.ChunkedArray) -> Iterator[Sheet]
 
 def _unprinted(values: pa.ChunkedArray) -> pa.ChunkedArray:
     """Vectors or objects again, where JSON or `to_csv` has made text of them."""
-    if (
-        not cells.is_text(values)
-        or not pc.any(pc.match_substring_regex(values[:100], r"^[\[{]")).as_py()
-    ):
+    if not cells.is_text(values):
+        return values
+    if not pc.any(pc.match_substring_regex(values[:100], r"^[\[{]")).as_py():
         return values
     codes, texts = cells.labels(values)
     if np.all(texts.str.fullmatch(r"\[([-+\d.e,\s]|nan|None|null|np\.float\d\d\(|\))*\]")):
@@ -86,7 +86,7 @@ def choose(
     features: dict[str, Feature] = {}
     left: dict[str, list[str]] = {}
     for column in columns:
-        if column not in asked and (reason := _suspect_name(column)):
+        if column not in asked and (reason := suspect_name(column)):
             left.setdefault(reason, []).append(column)
             continue
         for leaf in leaves(sheet, column, column in categorical):
@@ -98,11 +98,8 @@ def choose(
     return features, left
 
 
-def is_named_as_id(name: str) -> bool:
-    return _suspect_name(name) == "id"
-
-
-def _suspect_name(name: str) -> str | None:
+def suspect_name(name: str) -> str | None:
+    """Why a column of this name is no feature, if it is none."""
     if is_unnamed(name):
         return "unnamed index"
     if _ID.search(name) or key(name) in {*_ID_KEYS, *map(key, NAMES["user"])}:
@@ -115,7 +112,7 @@ def _feature(leaf: Sheet, asked: bool, categorical: bool) -> Feature | str:
     name = leaf.columns[0]
     values = leaf[name]
     if not asked:
-        if reason := _suspect_name(name):
+        if reason := suspect_name(name):
             return reason
         if pa.types.is_nested(values.type):
             return "lists of different lengths, or maps"
@@ -173,16 +170,16 @@ def category(sheet: Sheet, column: str) -> Labels:
     codes, names = cells.whole(cells.labels(sheet[column]))
     values = items.integers(names)
     order = cells.composed(names).argsort() if values is None else values.argsort()
-    codes, names = (
-        Labels(codes, names).spread(order.argsort().astype(np.int32), len(order)),
-        names[order],
-    )
+    codes = Labels(codes, names).spread(order.argsort().astype(np.int32), len(order))
+    names = names[order]
     return Labels(codes, names.append(pd.Index([""])) if (codes == len(order)).any() else names)
 
 
-def schema_of(features: dict[str, Feature]) -> Schema:
+def described(features: dict[str, Feature], n_rows: int) -> Described:
+    """The features as a matrix, with the meaning of its columns."""
     levels = {name: tuple(f.names) for name, f in features.items() if isinstance(f, Labels)}
-    return Schema("table", tuple(name for name in features if name not in levels), levels)
+    schema = Schema("table", tuple(name for name in features if name not in levels), levels)
+    return Described(to_matrix(features, schema, n_rows), schema)
 
 
 def describe(schema: Schema) -> list[str]:
@@ -190,6 +187,10 @@ def describe(schema: Schema) -> list[str]:
     notes = [f"numeric features: {listing(schema.numeric)}"] if schema.numeric else []
     notes += [f"categorical features (levels): {listing(levels)}"] if levels else []
     return notes or ["no features: every row has the same context"]
+
+
+def left_out(left: dict[str, list[str]]) -> list[str]:
+    return [f"left out ({why}): {listing(names)}" for why, names in left.items()]
 
 
 def to_matrix(features: dict[str, Feature], schema: Schema, n_rows: int) -> HostMatrix:

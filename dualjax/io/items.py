@@ -122,9 +122,8 @@ class Lists(NamedTuple):
         column = self.mention.among(items)
         row = np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.lengths)
         known = column >= 0
-        return sparse.csr_array(
-            (known[known], (row[known], column[known])), shape=(len(self.lengths), len(items))
-        )
+        shape = len(self.lengths), len(items)
+        return sparse.csr_array((known[known], (row[known], column[known])), shape)
 
 
 def item_lists(sheet: Sheet, column: str, known: pd.Index) -> Lists:
@@ -178,17 +177,15 @@ def distributions(sheet: Sheet, column: str) -> Distributions | str:
     if not per_row.all():
         return "some rows lack it" if per_row.any() else "empty"
     width = int(per_row[0])
-    sheet.refuse(
-        per_row != width, f"{show(column)} does not hold {width} numbers, as the first did"
-    )
+    cause = f"{show(column)} does not hold {width} numbers, as the first did"
+    sheet.refuse(per_row != width, cause)
     try:
         flat = entries.cast(pa.float32(), safe=False).to_numpy()
     except pa.ArrowException as error:
         bad = pd.to_numeric(entries.to_pandas().astype(str), errors="coerce").isna().to_numpy()
         row = int(np.argmax(codes == bad.argmax() // width))
-        raise sheet.error(
-            f"{show(column)} is not a list of numbers ({short_message(error)})", row
-        ) from None
+        cause = f"{show(column)} is not a list of numbers ({short_message(error)})"
+        raise sheet.error(cause, row) from None
     return Distributions(codes, sparse.csr_array(flat.reshape(-1, width)))
 
 

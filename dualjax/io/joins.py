@@ -116,9 +116,8 @@ def read_offered(
     if pair.nnz < len(rows):
         is_repeat = pd.Index(request.astype(np.int64) * len(names) + item).duplicated()
         candidates.refuse(is_repeat, "is a duplicate among its request's candidates", listed.column)
-    pairs = read_pairs(
-        candidates, [c for c in candidates.columns if c not in (column, listed.column)]
-    )
+    rest = [c for c in candidates.columns if c not in (column, listed.column)]
+    pairs = read_pairs(candidates, rest)
     return Offered(_as_ids(names, known or listed), features, pair[asked], pairs), used
 
 
@@ -139,9 +138,8 @@ def _request_codes(
     request = offered.among(asked, required=False)
     sizes = np.bincount(request + 1, minlength=1 + len(asked.ids.names))[1:]
     if not sizes.all():
-        raise asked.error(
-            asked.ids.names[sizes.argmin()], f"has no candidates in {candidates.name}"
-        )
+        cause = f"has no candidates in {candidates.name}"
+        raise asked.error(asked.ids.names[sizes.argmin()], cause)
     return asked.ids.codes, request, theirs
 
 
@@ -184,8 +182,5 @@ def in_order(offered: Offered, order: np.ndarray) -> Offered:
     if pair is not None:
         column = np.argsort(order).astype(np.int32)[pair.indices]
         pair = sparse.csr_array((pair.data, column, pair.indptr), pair.shape).sorted_indices()
-    return offered._replace(
-        ids=offered.ids[order],
-        features=features and features._replace(values=features.values[order]),
-        pair=pair,
-    )
+    features = features and features._replace(values=features.values[order])
+    return offered._replace(ids=offered.ids[order], features=features, pair=pair)

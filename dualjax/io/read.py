@@ -162,21 +162,15 @@ def _read_parts(
             break
     first = next((sheet for sheet in held if sheet.n_rows), first)
     is_large = condense and n_cells > condensing.WHOLE_CELLS and len(held) > 1
-    is_whole = not is_large or stream_roles(
-        first, own_options(first, options)
-    )  # which needs all of a user's history
+    # A stream needs all of a user's history.
+    is_whole = not is_large or stream_roles(first, own_options(first, options))
     n_rows, limit = sum(sheet.n_rows for sheet in held), MAX_EVENTS if is_whole else MAX_CONDENSED
     if n_rows > limit:
         raise InputError(f"{name}: {n_rows:,} rows are more than the limit of {limit:,}")
     if is_whole:
         sheet = joined([*held, *rest], name)
         found = stream_roles(sheet, own_options(sheet, options))
-        if found is None:
-            return read_table(sheet, options)
-        for option in ("items", "candidates", "request", "page_reward", "propensity_kind"):
-            if getattr(options, option) is not None:
-                raise InputError(f"{name}: {option}= does not apply to a stream of views")
-        return read_stream(sheet, found, options)
+        return read_table(sheet, options) if found is None else read_stream(sheet, found, options)
     batches = chain((held.pop(0) for _ in range(len(held))), rest)  # lets go of each in turn
     total = n_rows if first.format == "Parquet" else None
     is_hidden = None if progress is None else not progress

@@ -169,21 +169,20 @@ def refuse_event_types(sheet: Sheet, roles: Roles, options: ReadOptions) -> None
 def require(sheet: Sheet, roles: Roles, *parts: str) -> None:
     present = {"reward" if part in OUTCOMES else part for part in roles}
     if missing := [part for part in parts if part not in present]:
+        other = ", or as cost= if less is better" if missing[0] == "reward" else ""
         raise sheet.error(
             f"this is no log: it has no {' or '.join(missing)} column, only "
-            f"{listing(sheet.columns)}; if it has another name, give it as {missing[0]}="
-            + ", or as cost= if less is better"
-            * (missing[0] == "reward")
+            f"{listing(sheet.columns)}; if it has another name, give it as {missing[0]}={other}"
         )
 
 
 def event_values(sheet: Sheet, roles: Roles) -> dict[str, Any]:
     """The numbers that the rows have, under the names by which `Log.from_arrays` takes them."""
     parts = [part for part in ("reward", "propensity", "weight") if part in roles]
-    values = {part: cells.numbers(sheet, roles[part]) for part in parts}
-    return values | (
-        {"reward": 0.0 - cells.numbers(sheet, roles["cost"])} if "cost" in roles else {}
-    )
+    values: dict[str, Any] = {part: cells.numbers(sheet, roles[part]) for part in parts}
+    if "cost" in roles:
+        values["reward"] = 0.0 - cells.numbers(sheet, roles["cost"])
+    return values
 
 
 def declared(roles: Roles, options: ReadOptions, features: Sequence[str] = ()) -> Declared:

@@ -98,9 +98,8 @@ def _blocks(log: Log, views: Views, user: np.ndarray, with_logging: bool) -> Ite
             columns["allowed"] = _id_lists(log.allowed[used], ids).take(context)
         if state_size:
             columns["n_items"] = np.full(len(rows), log.n_items)
-        yield pa.table(
-            {(n if positions else _LABEL_NAMES.get(n, n)): c for n, c in columns.items()}
-        )
+        names = [name if positions else _LABEL_NAMES.get(name, name) for name in columns]
+        yield pa.table([*columns.values()], names)
 
 
 def _vectors(matrix: np.ndarray) -> pa.Array:
@@ -119,9 +118,8 @@ def _id_lists(allowed: Any, ids: pa.Array) -> pa.Array:
 
 
 def _write_csv(blocks: Iterable[pa.Table], file: Any, quote: bool) -> None:
-    options = pyarrow.csv.WriteOptions(
-        include_header=False, quoting_style="needed" if quote else "none"
-    )
+    style = "needed" if quote else "none"
+    options = pyarrow.csv.WriteOptions(include_header=False, quoting_style=style)
     for number, block in enumerate(blocks):
         if not number:
             file.write(",".join(block.column_names).encode() + b"\n")

@@ -46,7 +46,6 @@ def _matrix(path: Path, shape: tuple[int, ...] | None = None) -> np.ndarray:
             if len(rows[-1]) != len(rows[0]) or not (rows[-1] >= 0).all():
                 raise ValueError(f"not {len(rows[0])} numbers of 0 or more, as on the first line")
     if shape not in (None, np.shape(rows)):
-        raise InputError(
-            f"{path}: its shape is {np.shape(rows)}, where the other files need {shape}"
-        )
+        cause = f"its shape is {np.shape(rows)}, where the other files need {shape}"
+        raise InputError(f"{path}: {cause}")
     return np.array(rows)

@@ -70,9 +70,8 @@ def _jester20(folder: Path) -> tuple[People, People]:
 
 def _ratings(folder: Path) -> np.ndarray:
     """[people, jokes] of those who rated all of the most rated jokes."""
-    sheets = [
-        path for n in (1, 2, 3) if (path := find_file(folder / f"jester-data-{n}.csv")).exists()
-    ]
+    published = (find_file(folder / f"jester-data-{n}.csv") for n in (1, 2, 3))
+    sheets = [path for path in published if path.exists()]
     if (dense := find_file(folder / "dense40.csv")).exists() or not sheets:
         return _jokes(dense, N_JOKES, has_header=True)
     ratings = np.vstack([_jokes(path, 100, has_header=False) for path in sheets])
@@ -85,12 +84,12 @@ def _jokes(path: Path, n_jokes: int, has_header: bool) -> np.ndarray:
     with reading(_existing(path)):
         sheet = open_table(path, ["user", "j5"], lambda _: has_header)
         sheet.require_rows()
-        if not has_header:
-            sheet = sheet.renamed([f"column {j + 1}" for j in range(len(sheet.columns))])
-        columns = list(sheet.columns[1 : 1 + n_jokes])
         if has_header:
             named = (name for name in sheet.columns if re.fullmatch(r"j\d+", key(name)))
             columns = sorted(named, key=lambda name: int(key(name)[1:]))
+        else:
+            sheet = sheet.renamed([f"column {j + 1}" for j in range(len(sheet.columns))])
+            columns = list(sheet.columns[1 : 1 + n_jokes])
         if len(columns) != n_jokes:
             raise sheet.error(f"there are ratings of {len(columns)} jokes, and not of {n_jokes}")
         return np.column_stack([finite(sheet, name, numbers(sheet, name)) for name in columns])
@@ -130,7 +129,6 @@ def _mulan(name: str, n_labels: int, folder: Path) -> tuple[People, People]:
     train, test = (_labelled(path, n_labels) for path in paths)
     if (width := test.contexts.shape[1]) != (wanted := train.contexts.shape[1]):
         raise InputError(f"{paths[1]}: {width} features, but the training file has {wanted}")
-
     return train, test.select(np.arange(len(test.rewards))[:MAX_TEST_ROWS])
 
 
@@ -209,9 +207,8 @@ def find_file(path: Path) -> Path:
 
 def _existing(path: Path) -> Path:
     if not path.exists():
-        raise InputError(
-            f"{path}: No such file, gzipped or not; docs/real-data.md says where to get it"
-        )
+        cause = "No such file, gzipped or not; docs/real-data.md says where to get it"
+        raise InputError(f"{path}: {cause}")
     return path
 
 

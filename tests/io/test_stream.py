@@ -231,3 +231,11 @@ def test_what_cannot_be_written_is_said(data, tmp_path, monkeypatch):
     with pytest.warns(DualjaxWarning, match="ps-a is left out"):
         write_log(read_log(data / "recogym_ps_all_10.csv.gz"), tmp_path / "log.csv")
     assert read_log(tmp_path / "log.csv").logging is None
+
+
+@pytest.mark.parametrize(
+    "option", [{"items": [0, 1]}, {"request": "t"}, {"propensity_kind": "list"}, {"features": "t"}]
+)
+def test_a_tables_options_are_refused(data, option):
+    with pytest.raises(InputError, match=f"{next(iter(option))}= does not apply to a stream"):
+        read_log(data / "recogym_ps_all_10.csv.gz", **option)

@@ -29,9 +29,8 @@ def _block(start: Line, record: dict[str, Any]) -> list[Line]:
         outcomes = record.get("_outcomes", [])[: len(context["_slots"]) * is_learnt]
         for j, slot in enumerate(context["_slots"]):
             outcome = _slot_outcome(outcomes[j]) if j < len(outcomes) else None
-            lines.append(
-                plain._replace(is_slot=True, actions=slot.get("_inc", []), outcome=outcome)
-            )
+            actions = slot.get("_inc", [])
+            lines.append(plain._replace(is_slot=True, actions=actions, outcome=outcome))
     elif is_learnt and "_label_cost" in record:
         place = record["_labelIndex"] if "_labelIndex" in record else record["_label_Action"] - 1
         chance = record["_label_probability"] if "_label_probability" in record else record["p"][0]

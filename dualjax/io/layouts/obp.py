@@ -13,19 +13,18 @@ from dualjax.data.log import MAX_ITEMS, Log
 from dualjax.io import features, roles
 from dualjax.io.containers.columnar import from_frame
 from dualjax.io.layouts.side_tables import side_features
-from dualjax.io.layouts.table import left_out, read_features
+from dualjax.io.layouts.table import read_features
 from dualjax.io.roles import ReadOptions
 from dualjax.io.sheet import Sheet, located, refusing
 
 _NAME = "feedback dict"
+_OWN_KEYS = {"context", "n_rounds", "n_actions", "pi_b"}
 _KEYS = {"action": "action", "reward": "reward", "propensity": "pscore", "position": "position"}
 
 
 def is_feedback(source: Any) -> bool:
     """Any other dict holds columns."""
-    return isinstance(source, Mapping) and bool(
-        {"context", "n_rounds", "n_actions", "pi_b"} & set(source)
-    )
+    return isinstance(source, Mapping) and not _OWN_KEYS.isdisjoint(source)
 
 
 def feedback_sheet(feedback: Mapping[str, Any]) -> Sheet:
@@ -40,9 +39,8 @@ def feedback_sheet(feedback: Mapping[str, Any]) -> Sheet:
 
 
 def read_feedback(feedback: Mapping[str, Any], options: ReadOptions) -> Log:
-    options.accept_only(
-        _NAME, "this format", "features", "ignore", "categorical", "n_items", "cost"
-    )
+    usable = "features", "ignore", "categorical", "n_items", "cost"
+    options.accept_only(_NAME, "this format", *usable)
     sheet = feedback_sheet(feedback)
     parts = {part: name for part, name in _KEYS.items() if name in sheet.columns}
     if options.cost is not None:
@@ -50,13 +48,13 @@ def read_feedback(feedback: Mapping[str, Any], options: ReadOptions) -> Log:
     roles.require(sheet, parts, "action", "reward")
     sheet.require_rows()
     found, left = read_features(sheet, parts, options)
-    schema = features.schema_of(found)
+    contexts, schema = features.described(found, sheet.n_rows)
     columns = {p: sheet[parts[p]].to_numpy() for p in ("action", "position") if p in parts}
     logging = _logging(feedback, sheet.n_rows, columns.get("position"))
-    used = {*parts.values(), "context", "pi_b", "n_actions", "n_rounds", "action_context"}
+    used = {*parts.values(), *_OWN_KEYS, "action_context"}
     if unused := [str(n) for n, value in feedback.items() if n not in used and value is not None]:
         left["not used"] = unused
-    notes = (*roles.describe(parts), *features.describe(schema), *left_out(left))
+    notes = (*roles.describe(parts), *features.describe(schema), *features.left_out(left))
     n_items = options.n_items or feedback.get("n_actions")
     catalogue = None
     if feedback.get("action_context") is not None:
@@ -70,10 +68,7 @@ def read_feedback(feedback: Mapping[str, Any], options: ReadOptions) -> Log:
     with located(_NAME, sheet.place):
         if n_items is not None:
             check_count("n_actions", n_items, 1, MAX_ITEMS)
-        contexts, values = (
-            features.to_matrix(found, schema, sheet.n_rows),
-            roles.event_values(sheet, parts),
-        )
+        values = roles.event_values(sheet, parts)
         log = Log.from_arrays(contexts, logging=logging, items=n_items, **columns, **values)
     notes = ("format: Open Bandit Pipeline feedback", *notes)
     return replace(log, schema=schema, notes=notes, catalogue=catalogue)

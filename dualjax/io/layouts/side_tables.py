@@ -1,5 +1,6 @@
 """What the tables of items and of candidates add to a log."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from dualjax.data.schema import Schema
 from dualjax.io import cells, features, joins
 from dualjax.io.joins import Key
 from dualjax.io.roles import NAMES, ReadOptions, Roles
-from dualjax.io.sheet import Sheet, listing, show
+from dualjax.io.sheet import Sheet, show
 
 
 class Joined(NamedTuple):
@@ -37,11 +38,11 @@ def own_options(sheet: Sheet, options: ReadOptions) -> ReadOptions:
     """Without the names of columns that only the other two tables have."""
     sides = [side for side in (options.items, options.candidates) if side is not None]
 
-    def own(names: tuple[str, ...]) -> tuple[str, ...]:
+    def own(names: Iterable[str]) -> tuple[str, ...]:
         return tuple(n for n in names if sheet.find(n) or not any(s.find(n) for s in sides))
 
-    asked = None if options.features is None else own(tuple(options.features))
-    ignore, categorical = own(tuple(options.ignore)), own(tuple(options.categorical))
+    asked = None if options.features is None else own(options.features)
+    ignore, categorical = own(options.ignore), own(options.categorical)
     return replace(options, features=asked, ignore=ignore, categorical=categorical)
 
 
@@ -92,23 +93,21 @@ def side_features(
 ) -> tuple[Described, list[str]]:
     """And notes. An id that repeats here, such as `brand_id`, is a category."""
 
-    def found(names: object) -> list[str]:
-        return [c for name in names or () if (c := sheet.find(name)) in columns]  # type: ignore[attr-defined]
+    def found(names: Iterable[str]) -> list[str]:
+        return [c for name in names if (c := sheet.find(name)) in columns]
 
-    asked, categorical = found(options.features), found(options.categorical)
-    asked = found(like and like.numeric) + asked
-    categorical += found(like and like.categorical)
+    like = like or Schema("table")
+    asked = found([*like.numeric, *(options.features or ())])
+    categorical = found([*options.categorical, *like.categorical])
     columns = [c for c in columns if c not in found(options.ignore)]
     if options.features is not None:
         columns = [c for c in columns if c in asked + categorical]
-    for column in filter(features.is_named_as_id, columns):
+    for column in (c for c in columns if features.suspect_name(c) == "id"):
         if column not in asked and len(cells.labels(sheet[column]).names) <= sheet.n_rows / 2:
             categorical.append(column)
     chosen, left = features.choose(sheet, columns, asked + categorical, categorical)
-    schema = features.schema_of(chosen)
-    notes = features.describe(schema) * bool(chosen)
-    notes += [f"left out ({why}): {listing(names)}" for why, names in left.items()]
-    return Described(features.to_matrix(chosen, schema, sheet.n_rows), schema), notes
+    described = features.described(chosen, sheet.n_rows)
+    return described, features.describe(described.schema) * bool(chosen) + features.left_out(left)
 
 
 def _copies(sheet: Sheet, side: Sheet, row: np.ndarray) -> list[str]:

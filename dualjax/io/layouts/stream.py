@@ -36,13 +36,10 @@ def stream_roles(sheet: Sheet, options: ReadOptions) -> Roles | None:
     parts.pop("kind", None)
     if options.view is not None:
         return parts
-    if (
-        "view" in parts
-        and "action" in parts
-        and not (shown := _filled(sheet, parts["action"])).all()
-    ):
-        return parts if (_filled(sheet, parts["view"]) & ~shown).any() else None
-    return None
+    if "view" not in parts or "action" not in parts:
+        return None
+    unshown = ~_filled(sheet, parts["action"])
+    return parts if unshown.any() and (_filled(sheet, parts["view"]) & unshown).any() else None
 
 
 def _tells_kind(sheet: Sheet, parts: Roles) -> bool:
@@ -97,11 +94,8 @@ def _users(sheet: Sheet, parts: Roles, view: np.ndarray, time: np.ndarray | None
     """[rows] user codes. RecoGym uses an id again after 65,536 users, and in each new log."""
     codes, names = cells.required_labels(sheet, parts["user"])
     starts = np.diff(codes, prepend=-1) != 0
-    if (
-        not is_recogym(parts)
-        or starts.sum() == len(names)
-        or (ids := items.integers(names)) is None
-    ):
+    is_reused = is_recogym(parts) and starts.sum() > len(names)
+    if not is_reused or (ids := items.integers(names)) is None:
         return codes
     wraps = np.ptp(ids) < 2**16 and (np.diff(ids[codes[starts]]) % 2**16 < 2**15).all()
     afresh = time is not None and view[starts].all() and ((time == time.min()) == starts).all()
@@ -138,8 +132,9 @@ def _stated_n_items(sheet: Sheet, column: str) -> int:
 
 
 def read_stream(sheet: Sheet, parts: Roles, options: ReadOptions) -> Log:
-    usable = set(vars(options)) - {"features", "categorical"}
-    options.accept_only(sheet.name, "a stream, whose features are the view counts", *usable)
+    usable = set(vars(options)) - {"features", "categorical", "items", "candidates"}
+    usable -= {"request", "page_reward", "propensity_kind"}
+    options.accept_only(sheet.name, "a stream of views, whose features are their counts", *usable)
     roles.require(sheet, parts, "action", "reward", "user")
     sheet.require_rows()
     view = view_mask(sheet, parts)

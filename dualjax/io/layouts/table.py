@@ -16,7 +16,7 @@ from dualjax.io.features import Feature
 from dualjax.io.layouts.lists import page_codes, shared_reward, with_pages
 from dualjax.io.layouts.side_tables import Joined, join_tables, own_options
 from dualjax.io.roles import ReadOptions, Roles
-from dualjax.io.sheet import Sheet, key, listing, located
+from dualjax.io.sheet import Sheet, key, located
 
 _OPEN_BANDIT = {"action": "itemid", "reward": "click", "propensity": "propensityscore"}
 
@@ -45,7 +45,10 @@ def read_table(sheet: Sheet, options: ReadOptions, stands_for: np.ndarray | None
         values["weight"] = values.get("weight", 1.0) * stands_for
     if page is None and options.request is None and not options.candidates:
         parts.pop("request", None)
-    user, user_ids = _users(sheet, parts["user"]) if "user" in parts else (None, None)
+    user, user_ids = None, None
+    if "user" in parts:
+        user, user_ids = cells.whole(cells.labels(sheet[parts["user"]]))
+        user = gaps_apart(user)  # each row without an id is a user of its own
     found, left = read_features(sheet, parts, own)
     if joined and (copies := [name for name in joined.copies if found.pop(name, None) is not None]):
         left["the shown item's, which its own table has"] = copies
@@ -56,8 +59,7 @@ def read_table(sheet: Sheet, options: ReadOptions, stands_for: np.ndarray | None
     guessed = [] if options.features is not None else [n for n in found if n not in asked]
     if joined and options.features is None:
         guessed += [*dict.fromkeys(name for name, _ in joined.catalogue.pairs.schema.columns)]
-    schema = features.schema_of(found)
-    contexts = features.to_matrix(found, schema, sheet.n_rows)
+    contexts, schema = features.described(found, sheet.n_rows)
     del found
     notes = (
         f"format: {'Open Bandit Dataset' if open_bandit else 'table'} ({sheet.format})",
@@ -65,7 +67,7 @@ def read_table(sheet: Sheet, options: ReadOptions, stands_for: np.ndarray | None
         *item_notes,
         *cells.near_twins("users", [] if user_ids is None else user_ids),
         *features.describe(schema),
-        *left_out(left),
+        *features.left_out(left),
         *sheet.notes,
     )
     with located(sheet.name, sheet.place):
@@ -132,16 +134,6 @@ def _repeating_ids(sheet: Sheet, columns: list[str]) -> dict[str, pd.Categorical
         if len(cells.labels(values.take(some)).names) < 0.999 * len(some):
             ids[column] = pd.Categorical.from_codes(*cells.labels(values), validate=False)
     return ids
-
-
-def left_out(left: dict[str, list[str]]) -> list[str]:
-    return [f"left out ({why}): {listing(names)}" for why, names in left.items()]
-
-
-def _users(sheet: Sheet, column: str) -> tuple[np.ndarray, pd.Index]:
-    """[rows] codes, and their ids. Each row without an id is a user of its own."""
-    codes, ids = cells.whole(cells.labels(sheet[column]))
-    return gaps_apart(codes), ids
 
 
 def _position(sheet: Sheet, column: str) -> np.ndarray | None:

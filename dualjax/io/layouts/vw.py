@@ -19,13 +19,7 @@ from dualjax.io.containers.records import is_dsjson
 from dualjax.io.items import MAX_ALLOWED, check_catalogue
 from dualjax.io.layouts.dsjson import as_blocks
 from dualjax.io.layouts.lists import with_pages
-from dualjax.io.layouts.vw_text import (
-    VW_MODES,
-    Example,
-    examples_of,
-    text_blocks,
-    tokens_of,
-)
+from dualjax.io.layouts.vw_text import VW_MODES, Example, examples_of, text_blocks, tokens_of
 from dualjax.io.roles import ReadOptions
 from dualjax.io.sheet import Sheet, Text, located
 
@@ -80,9 +74,8 @@ def allowed_matrix(
     ids = items.astype(str).tolist()
     if sum(len(example.candidates or ids) for example in examples) > MAX_ALLOWED:
         raise examples[-1].line.error(f"the allowed items exceed the limit of {MAX_ALLOWED:,}")
-    matrix, unknown = _matrix(
-        (((item, 1.0) for item in e.candidates or ids) for e in examples), ids
-    )
+    rows = (((item, 1.0) for item in e.candidates or ids) for e in examples)
+    matrix, unknown = _matrix(rows, ids)
     return matrix.astype(bool), unknown
 
 
@@ -91,9 +84,7 @@ def action_features(
 ) -> tuple[Described, list[str]]:
     """The tokens of each action's line; with `like` also those that it does not have."""
     lines = {n: line for e in examples for n, line in zip(e.candidates, e.actions, strict=True)}
-    matrix, names = _matrix(
-        (tokens_of(lines[name]) for name in ids), like.numeric if like else None
-    )
+    matrix, names = _matrix((tokens_of(lines[n]) for n in ids), like.numeric if like else None)
     return Described(matrix, like or Schema("tokens", tuple(names))), names if like else []
 
 
@@ -107,9 +98,8 @@ def offered_actions(examples: list[Example], like: Schema) -> tuple[Offered, lis
 
 
 def _action_ids(examples: list[Example], error: Callable[[str], InputError]) -> np.ndarray:
-    names = pd.Index(
-        sorted({e.item for e in examples if e.item}.union(*(e.candidates for e in examples)))
-    )
+    shown = {e.item for e in examples if e.item}
+    names = pd.Index(sorted(shown.union(*(e.candidates for e in examples))))
     names = names[~names.str.normalize("NFC").duplicated()]
     check_catalogue(names, error)
     return names.to_numpy(str)

@@ -57,11 +57,8 @@ def known_format(name: str | None) -> str | None:
     """What `format=` names. Vowpal Wabbit's own spelling, such as `--cb_adf`, will do."""
     if name is None:
         return None
-    name = (
-        re.sub(r"^(vw[ _-]+)?-*", "", str(name).lower())
-        .replace("jsonl", "json")
-        .replace("xlsx", "excel")
-    )
+    name = re.sub(r"^(vw[ _-]+)?-*", "", str(name).lower())
+    name = name.replace("jsonl", "json").replace("xlsx", "excel")
     if re.match("slates|cats|cbify|cbzo|warm_cb|graph|experimental_igl|cb_explore_pdf", name):
         raise InputError(f"format=: Vowpal Wabbit's --{name} is not supported")
     check_choice("format", name, [*FILE_FORMATS, "vw", *VW_MODES])
