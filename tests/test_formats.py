@@ -68,10 +68,10 @@ def test_version_1_cells_are_kept_as_they_are_and_not_run_again(data, tmp_path, 
     assert (tmp_path / "old" / "tuning_alpha.png").exists()
 
 
-def test_policy_version_2_of_a_users_model(data, monkeypatch):
-    monkeypatch.syspath_prepend(data / "v2")
+def test_policy_version_3_of_a_users_model(data, monkeypatch):
+    monkeypatch.syspath_prepend(data / "v3")
     importlib.import_module("sample_code")
-    policy, counts = dualjax.load_policy(data / "v2" / "own.policy"), np.arange(10.0)
+    policy, counts = dualjax.load_policy(data / "v3" / "own.policy"), np.arange(10.0)
     expected = np.tanh(counts) @ np.eye(10) + np.arange(10)
     np.testing.assert_allclose(policy.scores(counts)[0], expected, rtol=1e-5)
 
@@ -97,11 +97,11 @@ def test_sweep_version_2(data):
     assert len(found) == 4 and found == pytest.approx(table.ctr.to_dict(), rel=1e-5)
 
 
-def test_policy_version_2_knows_its_training_rows(data):
+def test_policy_version_3_knows_its_training_rows(data):
     """It was fitted to the first 150 rows of this log, whose `stay` the audit dropped."""
-    policy, log = dualjax.load_policy(data / "v2" / "seen.policy"), data / "v2" / "seen.csv"
+    policy, log = dualjax.load_policy(data / "v3" / "seen.policy"), data / "v3" / "seen.csv"
     assert "150 of its 200 rows" in dualjax.audit(log, policy).findings[0].evidence
-    assert policy.scores(dualjax.read_log(log).contexts).shape == (200, 3)
+    assert policy.scores(log).shape == (200, 3)
 
 
 def test_policy_version_3_of_pairs_and_pages(data):

@@ -6,6 +6,8 @@ import pytest
 from scipy import sparse
 
 from dualjax.base.errors import DualjaxWarning, InputError
+from dualjax.data.encoder import Encoder
+from dualjax.data.scaling import Scaling
 from dualjax.data.schema import Schema
 from dualjax.io import read_contexts, read_log
 
@@ -17,11 +19,15 @@ CB = Schema("tokens", ("a", "u^b")), [1, 2, 3]
 ADF = Schema("tokens", ("a", "u^b")), ["| x", "| y"]
 
 
+def encoder_of(schema, items):
+    return Encoder(schema, np.array(items), Scaling())
+
+
 @pytest.fixture
 def read(tmp_path):
     def read(text, policy):
         (path := tmp_path / "contexts").write_text(text)
-        return read_contexts(path, *policy)
+        return read_contexts(path, encoder_of(*policy))
 
     return read
 
@@ -66,7 +72,7 @@ def test_a_log_serves_as_its_own_contexts(n_levels):
     frame = pd.DataFrame({"city": levels, "action": 1, "reward": 0, "position": 2, "shop": 3.0})
     frame["ctx"] = [{"e": [i, 1.0]} for i in range(len(frame))]
     log = read_log(frame, categorical=["shop"])
-    assert rows(read_contexts(frame, log.schema, log.items).matrix) == rows(log.contexts)
+    assert rows(read_contexts(frame, Encoder.of(log)).matrix) == rows(log.contexts)
 
 
 @pytest.mark.parametrize(
@@ -86,7 +92,7 @@ def test_counts_with_or_without_a_header(read, text):
 
 def test_counts_of_named_items(read):
     assert rows(read("Shoe,Hat\n1,2\n", NAMED).matrix) == rows(read("2,1\n", NAMED).matrix)
-    assert rows(read_contexts(pd.DataFrame([[4, 0, 1]]), *COUNTS).matrix) == [[4, 0, 1]]
+    assert rows(read_contexts(pd.DataFrame([[4, 0, 1]]), encoder_of(*COUNTS)).matrix) == [[4, 0, 1]]
 
 
 def test_a_list_of_views_gives_a_row_per_user(read):
@@ -101,7 +107,7 @@ def test_a_recogym_log_gives_each_users_final_counts(data):
     log = read_log(path := data / "recogym_ps_all_10.csv.gz")
     frame = pd.read_csv(path)
     expected = pd.crosstab(frame.u, frame.v).reindex(columns=np.arange(10.0), fill_value=0)
-    assert rows(read_contexts(path, log.schema, log.items).matrix) == expected.values.tolist()
+    assert rows(read_contexts(path, Encoder.of(log)).matrix) == expected.values.tolist()
 
 
 def test_vw_text_with_or_without_labels(read):

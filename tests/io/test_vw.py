@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from dualjax.base.errors import InputError
+from dualjax.data.encoder import Encoder
 from dualjax.io import read_contexts, read_log
 from dualjax.io.layouts import vw, vw_text
 from dualjax.io.sheet import Text
@@ -92,7 +93,7 @@ def test_tags_zero_probabilities_and_nan(tmp_path):
     log = read(tmp_path, "2:-1:0.5 100|u a name:Nan\n1:0:0 2:-1:0.5 |u a\n3:1:0 | b\n")
     assert (log.items.tolist(), tokens(log)) == ([1, 2], [{"u^a": 1}] * 2)
     (path := tmp_path / "request").write_text("2 |u a\n|u a\n")
-    assert read_contexts(path, log.schema, log.items).allowed.toarray().tolist() == [[0, 1], [1, 1]]
+    assert read_contexts(path, Encoder.of(log)).allowed.toarray().tolist() == [[0, 1], [1, 1]]
 
 
 def test_blank_lines_do_not_make_blocks_and_the_format_can_be_named(tmp_path):

@@ -140,9 +140,9 @@ def test_a_policy_of_pairs_learns_its_new_items(in_shop, tmp_path):
     assert policy.n_items == len(policy.encoder.ids) == 100 and found["new"] > 1.03 * found["old"]
 
 
-def test_what_cannot_be_updated_says_what_to_do(monday, data):
-    with pytest.raises(InputError, match=r"no posterior.*fit it once more"):
-        dualjax.load_policy(data / "v1" / "table.policy").update(day(1))
+def test_what_cannot_be_updated_says_what_to_do(monday):
+    with pytest.raises(InputError, match="none of the policy's items"):
+        dualjax.fit(day(0), "best_item").update(day(1).assign(item="z"))
     with pytest.raises(InputError, match="rewards of 0 to 1"):
         monday.update(day(1).assign(click=5))
     with pytest.raises(InputError, match="forget must be"):

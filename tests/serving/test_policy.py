@@ -15,16 +15,15 @@ import dualjax
 from dualjax import InputError, Policy, load_policy
 from dualjax.base.archive import read_archive
 from dualjax.base.options import SCALES
+from dualjax.data.encoder import Encoder
 from dualjax.data.scaling import Scaling
 from dualjax.data.schema import Schema
 from dualjax.models import Linear
-from dualjax.serving.scorer import Scorer
 
 WEIGHTS = np.random.default_rng(0).normal(size=(3, 4)).astype(np.float32)
 POLICY = Policy(
-    Scorer(Scaling(), Linear(WEIGHTS, np.float32(0.5))),
-    np.array(["007", "7", "NA", "z"]),
-    Schema("table", ("a", "b", "c")),
+    Encoder(Schema("table", ("a", "b", "c")), np.array(["007", "7", "NA", "z"]), Scaling()),
+    Linear(WEIGHTS, np.float32(0.5)),
 )
 X = np.random.default_rng(1).normal(size=(6, 3))
 

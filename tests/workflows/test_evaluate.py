@@ -13,12 +13,11 @@ from scipy import sparse, stats
 
 import dualjax
 from dualjax import DualjaxWarning, InputError, Log, Policy, evaluate, sim
+from dualjax.bayes.reward_model import reward_fitter
+from dualjax.data.encoder import Encoder
 from dualjax.data.scaling import Scaling
 from dualjax.data.schema import Schema
-from dualjax.bayes.reward_model import cross_fit
-from dualjax.learners.design import plain_design
 from dualjax.models import Linear
-from dualjax.policy import Scorer
 from experiments.studies import coverage
 
 pytestmark = pytest.mark.filterwarnings(
@@ -36,8 +35,8 @@ def shop(n=4000, logger=(0.5, 0.3, 0.2), seed=0, rate=RATE, **extra):
 
 
 def linear(weights, bias, items, names=("x0", "x1")):
-    scorer = Scorer(Scaling(), Linear(np.float32(weights), np.float32(bias)))
-    return Policy(scorer, np.array(items), Schema("table", names))
+    encoder = Encoder(Schema("table", names), np.array(items), Scaling())
+    return Policy(encoder, Linear(np.float32(weights), np.float32(bias)))
 
 
 def values(result):
@@ -91,7 +90,7 @@ def test_model_based_estimates_equal_their_dense_formulas():
     logger, n = np.array([0.8, 0.2, 0.0]), 500
     log = shop(n, logger, logging=np.tile(logger, (n, 1)))
     pi = np.random.default_rng(1).dirichlet([1, 1, 1], n)
-    model, logged = cross_fit(plain_design(log)), (np.arange(n), log.action)
+    model, logged = reward_fitter(log, 0)(), (np.arange(n), log.action)
     q = np.stack([model.predict(fold, log.context) for fold in (0, 1)])[model.fold, np.arange(n)]
     result, w = evaluate(log, pi), pi[logged] / log.propensity
     k = np.minimum(result.parameters["cab"] * logger / pi, 1)

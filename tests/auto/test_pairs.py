@@ -12,7 +12,7 @@ import dualjax
 from dualjax import InputError, losses, models, sim
 from dualjax.base.feature_rows import FeatureRows
 from dualjax.cli import main
-from dualjax.models.crossed_towers import CrossedTowers
+from dualjax.models.terms import Factors
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*training never saw")  # new items bring brands
 SHOP = sim.Shop(n_items=200, seed=3)
@@ -46,16 +46,18 @@ def test_the_score_is_its_formula_on_dense_inputs(seed):
 
     inputs = side(5, 1), side(4).at(random.integers(4, size=(5, 3))), side(5, 3)
     shapes = (), 9, 9, 9, (7, 6), (7, 9), (9, 2), (9, 2)
-    m = CrossedTowers(*(np.asarray(random.normal(size=shape)) for shape in shapes))
+    *crosses, left, right = (np.asarray(random.normal(size=shape)) for shape in shapes)
+    m = models.Crosses(*crosses)
+    model = models.Additive(m.terms | {"factors": Factors.of(left, right)})
     x, z, p = (np.broadcast_to(rows.dense(), (5, 3, 9)) for rows in inputs)
-    expected = (
-        m.bias + x @ m.visitor + z @ m.item + p @ m.pair + ((x @ m.left) * (z @ m.right)).sum(2)
-    )
+    expected = m.bias + x @ m.visitor + z @ m.item + p @ m.pair + ((x @ left) * (z @ right)).sum(2)
     expected += (x[..., :7] @ m.crossed * z[..., :6]).sum(2) + (
         x[..., :7] @ m.pair_crossed * p
     ).sum(2)
-    np.testing.assert_allclose(m.score_pairs(*inputs), expected, atol=1e-9)
-    np.testing.assert_allclose(jax.jit(CrossedTowers.score_pairs)(m, *inputs), expected, atol=1e-4)
+    np.testing.assert_allclose(model.score_pairs(*inputs), expected, atol=1e-9)
+    np.testing.assert_allclose(
+        jax.jit(models.Additive.score_pairs)(model, *inputs), expected, atol=1e-4
+    )
 
 
 def test_every_loss_takes_the_softmax_over_the_candidates(log, policy):
@@ -105,11 +107,10 @@ def test_auto_ends_at_the_minimum_of_the_likelihood_and_its_prior():
     log = dualjax.read_log(events, items=pd.DataFrame({"item_id": range(30), "price": price}))
     policy = dualjax.fit(log)
     slope = jax.grad(losses.likelihood)(policy.params, dualjax.pack(log, like=policy))
-    prior, variance = policy.posterior.prior_variance.model, policy.posterior.variance.model
     for name in ("visitor", "item"):
-        w, v, g, unsure = (
-            np.asarray(getattr(t, name)) for t in (policy.params, prior, slope, variance)
-        )
+        w, g = (np.asarray(tree.terms[name].weights) for tree in (policy.params, slope))
+        v = (gaussian := policy.posterior.gaussians[name]).prior_variance
+        unsure = v / (1 + v * gaussian.hessian)
         off_by = (len(log) * g + w / np.maximum(v, 1e-30)) * np.sqrt(unsure)  # in deviations
         assert (v > 0).any() and np.abs(off_by).max() < 0.3
 

@@ -27,7 +27,7 @@ LINEAR = drawn(X, special.expit(X - 1))
 
 def test_a_step_of_a_path_reaches_scipys_optimum_of_the_dual_bandit():
     folded = recipe.make_folds(LINEAR)
-    *_, fit, _ = recipe.fit_path(folded, "dual", policy_weight=0.3, widths=[0.5] * 8)
+    *_, step, _ = recipe.fit_path(folded, "dual", policy_weight=0.3, widths=[0.5] * 8)
     x, rows, a, r = (
         X / X.std(axis=0) / 2 - (X / X.std(axis=0) / 2).mean(0),
         np.arange(2000),
@@ -37,7 +37,7 @@ def test_a_step_of_a_path_reaches_scipys_optimum_of_the_dual_bandit():
 
     def objective(flat):
         own, shared = flat[:16].reshape(4, 4), flat[16:].reshape(4, 1)
-        table = x @ (own + shared) + fit.model.bias
+        table = x @ (own + shared) + step.model.bias
         z = table[rows, a]
         policy = -r @ special.log_softmax(table, axis=1)[rows, a]
         prior = (own**2).sum() / 0.5**2 + (shared**2).sum() / 0.25**2
@@ -45,7 +45,7 @@ def test_a_step_of_a_path_reaches_scipys_optimum_of_the_dual_bandit():
 
     best = optimize.minimize(objective, np.zeros(20)).x
     np.testing.assert_allclose(
-        fit.model.head, best[:16].reshape(4, 4) + best[16:, None], atol=0.02
+        step.model.head, best[:16].reshape(4, 4) + best[16:, None], atol=0.02
     )
 
 
@@ -53,14 +53,14 @@ def test_held_out_scores_know_nothing_of_their_own_rewards():
     wide = np.random.default_rng(2).normal(size=(2000, 4))
     folded = recipe.make_folds(drawn(wide, np.full((2000, 4), 0.5)))
     curves = recipe.kernel_features(folded.inputs)
-    [fit] = recipe.fit_path(folded, "loose", features=curves, widths=[30.0])
-    assert fit.loss > np.log(2) + 0.05  # its training loss is far below
+    [step] = recipe.fit_path(folded, "loose", features=curves, widths=[30.0])
+    assert step.loss > np.log(2) + 0.05  # its training loss is far below
 
 
 def test_auto_is_its_public_parts_and_survives_its_file(tmp_path):
     folded = recipe.make_folds(LINEAR)
     fits = recipe.fit_path(folded, "linear", prior="adapted")
-    narrowest = min(fits, key=lambda fit: fit.loss).width / 2
+    narrowest = min(fits, key=lambda each: each.loss).width / 2
     widths = [width for width in 0.125 * 2.0 ** np.arange(11) if width >= narrowest]
     fits += recipe.fit_path(folded, "low-rank", prior="low_rank", widths=widths)
     curves = recipe.kernel_features(folded.inputs)
@@ -174,8 +174,9 @@ def test_the_posterior_is_the_inverse_hessian_and_covers_the_truth():
     assert 0.88 < np.mean(np.abs(error) < 1.96) < 0.995
 
     rows, rate = log.action == 0, special.expit(policy.scores(log)[:, 0])
-    x = policy.posterior.factors(policy.params, policy.encoder(log.contexts))
-    precision = (x.T * rows * rate * (1 - rate)) @ x + np.diag(1 / policy.posterior.prior_variance)
+    x = policy.posterior.model.terms["correction"].embed(policy.encoder.visitor(log.contexts))
+    prior_variance = policy.posterior.gaussians["correction"].prior_variance
+    precision = (x.T * rows * rate * (1 - rate)) @ x + np.diag(1 / prior_variance)
     expected = np.sqrt((x @ np.linalg.inv(precision) * x).sum(1))
     np.testing.assert_allclose(policy.deviations(log)[:, 0], expected, rtol=1e-3)
     with pytest.raises(InputError, match="no posterior"):

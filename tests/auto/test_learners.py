@@ -8,10 +8,14 @@ from scipy import optimize, sparse, special, stats
 
 import dualjax
 from dualjax import Log, sim
+from dualjax.auto.regression import fit_slopes, with_ceiling
+from dualjax.bayes import designs, reward_model
+from dualjax.bayes.designs import principal_axes
 from dualjax.data.examples import Examples
-from dualjax.fitting.embedding import learn_embedding, principal_axes
-from dualjax.learners import design, evidence, likelihoods, reward_model
-from dualjax.learners.regression import Prior, regress
+from dualjax.fitting.embedding import learn_embedding
+from dualjax.solve import item_block
+from dualjax.solve.likelihood import Likelihood, RowLoss
+from dualjax.solve.rows import Rows
 from experiments.studies.rivals import RIVALS
 
 
@@ -21,25 +25,24 @@ def table_log(reward_of, n_events=4000, n_items=3, width=2, seed=0):
     return Log.from_arrays(x, action, reward_of(x, action, random))
 
 
-def untied(log):
-    return Prior(np.ones(log.n_features, int), np.zeros((log.n_items, log.n_features + 1, 0)))
+def regress(log):
+    design = designs.plain_design(log, log.contexts)
+    return fit_slopes(design.prior(Likelihood.of(log.reward, log.count)), Rows.of(Examples.of(log)))
 
 
 def test_the_posterior_mode_is_scipys():
     log = table_log(lambda x, a, r: r.random(len(a)) < 0.2 + 0.3 * (x[:, 0] * (a - 1) > 0), 500)
-    posterior, x = (
-        regress(Examples.of(log), untied(log)),
-        np.column_stack([np.ones(500), log.contexts]),
-    )
+    found, x = regress(log), np.column_stack([np.ones(500), log.contexts - log.contexts.mean(0)])
+    slopes, gaussian = found.posterior.model.terms["slopes"], found.posterior.gaussians["slopes"]
 
     def objective(flat):
         theta = flat.reshape(3, 3)
-        z = (x * theta[log.action]).sum(1)
-        penalty = ((theta - posterior.prior_mean) ** 2 / posterior.prior_variance).sum() / 2
+        z = (x * theta[log.action]).sum(1) + slopes.bias[0]
+        penalty = ((theta - found.prior_mean) ** 2 / gaussian.prior_variance).sum() / 2
         return np.sum(np.logaddexp(0, z) - log.reward * z) + penalty
 
     best = optimize.minimize(objective, np.zeros(9)).x.reshape(3, 3)
-    np.testing.assert_allclose(np.vstack(posterior.model[::-1]).T, best, atol=0.01)
+    np.testing.assert_allclose(slopes.weights.T, best, atol=0.01)
 
 
 @pytest.mark.parametrize("spread", [0.05, 1.0])
@@ -48,7 +51,7 @@ def test_the_evidence_finds_how_much_items_differ(spread):
     log = table_log(
         lambda x, a, r: 5 + slopes[a] * x[:, 0] + r.normal(0, 0.3, len(a)), 20_000, 200, 1
     )
-    assert regress(Examples.of(log), untied(log)).spread[1] == pytest.approx(slopes.std(), rel=0.25)
+    assert regress(log).spreads[1] == pytest.approx(slopes.std(), rel=0.25)
 
 
 def test_pessimistic_ridge_formula(recogym_log):
@@ -86,7 +89,7 @@ def test_principal_axes_are_the_singular_vectors():
 def test_embeddings_recover_the_hidden_factors(n_items):
     world = sim.World(n_items, seed=1, bias_spread=0.5)
     log = sim.simulate(world, "uniform", 3000)
-    learnt = learn_embedding(log, design.scaled(log)[1].inputs, 8).items
+    learnt = learn_embedding(log, designs.scaled(log)[1].inputs, 8).items
     true = world.hidden.organic - world.hidden.organic.mean(0)
     residual = np.linalg.lstsq(learnt, true)[1].sum()
     assert residual < 0.25 * (true**2).sum()
@@ -144,7 +147,7 @@ def test_another_tools_model_is_called_back_in_the_simulator():
     world = sim.World(10)
     log = sim.simulate(world, "uniform", 20)
     ours = dualjax.Policy.from_params(dualjax.models.Linear(np.eye(10), 0.0), log)
-    theirs = replace(ours, scorer=ours.scorer._replace(params=Outside()))
+    theirs = replace(ours, params=Outside())
     arms = sim.ab_test(world, [ours, theirs], 300)
     assert arms[1].ctr == pytest.approx(arms[0].ctr, rel=0.02)
 
@@ -159,10 +162,7 @@ def test_ablation_steps_beat_the_logger(step):
 @pytest.mark.parametrize("ceiling", [0.05, 0.8])
 def test_the_capped_link_is_a_binomial_likelihood_that_touches_the_plain_one(ceiling):
     events, reward = np.array([1.0, 30, 200]), np.array([1.0, 0, 7])
-    examples = Examples(
-        np.zeros((1, 0), np.float32), 3, np.zeros(3, int), np.arange(3), reward / events, events
-    )
-    link = likelihoods.likelihood_of(examples, ceiling)
+    link = Likelihood.of(reward / events, events)._replace(ceiling=ceiling)
     level, steepness, offset = (
         link.level,
         float(link.hparams["steepness"]),
@@ -181,12 +181,9 @@ def test_the_capped_link_is_a_binomial_likelihood_that_touches_the_plain_one(cei
         )
 
     score = np.array([-6.0, -4, -1])
-    blocks = likelihoods.to_blocks(examples, 1.0)
-    hessian, gradient, value = likelihoods.expand(
-        link, examples.inputs, blocks, score[:, None] - level
-    )
-    assert value == pytest.approx(likelihood(score).sum(), rel=1e-4)
-    np.testing.assert_allclose(gradient.ravel(), slope(likelihood, score), rtol=1e-3)
+    value, gradient, hessian = RowLoss.of(link, reward / events, events)(score)
+    assert -value == pytest.approx(likelihood(score).sum(), rel=1e-4)
+    np.testing.assert_allclose(-gradient, slope(likelihood, score), rtol=1e-3)
     fisher = events * slope(rate, score) ** 2 / (rate(score) * (1 - rate(score)))
     np.testing.assert_allclose(hessian.ravel(), fisher, rtol=1e-3)
     assert rate(level) == pytest.approx(special.expit(level), rel=1e-5)
@@ -200,16 +197,16 @@ def test_auto_finds_a_ceiling_only_where_there_is_one(ceiling):
         return random.random(len(x)) < ceiling * special.expit(offset + 2 * x[:, 0] * (action - 1))
 
     log = table_log(clicks, 30_000, width=1)
-    inputs = design.plain_design(log)
-    found = evidence.with_ceiling(inputs, regress(inputs.examples, inputs.prior)).ceiling
+    found = with_ceiling(regress(log), Rows.of(Examples.of(log))).posterior.likelihood.ceiling
     assert found == pytest.approx(ceiling, rel=0.25)
 
 
-def test_sorting_a_few_items_at_a_time_changes_nothing(monkeypatch):
+def test_passing_over_a_few_items_at_a_time_changes_nothing(monkeypatch):
     log = table_log(lambda x, a, r: x[:, 0] * a + r.normal(size=len(a)), 900, 9)
     log = log.select((log.action != 0) & (log.action != 4))  # items without events
-    whole = regress(Examples.of(log), untied(log))
-    monkeypatch.setattr(likelihoods, "EVENTS_PER_SORT", 150)
-    pieces = regress(Examples.of(log), untied(log))
-    np.testing.assert_allclose(pieces.model.weights, whole.model.weights, atol=1e-4)
+    whole = regress(log)
+    monkeypatch.setattr(item_block, "NUMBERS_PER_CHUNK", 150)
+    pieces = regress(log)
+    found, expected = (each.posterior.weights["slopes"] for each in (pieces, whole))
+    np.testing.assert_allclose(found, expected, atol=1e-4)
     assert pieces.evidence == pytest.approx(whole.evidence, rel=1e-5)
