@@ -3,7 +3,6 @@
 import difflib
 import inspect
 import math
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol, TypeAlias, overload
@@ -12,9 +11,9 @@ import jax
 import numpy as np
 
 from dualjax.base.aliases import HParams, PyTree, Range, Scalar
-from dualjax.base.errors import DualjaxWarning
+from dualjax.base.errors import InputError
 from dualjax.base.options import OPTION_NAMES
-from dualjax.losses.hparams import Reads, Scope, depends_on, freshly_set
+from dualjax.losses.hparams import Reads, Scope, depends_on, freshly_set, inherited
 from dualjax.losses.scores import Scores
 from dualjax.losses.shrinkage import PENALTIES
 from dualjax.packing.batch import Batch
@@ -22,8 +21,6 @@ from dualjax.packing.batch import Batch
 Body: TypeAlias = Callable[[Scores, HParams], Scalar]
 
 UNBOUNDED = (-math.inf, math.inf)
-# One dict may serve all of the built-in losses, so these are never taken for typing errors.
-SHARED_NAMES = ("alpha", "svp", "iml", "baseline", "clip", "k", "smoothing", "power")
 
 
 class LossFunction(Protocol):
@@ -47,7 +44,7 @@ class Loss:
 
     `params` is a model, `batch` comes from `pack`, and `hparams` maps names to numbers, which may
     be traced. The names `l2` and `prior` add their penalties, unless a term reads them itself. A
-    name that nothing reads gets a warning.
+    name that nothing reads is refused, unless it is an option of `fit`, such as `scale`.
 
     Attributes:
         name: What a policy records as its method.
@@ -94,8 +91,8 @@ class Loss:
             scope = hparams.entering(self.own_defaults, self.defaults)
             return _penalised(self.body, scores, scope, self.own_defaults)
         value, unread = run(self, scores, hparams, reads := Reads())
-        for name in sorted(unread - {*SHARED_NAMES, *PENALTIES, *OPTION_NAMES}):
-            warnings.warn(unread_message(self, name, reads), DualjaxWarning, stacklevel=3)
+        if unknown := unread.difference(PENALTIES, OPTION_NAMES, inherited(hparams)):
+            raise InputError(unread_message(self, min(unknown), reads))
         return value
 
     def named(self, name: str, **defaults: float) -> "Loss":
@@ -179,9 +176,9 @@ def term(
     """
 
     def make(body: Body) -> Loss:
-        name = getattr(body, "__name__", "term")
-        traits = {"rewards": rewards, "whole_log": whole_log, "reward_model": reward_model}
-        return described(Loss(body, name, ranges=dict(ranges or {}), **traits), body)  # type: ignore[arg-type]
+        loss = Loss(body, getattr(body, "__name__", "term"), ranges=dict(ranges or {}))
+        loss = replace(loss, rewards=rewards, whole_log=whole_log, reward_model=reward_model)
+        return described(loss, body)
 
     return make if body is None else make(body)
 

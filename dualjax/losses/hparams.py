@@ -43,6 +43,11 @@ def freshly_set(hparams: HParams) -> set[str]:
     return {str(n) for n in hparams if not (isinstance(n, _Listed) and n.value is hparams[n])}
 
 
+def inherited(hparams: HParams) -> set[str]:
+    """The names in a plain dict that came from an enclosing loss, which checks them itself."""
+    return {str(name) for name in hparams if isinstance(name, _Listed)}
+
+
 @dataclass(frozen=True, eq=False)
 class Scope(Mapping[str, Any]):
     """The hyperparameters as one part of a composed loss sees them.

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import dualjax
 from dualjax import DualjaxWarning, InputError, Log, fit, fit_grid, losses, pack
 from dualjax.models import Linear
+from dualjax.workflows.built_in import METHODS
 
 pytestmark = pytest.mark.filterwarnings("error::dualjax.DualjaxWarning")
 
@@ -41,7 +42,7 @@ def passing_a_copy_on(scores, hparams):
     once = losses.likelihood(scores.params, scores.batch, dict(hparams))
     return (
         2 * once
-        - 0.5 * losses.likelihood.of(scores, {**hparams, "clip": 2})
+        - 0.5 * losses.likelihood.of(scores, {**hparams, "rank": 2})
         - 0.5 * losses.likelihood.of(scores, {})
     )
 
@@ -128,7 +129,7 @@ def test_a_policys_hparams_give_the_loss_that_fit_reported(recogym_log):
 @pytest.mark.parametrize(("typo", "meant"), [("aplha", "alpha"), ("L2", "l2"), ("priors", "prior")])
 def test_a_typing_error_is_named(typo, meant):
     message = f"'{typo}'; did you mean '{meant}'"
-    with pytest.warns(DualjaxWarning, match=message):
+    with pytest.raises(InputError, match=message):
         value(losses.dual_bandit, **{typo: 0.5})
     with pytest.warns(DualjaxWarning, match=message):
         fit(LOG, losses.dual_bandit.named("x", **{typo: 0.5}), l2=1)
@@ -136,6 +137,26 @@ def test_a_typing_error_is_named(typo, meant):
         dualjax.minimise(losses.dual_bandit, PARAMS, pack(LOG), {typo: 0.5})
     with pytest.raises(InputError, match=typo):
         fit(LOG, copying, **{typo: 0.5})
+
+
+@pytest.mark.parametrize("name", ["alpha", "svp", "iml", "baseline", "k", "smoothing", "power"])
+def test_the_hyperparameter_of_another_loss_is_refused(name):
+    with pytest.raises(InputError, match=f"likelihood does not read the hyperparameter '{name}'"):
+        value(losses.likelihood, **{name: 0.5})
+
+
+def test_a_jitted_part_may_pass_on_the_hyperparameters_of_its_siblings():
+    loss = losses.poem + jax.jit(plain)
+    assert value(loss, svp=2.0) == pytest.approx(value(losses.poem + plain, svp=2.0), rel=1e-5)
+    with pytest.raises(InputError, match="'spv'"):
+        value(loss, spv=2.0)
+
+
+@pytest.mark.parametrize("name", [name for name, method in METHODS.items() if method.loss])
+def test_a_built_in_loss_accepts_the_hparams_of_its_policy(name):
+    hparams = dict.fromkeys(METHODS[name].hparams, 1.0) | {"scale": "none", "model": "linear"}
+    batch = pack(LOG, reward_model=METHODS[name].loss.reward_model)
+    assert jax.eval_shape(lambda: METHODS[name].loss(PARAMS, batch, hparams)).shape == ()
 
 
 @pytest.mark.parametrize("name", ["decay", "rank", "k", "seed", "scale", "epochs", "prior", "svp"])

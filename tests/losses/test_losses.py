@@ -117,7 +117,8 @@ def test_released_code_figures(data, recogym_log):
 def test_battery(name):
     loss, log, (raw, merged, padded) = getattr(losses, name), random_log(), batches()
     params, evaluate = linear(log), jax.jit(jax.value_and_grad(loss))
-    hparams = HPARAMS | ({"prior": 0.5} if name == "gaussian_prior" else {})
+    hparams = {key: value for key, value in HPARAMS.items() if key in loss.ranges}
+    hparams |= {"prior": 0.5} if name == "gaussian_prior" else {}
     assert len(merged.action) < len(raw.action) and (padded.count == 0).any()
 
     value, gradient = evaluate(params, padded, hparams)
@@ -218,7 +219,8 @@ def test_own_losses_compose_like_ours():
     known = formulas(log, params)
     loss = plain + losses.mix(tempered_ips, losses.likelihood, weight="alpha") - 2 * losses.l2
     expected = HPARAMS["iml"] / 4 + known["dual_bandit"] - 2 * known["l2"]
-    assert jax.jit(loss)(params, batch, HPARAMS | {"power": 1}) == pytest.approx(expected, rel=1e-4)
+    hparams = {"alpha": HPARAMS["alpha"], "iml": HPARAMS["iml"], "power": 1}
+    assert jax.jit(loss)(params, batch, hparams) == pytest.approx(expected, rel=1e-4)
 
 
 def test_terms_share_one_forward_pass():
