@@ -38,11 +38,12 @@ def check_drift(sample: Sample) -> list[Finding]:
     if len(rows) < MIN_DRIFT_EVENTS:
         return []
     tests = []
-    for what, values in _habits(log):
+    for what, values in _logger_statistics(log):
         means = block_means(values[rows], log.count[rows])
         first, last = (part.mean() for part in np.split(means, LATEST)[:: LATEST - 1])
         if abs(last - first) > 0.05 * max(abs(first), abs(last)):
-            tests.append((2 * min(fall(means), fall(-means)), what, first, last))
+            p_value = 2 * min(decline_p_value(means), decline_p_value(-means))
+            tests.append((p_value, what, first, last))
     if not tests or (clearest := min(tests))[0] > FALSE_ALARMS / 10:
         return []
     _, what, first, last = clearest
@@ -59,7 +60,7 @@ def block_means(values: np.ndarray, count: np.ndarray) -> np.ndarray:
     return np.add.reduceat(values * count, starts) / np.maximum(sizes, 1e-300)
 
 
-def fall(means: np.ndarray) -> float:
+def decline_p_value(means: np.ndarray) -> float:
     """The p-value of a fall, steady or at the very end. The blocks' own scatter is the yardstick,
     so events that are alike within a block raise no alarm."""
     if np.ptp(means) <= 1e-9 * np.abs(means).max():
@@ -69,7 +70,7 @@ def fall(means: np.ndarray) -> float:
     return min(2 * stats.pearsonr(s, means, alternative="less").pvalue for s in shapes)
 
 
-def _habits(log: Log) -> Iterator[tuple[str, np.ndarray]]:
+def _logger_statistics(log: Log) -> Iterator[tuple[str, np.ndarray]]:
     """Per-event figures whose means stay put while the logger does."""
     if log.propensity is not None:
         yield "the mean propensity", log.propensity

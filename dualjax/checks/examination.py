@@ -57,8 +57,8 @@ def examine(log: Log, *, for_verdict: bool = True) -> Examination:
     weighting = read_weights(log, sample)
     if {"weight", log.declared.weight_column} & trusted:
         weighting = Weighting(log.declared.weight_kind or "count")
-    kept = sample.log.weight if weighting.kind != "feature" else None
-    sample = Sample(replace(sample.log, weight=kept), sample.share, weighting.kind == "count")
+    sample = replace(sample, is_counted=weighting.kind == "count")
+    sample = sample.with_log(weight=None) if weighting.kind == "feature" else sample
     findings = weight_findings(log, weighting)
     findings += visitors.check_duplicates(sample) if for_verdict else []
     notes = ["there are no propensities to check"] * (log.propensity is None)
@@ -68,15 +68,14 @@ def examine(log: Log, *, for_verdict: bool = True) -> Examination:
     if log.user is None and "visitors" not in trusted:
         cluster = visitors.find_visitors(sample, {*suspects.outcomes, *suspects.facts, *trusted})
     if cluster is not None:
-        user = visitors.cluster_codes(sample.log, cluster.column)[0]
-        sample = replace(sample, log=replace(sample.log, user=user))
+        sample = sample.with_log(user=visitors.cluster_codes(sample.log, cluster.column)[0])
         if visitors.is_clear(cluster) and cluster.column not in log.schema.categorical:
             findings.append(visitors.visitors_finding(cluster))
         else:
             notes.append(f"events with the same {cluster.column!r} are resampled together")
-
     elif log.user is None and log.page is not None:
-        sample = replace(sample, log=replace(sample.log, user=sample.log.page))
+        sample = sample.with_log(user=sample.log.page)
+
     is_checked = log.propensity is not None and log.declared.propensity_kind != "list"
     findings += (wrong := check_propensities(sample) if is_checked else [])
     are_sound = is_checked and not any(finding.blocks for finding in wrong)
@@ -85,9 +84,8 @@ def examine(log: Log, *, for_verdict: bool = True) -> Examination:
     findings += check_drift(sample) if is_ordered else []
     findings += _heavy_tails(sample) if for_verdict else []
     standing = tuple(f for f in findings if not {f.check, f.column} & trusted)
-    return Examination(
-        log, standing, tuple(notes), weighting, cluster and cluster.column, is_ordered
-    )
+    column = None if cluster is None else cluster.column
+    return Examination(log, standing, tuple(notes), weighting, column, is_ordered)
 
 
 def _trusted(log: Log) -> set[str]:

@@ -1,6 +1,5 @@
 """Features that were not known before the recommendation: outcomes, and facts about the item."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -81,9 +80,7 @@ def _pair_outcomes(sample: Sample) -> dict[str, str]:
         return {}
     values, schema = log.catalogue.pairs
     shown = values[log.pair[log.context, log.action] - 1]
-    sample = replace(
-        sample, log=replace(log, contexts=shown, context=np.arange(len(log)), schema=schema)
-    )
+    sample = sample.with_log(contexts=shown, context=np.arange(len(log)), schema=schema)
     return _outcomes(sample, _feature_subsets(sample))
 
 
@@ -168,9 +165,8 @@ def _telling_values(sample: Sample, subsets: Subsets) -> dict[str, str]:
             chance = rate if is_sure[j] else size[j] / totals[1]
             n_misses = sample.trials @ (members & ~rewarded if is_sure[j] else ~members & rewarded)
             n_sure = _beyond_one_item(sample, members & rewarded)
-            if stats.binom.sf(n_sure - 1, n_sure + int(n_misses), chance) < FALSE_ALARMS / len(
-                size
-            ):
+            p_value = stats.binom.sf(n_sure - 1, n_sure + int(n_misses), chance)
+            if p_value < FALSE_ALARMS / len(size):
                 found[subsets.feature[j]] = (
                     f"it picks out {size[j] / totals[1]:.2%} of the events; "
                     f"{hits[j] / size[j]:.0%} of those have a reward, and they hold "

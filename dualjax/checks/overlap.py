@@ -36,12 +36,8 @@ def overlap_with(log: Log, seen: Sketch | None, schema: Schema, trained_on: str)
     hashes = event_hashes(log, schema)
     if digest(hashes) in seen.digests:
         return Overlap(np.ones(len(log), bool), True)
-    recent = find_overlap(log, hashes, seen)
-    old = (
-        find_overlap(log, hashes, Sketch(seen.earlier, seen.n_earlier))
-        if len(seen.earlier)
-        else None
-    )
+    recent, earlier = find_overlap(log, hashes, seen), Sketch(seen.earlier, seen.n_earlier)
+    old = find_overlap(log, hashes, earlier) if len(seen.earlier) else None
     if recent is None or old is None:
         return recent or old
     return Overlap(recent.shared | old.shared, recent.is_complete and old.is_complete)

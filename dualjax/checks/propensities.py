@@ -86,7 +86,7 @@ def excess(sample: Sample, subsets: sparse.csr_array, tolerance: float) -> Exces
     subset, item = np.append(np.arange(n_subsets), subset), np.append(np.full(n_subsets, -1), item)
     squares = sums[2] - 2 * sums[1] + size_noise[subset]
     squares[:n_subsets] += size_noise  # an item may be missing from a subset by chance
-    variance = squares * _stickiness(sample)
+    variance = squares * _design_effect(sample)
     z = (sums[0] - size[subset]) / np.sqrt(np.maximum(variance, 1e-12))
     ratio = sums[0] / np.maximum(size[subset], 1e-12)
     limit = np.where(item < 0, tolerance, 2 * tolerance - 1)
@@ -109,7 +109,7 @@ def _sums(sample: Sample, subsets: sparse.csr_array, values: np.ndarray) -> spar
     return table
 
 
-def _stickiness(sample: Sample) -> float:
+def _design_effect(sample: Sample) -> float:
     """How much the test's variance grows where a user is shown the same item again and again."""
     log = sample.log
     if log.user is None or log.propensity is None:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import sparse
@@ -43,6 +44,9 @@ class Sample:
         if sparse.issparse(values) and values.shape[1] > 100:
             return np.zeros((len(log), 0), np.float32)
         return np.asfortranarray(values.toarray() if sparse.issparse(values) else values)
+
+    def with_log(self, **changes: Any) -> "Sample":
+        return replace(self, log=replace(self.log, **changes))
 
     def by_item(self, values: np.ndarray) -> sparse.csr_array:
         """[rows, items] each row's value, in the column of its item."""

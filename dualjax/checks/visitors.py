@@ -43,9 +43,8 @@ def find_visitors(sample: Sample, leaks: Collection[str]) -> Clustering | None:
         for within in (0 * log.action, log.action):  # a visitor's level, then their tastes
             alike = _Pairs.of(group, within, residual)
             if is_ordered:
-                alike = alike.beyond(
-                    [_Pairs.of((group + k) // 2, within, residual) for k in (0, 1)]
-                )
+                neighbours = [_Pairs.of((group + k) // 2, within, residual) for k in (0, 1)]
+                alike = alike.beyond(neighbours)
             effect = 1 + alike.product / (residual @ residual + 1e-300) / sample.share
             scores.append(Clustering(name, effect, alike.product / alike.noise))
         sizes = np.bincount(group)

@@ -1,6 +1,5 @@
 """Is a row's weight a count of events, a sampling weight, or a feature such as kilograms?"""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -39,11 +38,10 @@ def read_weights(log: Log, sample: Sample) -> Weighting:
     no_count = "its rows are not the cells of a table" if is_whole else "it is not whole"
     if is_named or "sampl" in told.weight_column.lower():
         return Weighting("sampling", None, f"is no count of events, as {no_count}")
-    unweighted = replace(sample, log=replace(sample.log, weight=None))
-    if check_propensities(sample) and not check_propensities(unweighted):
+    if check_propensities(sample) and not check_propensities(sample.with_log(weight=None)):
         return Weighting("feature", None, "is no weight: the propensities fit only without it")
-    doubt = "it may be a sampling weight, or a feature such as kilograms"
-    return Weighting("sampling", "feature", f"is no count of events, as {no_count}; {doubt}")
+    caveat = "it may be a sampling weight, or a feature such as kilograms"
+    return Weighting("sampling", "feature", f"is no count of events, as {no_count}; {caveat}")
 
 
 def weight_findings(log: Log, found: Weighting) -> list[Finding]:

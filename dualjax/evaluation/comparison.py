@@ -1,6 +1,7 @@
 """Policy against policy, on one log."""
 
 import itertools
+import string
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -83,19 +84,17 @@ def compare(
     """
     if not isinstance(policies, Mapping | list | tuple) or not 2 <= len(policies) <= MAX_POLICIES:
         raise InputError(f"a comparison needs a list or a dict of 2 to {MAX_POLICIES} policies")
-    named = (
-        policies
-        if isinstance(policies, Mapping)
-        else dict(zip("abcdefghij", policies, strict=False))
-    )
-    names, asked = [str(name) for name in named], EvaluateOptions(**options)
-    judging = start_judging(log, list(named.values()), asked)
+    if not isinstance(policies, Mapping):
+        policies = dict(zip(string.ascii_lowercase, policies, strict=False))
+    names = [str(name) for name in policies]
+    judging = start_judging(log, list(policies.values()), EvaluateOptions(**options))
     evaluations = {name: evaluation_of(judging, number) for number, name in enumerate(names)}
     numbers = list(itertools.combinations(range(len(names)), 2))
-    level, pairs = shared_level(asked.level, len(numbers)), []
+    level, pairs = shared_level(judging.options.level, len(numbers)), []
     for theirs, ours in numbers:
-        found, sides = judging.verdict(ours, theirs, level)[0], judging.pair(ours, theirs)
-        name, events = f"{names[ours]} against {names[theirs]}", sides[0].found.events
-        pairs.append(Part(name, events, found.difference, lift(*sides, level), *found[:2]))
+        verdict, reason, difference, _ = judging.verdict(ours, theirs, level)[0]
+        name, sides = f"{names[ours]} against {names[theirs]}", judging.pair(ours, theirs)
+        events = sides[0].found.events
+        pairs.append(Part(name, events, difference, lift(*sides, level), verdict, reason))
     warn_of(message for result in evaluations.values() for message in result.warnings)
     return Comparison(tuple(pairs), evaluations)

@@ -9,8 +9,7 @@ from dualjax.base.errors import InputError, check_choice
 from dualjax.data.log import Log
 from dualjax.evaluation.expectations import remainders
 from dualjax.evaluation.judged_log import JudgedLog
-from dualjax.evaluation.list_estimates import ASSUMPTIONS, ListEstimates, unfit_for
-from dualjax.evaluation.list_targets import weighing
+from dualjax.evaluation.lists import ASSUMPTIONS, ListEstimates, unfit_for, weighing
 from dualjax.evaluation.targets import Target
 from dualjax.fitting.reward_model import RewardModel
 from dualjax.ope import estimators as formulas
@@ -52,9 +51,8 @@ def estimator_names(
     unfit |= {} if has_groups else dict.fromkeys(GROUPED, "groups= of items")
     unfit |= unfit_for(log, target.served is not None)
     if weighing(log) != "marginal":
-        unfit |= dict.fromkeys(
-            ["cab", *GROUPED], "marginal propensities and a reward for each slot"
-        )
+        needs = "marginal propensities and a reward for each slot"
+        unfit |= dict.fromkeys(["cab", *GROUPED], needs)
         wanted = [*GROUPED] if has_groups else wanted
     if wanted is None:
         return [name for name in ESTIMATORS if name not in unfit]
@@ -85,10 +83,8 @@ def estimate_all(
             yield None, GROUPED[name](feedback, group_weight)
         elif name in ASSUMPTIONS:
             assert target.served is not None
-            yield (
-                None,
-                ListEstimates(judged.log, target.served, feedback, judged.model.fold).values(name),
-            )
+            lists = ListEstimates(judged.log, target.served, feedback, judged.model.fold)
+            yield None, lists.values(name)
         elif name == "mrdr":
             yield None, formulas.dr(judged.feedback(target, _mrdr_model(judged, feedback)))
         elif name == "cab":
@@ -101,23 +97,24 @@ def estimate_all(
             for cap in (100 * caps[0], *caps):
                 yield parameter(cap), formula(feedback, parameter(cap))
 
-    found = Estimates({}, {}, {})
+    chosen = Estimates({}, {}, {})
     for name in names:
-        tried = [
-            (
-                parameter,
-                draws.estimate(values, level),
-                draws.estimate(formulas.minus_logged_reward(feedback, values), level),
-            )
-            for parameter, values in candidates(name)
-        ]
-        # SLOPE forgives much. The first candidate has the least bias, and must not rule one out.
-        _, lowest, highest = tried[0][1]
-        tried = [each for each in tried if lowest <= each[1].value <= highest] or tried[:1]
-        parameter, found.values[name], found.differences[name] = tried[slope([t[1] for t in tried])]
+        tried = []
+        for parameter, values in candidates(name):
+            difference = draws.estimate(formulas.minus_logged_reward(feedback, values), level)
+            tried.append((draws.estimate(values, level), difference, parameter))
+        best = _select([value for value, _, _ in tried])
+        chosen.values[name], chosen.differences[name], parameter = tried[best]
         if parameter is not None:
-            found.parameters[name] = parameter
-    return found
+            chosen.parameters[name] = parameter
+    return chosen
+
+
+def _select(estimates: Sequence[Estimate]) -> int:
+    """SLOPE forgives much. The first candidate has the least bias, and must not rule one out."""
+    _, lowest, highest = estimates[0]
+    plausible = [j for j, each in enumerate(estimates) if lowest <= each.value <= highest] or [0]
+    return plausible[slope([estimates[j] for j in plausible])]
 
 
 def _mrdr_model(judged: JudgedLog, feedback: Feedback) -> RewardModel:

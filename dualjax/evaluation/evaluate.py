@@ -1,6 +1,6 @@
 """From a log and a policy to estimates and a verdict."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from dualjax.evaluation import parts
 from dualjax.evaluation.estimating import estimate_all, estimator_names
 from dualjax.evaluation.grouping import Groups, group_weights, item_groups
 from dualjax.evaluation.judging import EvaluateOptions, Judging, start_judging
-from dualjax.evaluation.list_estimates import assumptions
+from dualjax.evaluation.lists import assumptions
 from dualjax.evaluation.targets import TargetSource
 from dualjax.io import LogSource
 from dualjax.ope import gains
@@ -64,23 +64,23 @@ def evaluate(
         >>> result.verdict, round(result.estimates["snips"].value, 3)
         ('better', 0.9)
     """
-    asked = EvaluateOptions(
+    options = EvaluateOptions(
         epsilon, estimators, level, estimate_propensity, seed, by, periods, sequential, groups
     )
-    result = evaluation_of(start_judging(log, [policy], asked), 0)
+    result = evaluation_of(start_judging(log, [policy], options), 0)
     warn_of(result.warnings)
     return result
 
 
 def evaluation_of(judging: Judging, number: int) -> Evaluation:
     """All that is reported of one policy against the logger."""
-    asked, judged, level = judging.asked, judging.judged, judging.asked.level
+    options, judged, level = judging.options, judging.judged, judging.options.level
     segments, periods = _splits(judging)
     target, group_weight = judged.on_its_rows(judging.targets[number]), None
-    names = estimator_names(judged.log, target, asked.estimators, asked.groups is not None)
-    if asked.groups is not None:
-        group = item_groups(judging.found.log, asked.groups)
-        group_weight = group_weights(judged.log, target, group, asked.seed)
+    names = estimator_names(judged.log, target, options.estimators, options.groups is not None)
+    if options.groups is not None:
+        group = item_groups(judging.audit.log, options.groups)
+        group_weight = group_weights(judged.log, target, group, options.seed)
     side, findings = judging.sides[number], judging.findings[number]
     estimates = estimate_all(judged, target, side, names, level, group_weight)
     verdict, latest = judging.verdict(number, None, level)
@@ -89,7 +89,7 @@ def evaluation_of(judging: Judging, number: int) -> Evaluation:
     if latest is not None:
         said.append(f"in the log's latest tenth the difference is {span(latest.difference, level)}")
     hidden_choice = None
-    if asked.estimate_propensity:
+    if options.estimate_propensity:
         said.append("the propensities are estimates, and the intervals leave out their error")
         hidden_choice = gains.hidden_choice(side, side.logger)
 
@@ -97,8 +97,13 @@ def evaluation_of(judging: Judging, number: int) -> Evaluation:
         cause = judging.objection(number, None, part.verdict)
         return part if cause is None else part._replace(verdict=UNSURE, reason=cause)
 
+    def judge_each(named_rows: Iterable[tuple[str, np.ndarray]], level: float) -> tuple[Part, ...]:
+        return tuple(
+            audited(parts.judge_rows(name, side, side.logger, rows, level, options.sequential))
+            for name, rows in named_rows
+        )
+
     logged = Values(side.feedback.reward, is_heavy=side.feedback.is_heavy)
-    looks = parts.looks(side, judged.log, level) if asked.sequential else ()
     return Evaluation(
         verdict.verdict,
         verdict.reason,
@@ -110,10 +115,10 @@ def evaluation_of(judging: Judging, number: int) -> Evaluation:
         lift=gains.lift(side, side.logger, level),
         events_needed=verdict.events_needed,
         findings=tuple(findings),
-        segments=tuple(map(audited, parts.judge_each(side, segments, level, asked.sequential))),
-        periods=tuple(map(audited, parts.judge_each(side, periods, level, asked.sequential))),
+        segments=judge_each(segments.items(), parts.shared_level(level, len(segments))),
+        periods=judge_each(periods.items(), parts.shared_level(level, len(periods))),
         latest=latest and audited(latest),
-        sequence=tuple(map(audited, looks)),
+        sequence=judge_each(parts.looks(judged.log), level) if options.sequential else (),
         hidden_choice=hidden_choice,
         assumptions=assumptions(judged.log, names) if has_slots(judged.log) else {},
     )
@@ -121,14 +126,14 @@ def evaluation_of(judging: Judging, number: int) -> Evaluation:
 
 def _splits(judging: Judging) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
     """The rows of each segment, and of each period."""
-    asked, log = judging.asked, judging.judged.log
-    if asked.by in judging.found.leaks:
-        raise InputError(f"by={asked.by!r} is not known before the recommendation")
-    if asked.periods is not None and not judging.found.is_ordered:
+    options, log = judging.options, judging.judged.log
+    if options.by in judging.audit.leaks:
+        raise InputError(f"by={options.by!r} is not known before the recommendation")
+    if options.periods is not None and not judging.audit.is_ordered:
         raise InputError("the log's rows are not in the order of time; name its time= column")
     return (
-        {} if asked.by is None else parts.segments(log, asked.by),
-        {} if asked.periods is None else parts.periods(log, asked.periods),
+        {} if options.by is None else parts.segments(log, options.by),
+        {} if options.periods is None else parts.periods(log, options.periods),
     )
 
 

@@ -15,10 +15,9 @@ from dualjax.data.arrays import gaps_apart
 from dualjax.data.log import Log
 from dualjax.data.pair_encoder import catalogue_of
 from dualjax.evaluation.parts import named_column
-from dualjax.evaluation.targets import Target
+from dualjax.evaluation.targets import Target, event_blocks
 from dualjax.fitting.propensity import with_estimated_propensity
 from dualjax.serving.alignment import as_ids
-from dualjax.serving.blocks import SCORES_PER_BLOCK
 
 Groups: TypeAlias = str | Mapping[Any, Any] | pd.Series | ArrayLike
 
@@ -38,9 +37,8 @@ def item_groups(log: Log, groups: Groups) -> np.ndarray:
     elif isinstance(groups, Mapping | pd.Series):
         labels = pd.Series({str(item): group for item, group in groups.items()})
         if (labels := labels.reindex(as_ids(log.items))).isna().all():
-            raise InputError(
-                f"groups= names none of the log's items, such as {as_ids(log.items[:3])}"
-            )
+            examples = as_ids(log.items[:3])
+            raise InputError(f"groups= names none of the log's items, such as {examples}")
     elif np.shape(groups) == (log.n_items,):
         labels = pd.Series(np.asarray(groups))
     else:
@@ -53,9 +51,7 @@ def group_weights(log: Log, target: Target, group: np.ndarray, seed: int) -> np.
     items = np.arange(log.n_items)
     members, shown = sparse.csr_array((np.ones(log.n_items), (items, group))), group[log.action]
     mass = np.empty(len(log))
-    for events in np.array_split(
-        np.arange(len(log)), 1 + len(log) * len(items) // SCORES_PER_BLOCK
-    ):
+    for events in event_blocks(log):
         mass[events] = (target.rows(events) @ members)[np.arange(len(events)), shown[events]]
     return mass / _logged_mass(log, members, shown, seed)
 

@@ -7,15 +7,13 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from dualjax.base.errors import InputError
 from dualjax.checks.examination import Examination
 from dualjax.checks.overlap import overlap_finding, overlap_with
 from dualjax.data.log import Log
 from dualjax.data.splitting import deal_counts, without_features
 from dualjax.evaluation.expectations import expected_reward, unseen_mass
-from dualjax.evaluation.list_targets import logger_probability
+from dualjax.evaluation.lists import logger_probability
 from dualjax.evaluation.targets import Target
-from dualjax.fitting.propensity import with_estimated_propensity
 from dualjax.fitting.reward_model import RewardModel, reward_fitter
 from dualjax.ope.feedback import Feedback
 from dualjax.ope.result import Finding
@@ -61,12 +59,12 @@ class JudgedLog:
         return Side(self.events, feedback, unseen, self.log.logging is not None)
 
 
-def log_to_judge(found: Examination, kept: np.ndarray, weights: str, seed: int) -> JudgedLog:
-    """`kept` masks the rows to judge on, and `weights` says how to read their weights."""
-    log = replace(without_features(found.log, found.leaks), user=found.units(), views=None)
-    if weights == "feature":
+def log_to_judge(audit: Examination, kept: np.ndarray, seed: int) -> JudgedLog:
+    """`kept` masks the rows to judge on."""
+    log = replace(without_features(audit.log, audit.leaks), user=audit.units(), views=None)
+    if audit.weighting.kind == "feature":
         log = replace(log, weight=None)
-    elif weights == "sampling" and log.weight is not None:
+    elif audit.weighting.kind == "sampling" and log.weight is not None:
         # Each row is one draw. The scale is free, and is set so that a click counts as one.
         user = np.arange(len(log), dtype=np.int32) if log.user is None else log.user
         clicks = log.weight[(log.reward != 0) & (log.weight > 0)]
@@ -84,21 +82,6 @@ def log_to_judge(found: Examination, kept: np.ndarray, weights: str, seed: int) 
     return JudgedLog(dealt.log, dealt.rows if rows is None else rows[dealt.rows], dealt.fold, seed)
 
 
-def with_propensity(found: Examination, estimate: bool, seed: int) -> Examination:
-    """Estimates come from the features that were known before the item was chosen."""
-    log = found.log
-    if estimate:
-        known = without_features(log, found.leaks)
-        estimated = with_estimated_propensity(known, seed)
-        log = replace(log, propensity=estimated.propensity, declared=estimated.declared)
-    elif log.propensity is None:
-        raise InputError(
-            "the log has no propensities, which offline estimates need; name their column with "
-            "propensity=, or have them estimated with estimate_propensity=True"
-        )
-    return replace(found, log=log)
-
-
 def fresh_rows(log: Log, policies: Sequence[object]) -> tuple[np.ndarray, list[list[Finding]]]:
     """[events] whether to judge on the row, and for each policy what was found of its training.
 
@@ -107,11 +90,9 @@ def fresh_rows(log: Log, policies: Sequence[object]) -> tuple[np.ndarray, list[l
     kept = log.count > 0
     findings: list[list[Finding]] = []
     for policy in policies:
-        overlap = (
-            overlap_with(log, policy.seen, policy.schema, policy.trained_on)
-            if isinstance(policy, Policy)
-            else None
-        )
+        overlap = None
+        if isinstance(policy, Policy):
+            overlap = overlap_with(log, policy.seen, policy.schema, policy.trained_on)
         if overlap is None:
             findings.append([])
             continue

@@ -7,17 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from dualjax.base.errors import check_count
+from dualjax.base.errors import InputError, check_count
 from dualjax.checks import drift
 from dualjax.checks.examination import Examination, examine
 from dualjax.checks.findings import FALSE_ALARMS
 from dualjax.checks.propensities import check_mean_weight
 from dualjax.data.identities import one_user_per_context
 from dualjax.data.log import Log
-from dualjax.evaluation import parts
+from dualjax.data.splitting import without_features
 from dualjax.evaluation.grouping import Groups
-from dualjax.evaluation.judged_log import JudgedLog, fresh_rows, log_to_judge, with_propensity
+from dualjax.evaluation.judged_log import JudgedLog, fresh_rows, log_to_judge
+from dualjax.evaluation.parts import judge_rows
 from dualjax.evaluation.targets import Target, TargetSource, as_target
+from dualjax.fitting.propensity import with_estimated_propensity
 from dualjax.io import LogSource, read_log
 from dualjax.ope import gains
 from dualjax.ope.estimators import dr_difference
@@ -53,15 +55,15 @@ class EvaluateOptions:
 class Judging:
     """Some policies on one log. They are known by their numbers, and the logger by None."""
 
-    found: Examination
+    audit: Examination
     kept: np.ndarray  # [rows] whether to judge on it
     targets: Sequence[Target]
     own_findings: Sequence[Sequence[Finding]]  # of each policy's training and features
-    asked: EvaluateOptions
+    options: EvaluateOptions
 
     @cached_property
     def judged(self) -> JudgedLog:
-        return log_to_judge(self.found, self.kept, self.found.weighting.kind, self.asked.seed)
+        return log_to_judge(self.audit, self.kept, self.options.seed)
 
     @cached_property
     def sides(self) -> list[Side]:
@@ -69,14 +71,15 @@ class Judging:
 
     @cached_property
     def _second_reading(self) -> "Judging":
-        weighting = self.found.weighting
+        """With the weights read in the other way that the audit could not rule out."""
+        weighting = self.audit.weighting
         other = weighting._replace(kind=weighting.rival or weighting.kind, rival=None)
-        return replace(self, found=replace(self.found, weighting=other))
+        return replace(self, audit=replace(self.audit, weighting=other))
 
     @cached_property
     def findings(self) -> list[list[Finding]]:
         """For each policy, all that concerns it."""
-        common, trusted = self.found.findings, set(self.found.log.declared.trusted)
+        common, trusted = self.audit.findings, set(self.audit.log.declared.trusted)
         is_settled = any(f.blocks for f in common) or {"propensities", "propensity"} & trusted
         return [
             [*own, *common, *([] if is_settled else check_mean_weight(side))]
@@ -88,27 +91,25 @@ class Judging:
 
     def verdict(self, ours: int, theirs: int | None, level: float) -> tuple[Verdict, Part | None]:
         """With the latest period, if things drift."""
-        sides, sequential = self.pair(ours, theirs), self.asked.sequential
-        found, latest = judge(*sides, level, sequential), None
-        if (rows := self._latest_rows(*sides, found.difference.value)) is not None:
-            events = self.judged.events.take(rows)
-            one, other = (side.take(rows, events) for side in sides)
-            latest = parts.compare_sides("the latest tenth", one, other, level, sequential)
-        if cause := self.objection(ours, theirs, found.verdict):
-            return Verdict(UNSURE, cause, found.difference), latest
-        if found.verdict == UNSURE:
-            return found, latest
-        if latest is not None and latest.verdict != found.verdict:
+        sides, sequential = self.pair(ours, theirs), self.options.sequential
+        overall, latest = judge(*sides, level, sequential), None
+        if (rows := self._latest_rows(*sides, overall.difference.value)) is not None:
+            latest = judge_rows("the latest tenth", *sides, rows, level, sequential)
+        if cause := self.objection(ours, theirs, overall.verdict):
+            return Verdict(UNSURE, cause, overall.difference), latest
+        if overall.verdict == UNSURE:
+            return overall, latest
+        if latest is not None and latest.verdict != overall.verdict:
             cause = f"in its latest tenth the difference is {span(latest.difference, level)}"
-        elif self.found.weighting.rival is not None:
+        elif self.audit.weighting.rival is not None:
             second = judge(*self._second_reading.pair(ours, theirs), level, sequential)
-            if second.verdict != found.verdict:
-                name = self.found.log.declared.weight_column
+            if second.verdict != overall.verdict:
+                name = self.audit.log.declared.weight_column
                 cause = f"that rests on a guess at what {name!r} is; weight_kind= settles it"
         if cause:
-            reason = f"over the whole log it looks {found.verdict}, but {cause}"
-            return Verdict(UNSURE, reason, found.difference), latest
-        return found, latest
+            reason = f"over the whole log it looks {overall.verdict}, but {cause}"
+            return Verdict(UNSURE, reason, overall.difference), latest
+        return overall, latest
 
     def objection(self, ours: int, theirs: int | None, verdict: str) -> str | None:
         """Why this verdict cannot stand, on the log or on any part of it."""
@@ -118,7 +119,7 @@ class Judging:
                 is_spared = finding.check == "overlap" and verdict not in (flattered, UNSURE)
                 if finding.blocks and not is_spared:
                     return finding.evidence
-        if self.asked.estimate_propensity and verdict != UNSURE:
+        if self.options.estimate_propensity and verdict != UNSURE:
             factor = gains.hidden_choice(*self.pair(ours, theirs))
             return (
                 f"it looks {verdict}, going by estimated propensities; if something unlogged "
@@ -130,14 +131,14 @@ class Judging:
         """Where the logger drifts, or the difference dwindles in the course of the log."""
         log = self.judged.log
         is_trusted = "drift" in log.declared.trusted
-        if is_trusted or not self.found.is_ordered or len(log) < drift.MIN_DRIFT_EVENTS:
+        if is_trusted or not self.audit.is_ordered or len(log) < drift.MIN_DRIFT_EVENTS:
             return None
         order, values = drift.in_time_order(log), dr_difference(ours.feedback, theirs.feedback)
         means = drift.block_means(
             np.asarray(values.numerator + values.base)[order], log.count[order]
         )
-        drifts = theirs.is_logger and any(f.check == "drift" for f in self.found.findings)
-        if drifts or drift.fall(np.sign(change) * means) < FALSE_ALARMS:
+        drifts = theirs.is_logger and any(f.check == "drift" for f in self.audit.findings)
+        if drifts or drift.decline_p_value(np.sign(change) * means) < FALSE_ALARMS:
             return order[-(len(log) // drift.LATEST) :]
         return None
 
@@ -156,23 +157,33 @@ def _has_row_per_event(policy: TargetSource) -> bool:
 
 
 def start_judging(
-    source: LogSource, policies: Sequence[TargetSource], asked: EvaluateOptions
+    source: LogSource, policies: Sequence[TargetSource], options: EvaluateOptions
 ) -> Judging:
-    log = one_user_per_context(read_log(source, **reading_for(policies)))
-    found = examined_for_verdict(log, asked.estimate_propensity, asked.seed)
+    log = read_log(source, **reading_for(policies))
+    audit = examined_for_verdict(log, options.estimate_propensity, options.seed)
     is_learnt = [isinstance(policy, Policy) for policy in policies]
-    epsilons = [asked.epsilon * (learnt or not any(is_learnt)) for learnt in is_learnt]
-    targets = [as_target(found.log, *each) for each in zip(policies, epsilons, strict=True)]
-    kept, findings = fresh_rows(found.for_fitting(), policies)
+    epsilons = [options.epsilon * (learnt or not any(is_learnt)) for learnt in is_learnt]
+    targets = [as_target(audit.log, *each) for each in zip(policies, epsilons, strict=True)]
+    kept, findings = fresh_rows(audit.for_fitting(), policies)
     for policy, own in zip(policies, findings, strict=True):
-        own += leaks_read(found, policy)
-    return Judging(found, kept, targets, findings, asked)
+        own += leaks_read(audit, policy)
+    return Judging(audit, kept, targets, findings, options)
 
 
 def examined_for_verdict(log: Log, estimate_propensity: bool, seed: int) -> Examination:
+    """Estimated propensities come from the features that were known before the item was chosen."""
+    log = one_user_per_context(log)
     if estimate_propensity:
-        log = replace(log, propensity=None, logging=None)
-    return with_propensity(examine(log), estimate_propensity, seed)
+        audit = examine(replace(log, propensity=None, logging=None))
+        fitted = with_estimated_propensity(without_features(audit.log, audit.leaks), seed)
+        log = replace(audit.log, propensity=fitted.propensity, declared=fitted.declared)
+        return replace(audit, log=log)
+    if log.propensity is None:
+        raise InputError(
+            "the log has no propensities, which offline estimates need; name their column with "
+            "propensity=, or have them estimated with estimate_propensity=True"
+        )
+    return examine(log)
 
 
 def leaks_read(found: Examination, policy: TargetSource) -> list[Finding]:

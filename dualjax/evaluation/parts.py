@@ -1,7 +1,5 @@
 """Verdicts on parts of a log: segments, periods, and the log as it grew."""
 
-from collections.abc import Mapping
-
 import numpy as np
 import pandas as pd
 
@@ -20,21 +18,13 @@ MAX_NUMBERS = 10  # a number with more values is cut into quarters
 N_LOOKS = 20
 
 
-def compare_sides(name: str, ours: Side, theirs: Side, level: float, sequential: bool) -> Part:
+def judge_rows(
+    name: str, ours: Side, theirs: Side, rows: np.ndarray, level: float, sequential: bool
+) -> Part:
+    ours = ours.take(rows, ours.events.take(rows))
+    theirs = ours.logger if theirs.is_logger else theirs.take(rows, ours.events)
     verdict, reason, difference, _ = judge(ours, theirs, level, sequential)
     return Part(name, ours.found.events, difference, lift(ours, theirs, level), verdict, reason)
-
-
-def judge_rows(name: str, side: Side, rows: np.ndarray, level: float, sequential: bool) -> Part:
-    part = side.take(rows, side.events.take(rows))
-    return compare_sides(name, part, part.logger, level, sequential)
-
-
-def judge_each(
-    side: Side, parts: Mapping[str, np.ndarray], level: float, sequential: bool
-) -> tuple[Part, ...]:
-    each = shared_level(level, len(parts))
-    return tuple(judge_rows(name, side, rows, each, sequential) for name, rows in parts.items())
 
 
 def shared_level(level: float, n_comparisons: int) -> float:
@@ -60,9 +50,8 @@ def segments(log: Log, by: str) -> dict[str, np.ndarray]:
         groups = values.groupby(values if is_few else pd.qcut(values, 4, False, duplicates="drop"))
         ends = zip(groups.min(), groups.max(), strict=True)
         labels = [f"{low:.7g}" + f" to {high:.7g}" * (high > low) for low, high in ends]
-        values = pd.Series(
-            pd.Categorical.from_codes(groups.ngroup().fillna(-1).astype(int), labels)
-        )
+        codes = groups.ngroup().fillna(-1).astype(int)
+        values = pd.Series(pd.Categorical.from_codes(codes, labels))
     if (sizes := values.value_counts()).gt(0).sum() > MAX_SEGMENTS:
         largest = values.isin(sizes.index[: MAX_SEGMENTS - 1])
         values = values.astype(object).where(largest, "(other)")
@@ -78,20 +67,17 @@ def periods(log: Log, n_periods: int) -> dict[str, np.ndarray]:
     return {f"{n}: {_moment(log, r[0])} to {_moment(log, r[-1])}": r for n, r in parts}
 
 
-def looks(side: Side, log: Log, level: float) -> tuple[Part, ...]:
+def looks(log: Log) -> list[tuple[str, np.ndarray]]:
+    """The rows up to each of the moments at which a confidence sequence is reported."""
     order = in_time_order(log)
     stops = np.unique(np.ceil(np.arange(1, N_LOOKS + 1) * len(log) / N_LOOKS).astype(int))
-    return tuple(
-        judge_rows(f"up to {_moment(log, order[stop - 1])}", side, order[:stop], level, True)
-        for stop in stops
-    )
+    return [(f"up to {_moment(log, order[stop - 1])}", order[:stop]) for stop in stops]
 
 
 def _moment(log: Log, row: int) -> str:
     if log.time is None:
         return f"event {row + 1:,}"
     if log.time.dtype.kind == "M":
-        return (
-            str(pd.Timestamp(log.time[row]).floor("min")).removesuffix(":00").removesuffix(" 00:00")
-        )
+        minute = pd.Timestamp(log.time[row]).floor("min")
+        return str(minute).removesuffix(":00").removesuffix(" 00:00")
     return f"{log.time[row]:.12g}" if log.time.dtype.kind in "fiu" else str(log.time[row])

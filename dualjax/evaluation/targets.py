@@ -12,7 +12,7 @@ from dualjax.base.errors import InputError, check_choice, check_fraction
 from dualjax.data.arrays import HostMatrix, bad_rows
 from dualjax.data.log import Log
 from dualjax.data.pages import has_slots, in_top_slot, n_slots, page_events
-from dualjax.evaluation.list_targets import Served, open_counts, running, weighing
+from dualjax.evaluation.lists import Served, open_counts, running, weighing
 from dualjax.io.cells import lookup
 from dualjax.policy import Policy
 from dualjax.serving.alignment import as_ids
@@ -93,9 +93,9 @@ def choices(log: Log, policy: Policy) -> tuple[np.ndarray, np.ndarray, np.ndarra
     return lists[context], n_open[context], np.isin(np.arange(log.n_items), place)
 
 
-def slot_of(log: Log) -> np.ndarray | int:
-    """[events] the place in a served list that each is judged by."""
-    return log.position if has_slots(log) else 0  # type: ignore[return-value]
+def event_blocks(log: Log) -> list[np.ndarray]:
+    """All events, in blocks whose [events, items] tables fit in memory."""
+    return np.array_split(np.arange(len(log)), 1 + len(log) * log.n_items // SCORES_PER_BLOCK)
 
 
 def _list_length(log: Log) -> int:
@@ -104,7 +104,8 @@ def _list_length(log: Log) -> int:
 
 def _served(log: Log, served: Served, known: np.ndarray) -> Target:
     """The served item or, with probability `epsilon`, any open one."""
-    epsilon, best = served.epsilon, served.items[np.arange(len(log)), slot_of(log)]
+    is_list, epsilon = has_slots(log), served.epsilon
+    best = served.items[np.arange(len(log)), log.position if is_list else 0]
     each = epsilon / np.maximum(served.n_open, 1)
 
     def rows(events: np.ndarray) -> HostMatrix:
@@ -121,15 +122,13 @@ def _served(log: Log, served: Served, known: np.ndarray) -> Target:
         return block
 
     probability = (1 - epsilon) * (best == log.action) + each * known[log.action]
-    return Target(probability, rows, not has_slots(log), True, served if has_slots(log) else None)
+    return Target(probability, rows, not is_list, True, served if is_list else None)
 
 
 def _fixed_lists(log: Log, target: Target) -> Served | None:
     """The lists of a table that is sure of every slot."""
-    blocks = np.array_split(np.arange(len(log)), 1 + len(log) * log.n_items // SCORES_PER_BLOCK)
-    best = np.concatenate(
-        [(target.rows(b) > 1 - 1e-9) @ np.arange(1, log.n_items + 1) for b in blocks]
-    )
+    numbers = np.arange(1, log.n_items + 1)
+    best = np.concatenate([(target.rows(e) > 1 - 1e-9) @ numbers for e in event_blocks(log)])
     if not best.all():
         return None
     table, row = page_events(log)
@@ -140,10 +139,9 @@ def _tabled(log: Log, table: Any) -> Target:
     if isinstance(table, pd.DataFrame):
         table = _by_item(table, log)
     try:
-        table = (
-            sparse.csr_array(table, dtype=float) if sparse.issparse(table) else np.asarray(table)
-        )
-        if table.dtype.kind not in "fiub":
+        if sparse.issparse(table):
+            table = sparse.csr_array(table, dtype=float)
+        elif (table := np.asarray(table)).dtype.kind not in "fiub":
             table = table.astype(float)
     except (TypeError, ValueError):
         raise InputError('policy must be a Policy, "uniform" or a table of probabilities') from None

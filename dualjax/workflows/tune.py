@@ -1,8 +1,9 @@
 """Choosing a method and its hyperparameters from the log alone."""
 
 import html
+import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -11,13 +12,12 @@ import numpy as np
 from dualjax.base.display import Table
 from dualjax.base.errors import InputError, check_choice, check_count, check_fraction, warn_of
 from dualjax.data.arrays import pick
-from dualjax.data.identities import one_user_per_context
 from dualjax.data.log import Log
 from dualjax.data.splitting import Dealt, deal_counts, without_features
 from dualjax.evaluation.estimating import PLAIN
 from dualjax.evaluation.evaluate import evaluation_of
 from dualjax.evaluation.judging import EvaluateOptions, Judging, examined_for_verdict, leaks_read
-from dualjax.evaluation.list_targets import logger_probability
+from dualjax.evaluation.lists import logger_probability
 from dualjax.evaluation.targets import as_target
 from dualjax.fitting.reward_model import reward_fitter
 from dualjax.io import LogSource, read_log
@@ -98,22 +98,18 @@ class Tuning(Table):
     def _headings(self) -> tuple[str, str]:
         best = self.candidates[0]
         chosen = f"{best.name} {_as_text(best.settings)}".strip()
-        return (
-            f"Candidates, by cross-validated {self.estimator}:",
-            f"Chosen: {chosen}. On held-out users:",
-        )
+        first = f"Candidates, by cross-validated {self.estimator}:"
+        return first, f"Chosen: {chosen}. On held-out users:"
 
     def __repr__(self) -> str:
         first, second = self._headings()
-        return "\n".join(
-            [first, super().__repr__(), *self.notes, "", second, repr(self.evaluation)]
-        )
+        lines = [first, super().__repr__(), *self.notes, "", second, repr(self.evaluation)]
+        return "\n".join(lines)
 
     def _repr_html_(self) -> str:
         first, second, *notes = (f"<p>{html.escape(t)}</p>" for t in self._headings() + self.notes)
-        return "".join(
-            [first, super()._repr_html_(), *notes, second, self.evaluation._repr_html_()]
-        )
+        blocks = [first, super()._repr_html_(), *notes, second, self.evaluation._repr_html_()]
+        return "".join(blocks)
 
 
 def tune(
@@ -152,13 +148,11 @@ def tune(
     check_count("seed", seed, 0, 2**63 - 1)
     check_fraction("test_share", test_share)
     grids = _grids(DEFAULT_METHODS if methods is None else methods)
-    found = examined_for_verdict(
-        one_user_per_context(read_log(log, condense=True)), estimate_propensity, seed
-    )
-    whole = without_features(found.for_fitting(), found.unasked_leaks)
+    audit = examined_for_verdict(read_log(log, condense=True), estimate_propensity, seed)
+    whole = without_features(audit.for_fitting(), audit.unasked_leaks)
     if estimator == "log_smoothing" and whole.reward.min() < 0:
         raise InputError("log_smoothing takes no negative rewards; use dr or snips")
-    is_counted = found.weighting.kind == "count"
+    is_counted = audit.weighting.kind == "count"
     split, part, rows = _deal(whole, [test_share, 1 - test_share], is_counted, seed)
     if not (split.count[part == 0].any() and split.count[part == 1].any()):
         raise InputError(
@@ -169,12 +163,12 @@ def tune(
     candidates, notes = _cross_validate(folds, grids, estimator, n_folds, seed, methods is None)
     method, settings = candidates[0].method, {"seed": seed} | candidates[0].settings
     chosen = fit(known, method, **settings)
-    unseen = replace(found.log.select(rows[part == 0]), weight=pick(split.weight, part == 0))
+    unseen = replace(audit.log.select(rows[part == 0]), weight=pick(split.weight, part == 0))
     judging = Judging(
-        replace(found, log=unseen),
+        replace(audit, log=unseen),
         np.ones(len(unseen), bool),
         [as_target(unseen, chosen)],
-        [leaks_read(found, chosen)],
+        [leaks_read(audit, chosen)],
         EvaluateOptions(estimate_propensity=estimate_propensity, seed=seed),
     )
     warn_of((evaluation := evaluation_of(judging, 0)).warnings)
@@ -230,7 +224,7 @@ def _cross_validate(
     predicted = model.of_pairs(model.fold, log.context, log.action)
     draws = bootstrap(log.count, log.unit, seed)
 
-    def score(policies: list[Policy]) -> Estimate:
+    def score(policies: Sequence[Policy]) -> Estimate:
         if any(policy.status == "failed" for policy in policies):
             return UNKNOWN
         item, chance = np.empty(len(log), int), np.empty(len(log))
@@ -252,9 +246,9 @@ def _cross_validate(
             notes.append(f"skipped {method}: {error}")
             continue
         axes = {name: values for name, values in grid.axes.items() if name != "log"}
-        for place in np.ndindex(grid.shape[1:]):
-            point = settings | {name: axes[name][j] for name, j in zip(axes, place, strict=True)}
-            policies = [grid[(number, *place)] for number in range(n_folds)]
+        for number, values in enumerate(itertools.product(*axes.values())):
+            point = settings | dict(zip(axes, values, strict=True))
+            policies = grid[number :: len(grid) // n_folds]  # one for each fold
             candidates.append(Candidate(method, point, policies[0].method, score(policies)))
     candidates.sort(key=lambda c: math.inf if math.isnan(c.estimate.value) else -c.estimate.value)
     if not candidates or math.isnan(candidates[0].estimate.value):

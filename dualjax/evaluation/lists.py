@@ -1,18 +1,13 @@
-"""The estimators of lists on a log of pages, as values for each slot."""
+"""Logs of lists: the list that a policy serves against the one shown, and their estimators."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
+from dualjax.base.errors import InputError
 from dualjax.data.log import Log
-from dualjax.data.pages import n_slots, page_events
-from dualjax.evaluation.list_targets import (
-    Served,
-    is_uniform,
-    open_counts,
-    uniform_conditional,
-    weighing,
-)
+from dualjax.data.pages import joint_propensity, n_slots, page_events
 from dualjax.ope import list_estimators as formulas
 from dualjax.ope.feedback import Feedback, Values
 from dualjax.ope.list_estimators import Pages
@@ -30,6 +25,76 @@ _LIKE = {
     "conditional": "reward_interaction_ips",
     "list": "whole_list_ips",
 }
+
+
+class Served(NamedTuple):
+    """One list for each event's page or, with probability `epsilon`, a uniformly random one."""
+
+    items: np.ndarray  # [events, slots] indices into the log's items, or -1
+    n_open: np.ndarray  # [events] how many items the policy may show
+    epsilon: float
+
+    def take(self, rows: np.ndarray) -> "Served":
+        return Served(self.items[rows], self.n_open[rows], self.epsilon)
+
+    def anywhere(self, log: Log) -> np.ndarray:
+        """[events, slots] the probability that the shown item stands in each slot."""
+        is_there = self.items == log.action[:, None]
+        return (1 - self.epsilon) * is_there + self.epsilon / np.maximum(self.n_open, 1)[:, None]
+
+    def joint(self, log: Log, whole: bool) -> np.ndarray:
+        """[events] the probability of the shown items down to each, or of the whole page."""
+        agrees = self.items[np.arange(len(log)), log.position] == log.action
+        random = running(log, uniform_propensity(log, "conditional", self.n_open), whole)
+        return (1 - self.epsilon) * running(log, agrees, whole) + self.epsilon * random
+
+
+def running(log: Log, values: np.ndarray, whole: bool) -> np.ndarray:
+    """[events] the product over a page's slots, down to each or over them all."""
+    table, row = page_events(log)
+    products = np.cumprod(np.where(table < 0, 1.0, values[table]), axis=1)
+    return products[row, -1 if whole else log.position]
+
+
+def uniform_propensity(log: Log, kind: str, n_open: np.ndarray) -> np.ndarray:
+    """[events] the propensities of this kind, if lists are uniformly random."""
+    if kind == "marginal":
+        return 1 / n_open
+    conditional = 1 / np.maximum(n_open - log.position, 1)
+    return running(log, conditional, True) if kind == "list" else conditional
+
+
+def open_counts(log: Log) -> np.ndarray:
+    """[events] how many items the logger could choose from."""
+    if log.allowed is None:
+        return np.full(len(log), log.n_items)
+    return np.diff(log.allowed.indptr)[log.context]
+
+
+def is_uniform(log: Log) -> bool:
+    """Whether the propensities are those of uniformly random lists, of which all kinds follow."""
+    uniform = uniform_propensity(log, log.declared.propensity_kind, open_counts(log))
+    return log.propensity is not None and np.allclose(log.propensity, uniform, 1e-3, 0)
+
+
+def weighing(log: Log) -> str:
+    """The kind of probabilities by whose ratio a slot's reward is weighted."""
+    return "list" if log.declared.reward_per_page else log.declared.propensity_kind
+
+
+def logger_probability(log: Log) -> np.ndarray:
+    """[events] the propensity for `weighing`: of the slots down to each, if conditional."""
+    assert log.propensity is not None
+    if (kind := weighing(log)) == "marginal":
+        return log.propensity
+    if log.declared.propensity_kind != "marginal":
+        return joint_propensity(log, kind == "list")
+    if not is_uniform(log):
+        raise InputError(
+            "a page's one reward is judged by whole_list_ips, which needs conditional or list "
+            "propensities, and the log's are marginal; propensity_kind= says which they are"
+        )
+    return uniform_propensity(log, "list", open_counts(log))
 
 
 def assumptions(log: Log, names: list[str]) -> dict[str, str]:
@@ -92,45 +157,38 @@ class ListEstimates:
         """From the last slot up, the model's rewards are rescaled to fit the weighted events of the
         other fold. Weights vanish off the served list, so its items are all that count."""
         pages = self._pages("conditional")
-        weight, expected = (
-            np.cumprod(pages.target / pages.propensity, 1),
-            self._by_slot(self.feedback.expected, 0),
-        )
-        predicted, fold = (
-            self._by_slot(self.feedback.predicted, 0),
-            self.fold[self.table.max(axis=1)],
-        )
-        for own in np.unique(fold):
-            others = weight[fold != own]
-            doubt = 10 * weight.max(axis=0) * np.abs(pages.reward).max() + 1e-30  # ten heavy clicks
-            earned, foreseen = ((others * x[fold != own]).sum(0) for x in (pages.reward, predicted))
-            expected[fold == own] *= 1 + (earned - foreseen) / (np.abs(foreseen) + doubt)
+        weight = np.cumprod(pages.target / pages.propensity, 1)
+        expected = self._by_slot(self.feedback.expected, 0)
+        predicted = self._by_slot(self.feedback.predicted, 0)
+        page_fold = self.fold[self.table.max(axis=1)]
+        shrinkage = 10 * weight.max(axis=0) * np.abs(pages.reward).max() + 1e-30  # ten heavy clicks
+        for fold in np.unique(page_fold):
+            others = page_fold != fold
+            observed, fitted = ((weight * x)[others].sum(0) for x in (pages.reward, predicted))
+            expected[~others] *= 1 + (observed - fitted) / (np.abs(fitted) + shrinkage)
         to_come = np.cumsum(expected[:, ::-1], axis=1)[:, ::-1]
         return formulas.cascade_dr(pages, to_come, to_come)
 
     def position_based(self) -> Values:
         """A slot's rate is what the uniform policy would earn there."""
-        log, slots = self.log, n_slots(self.log)
+        log, slots, page = self.log, n_slots(self.log), self.table[self.row]
         weight = log.count / self._logger("marginal") / open_counts(log)
         earned, total = (np.bincount(log.position, weight * x, slots) for x in (log.reward, 1))  # type: ignore[arg-type]
         seen = np.maximum(np.abs(earned) / np.maximum(total, 1e-30), 1e-9)
         if is_uniform(log):
             logger = np.repeat(1 / open_counts(log)[:, None], slots, axis=1)
         else:
-            contexts, item = np.broadcast_arrays(
-                log.context[self.table[self.row]], log.action[:, None]
-            )
+            contexts, item = np.broadcast_arrays(log.context[page], log.action[:, None])
             logger = log.logging[contexts, item].toarray()  # type: ignore[index]
-        logger = self._by_slot(logger * (self.table[self.row] >= 0), 1.0)
+        logger = self._by_slot(logger * (page >= 0), 1.0)
         relevance = self._by_slot(self.feedback.predicted, 0) / seen
         found = formulas.position_based(self._reward, seen, logger, self._anywhere, relevance)
         return found._replace(base=self._by_slot(self.feedback.expected, 0).sum(axis=1))
 
     def pseudo_inverse(self) -> Values:
         n_open = open_counts(self.log)[self.table[:, 0]]
-        return formulas.uniform_pseudo_inverse(
-            self._reward.sum(1), self._anywhere, n_open, self.size
-        )
+        reward = self._reward.sum(axis=1)
+        return formulas.uniform_pseudo_inverse(reward, self._anywhere, n_open, self.size)
 
     @cached_property
     def _reward(self) -> np.ndarray:
@@ -155,8 +213,7 @@ class ListEstimates:
         """The log's own propensities, or else a uniform logger's."""
         if kind == self.log.declared.propensity_kind:
             return self.log.propensity  # type: ignore[return-value]
-        n_open = open_counts(self.log)
-        return 1 / n_open if kind == "marginal" else uniform_conditional(self.log, n_open)
+        return uniform_propensity(self.log, kind, open_counts(self.log))
 
     def _by_slot(self, values: object, empty: float) -> np.ndarray:
         """[pages, slots, ...] from [events, ...]"""
