@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from dualjax.base.errors import DualjaxWarning, InputError
+from dualjax.cli import commands
 from dualjax.cli.flags import parse
 from dualjax.cli.output import check_outputs, say
 
@@ -21,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
             flags = parse(argv)
             check_outputs(flags)
-            flags.run(flags)
+            getattr(commands, flags.command)(flags)
             sys.stdout.flush()
     except InputError as error:
         return _fail(str(error), 2)

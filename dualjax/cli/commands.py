@@ -1,6 +1,5 @@
 """Each command: read, call the library, print. Results go to stdout, and the rest to stderr."""
 
-import json
 import os
 import pkgutil
 import sys
@@ -17,15 +16,13 @@ import dualjax
 from dualjax import sim
 from dualjax.base.atomic import atomic_write
 from dualjax.base.errors import InputError, check_choice, check_count
-from dualjax.cli.facts import brief, log_facts, policy_facts
-from dualjax.cli.output import print_ranking, printable, say, show
-from dualjax.cli.settings import FILE, FIT, READER, VERDICT, WORLD, candidates, given
+from dualjax.cli.flags import FILE, FIT, READER, VERDICT, WORLD, candidates, given
+from dualjax.cli.output import describe_run, print_ranking, show, show_facts
 from dualjax.data.log import Log
 from dualjax.evaluation.judging import reading_for
 from dualjax.evaluation.targets import TargetSource
 from dualjax.io import read_contexts
 from dualjax.io.layouts.probabilities import read_groups, read_probabilities
-from dualjax.ope.result import as_json
 from dualjax.policy import Policy, exploration_of
 from dualjax.serving.engine import ranked
 from dualjax.serving.requests import as_requests
@@ -46,7 +43,7 @@ def fit(flags: Namespace) -> None:
     if policy.status == "failed":
         raise InputError(f"{flags.log}: the fit failed, so no policy was written")
     policy.save(flags.out)
-    _describe_run(flags.log, log, flags.out, policy)
+    describe_run(flags.log, log, flags.out, policy)
 
 
 def tune(flags: Namespace) -> None:
@@ -58,7 +55,7 @@ def tune(flags: Namespace) -> None:
     if flags.out:
         tuning.policy.save(flags.out)
     _save(flags.report, page)
-    _describe_run(flags.log, log, flags.out or "chosen", tuning.policy)
+    describe_run(flags.log, log, flags.out or "chosen", tuning.policy)
     show(tuning, flags.json, spell_as_flags=False)  # its table lists settings, and is no advice
 
 
@@ -67,7 +64,7 @@ def audit(flags: Namespace) -> None:
     log = _read(flags, policy)
     with _naming(flags.log):
         found = dualjax.audit(log, policy or None)
-    _describe_run(flags.log, log)
+    describe_run(flags.log, log)
     show(found, flags.json)
 
 
@@ -87,7 +84,7 @@ def evaluate(flags: Namespace) -> None:
         Path(n).name + (f": {p}" if isinstance(p, Policy) else "") for n, p in policies.items()
     ]
     _save(flags.report, flags.report and _report(flags.log, log, about, result))
-    _describe_run(flags.log, log)
+    describe_run(flags.log, log)
     show(result, flags.json)
 
 
@@ -118,7 +115,7 @@ def update(flags: Namespace) -> None:
     with _naming(flags.log):
         policy = policy.update(log, forget=flags.forget)
     policy.save(flags.out)
-    _describe_run(flags.log, log, flags.out, policy)
+    describe_run(flags.log, log, flags.out, policy)
 
 
 def simulate(flags: Namespace) -> None:
@@ -136,21 +133,12 @@ def simulate(flags: Namespace) -> None:
     options = given(flags, ["seed", "distributions"])
     log = sim.simulate(sim.World(**settings), logger, flags.n_users, **options)
     dualjax.write_log(log, flags.out)
-    _describe_run(flags.out, log)
+    describe_run(flags.out, log)
 
 
 def inspect(flags: Namespace) -> None:
-    is_policy = _start(flags.log).startswith(b"PK") and not given(flags, READER)
-    is_policy = is_policy and not _is_other_zip(flags.log)
-    facts = policy_facts(_load(flags.log, flags.model)) if is_policy else log_facts(_read(flags))
-    if flags.json:
-        print(json.dumps(as_json(facts), indent=2, allow_nan=False))
-        return
-    notes = facts.pop("notes")
-    for name, value in facts.items():
-        print(printable(f"{name.replace('_', ' '):<20}{brief(value)}"))
-    for note in notes:
-        say(note, to_stdout=True)
+    is_policy = not given(flags, READER) and _is_policy_file(flags.log)
+    show_facts(_load(flags.log, flags.model) if is_policy else _read(flags), flags.json)
 
 
 def _read(flags: Namespace, *policies: TargetSource) -> Log:
@@ -179,22 +167,12 @@ def _naming(path: str) -> Iterator[None]:
         raise InputError(f"{path}: {error}" if "the log" in str(error) else str(error)) from None
 
 
-def _describe_run(path: str, log: Log, out: str = "", policy: Policy | None = None) -> None:
-    """Comes after the work, so that a refusal is the only line."""
-    say(f"{path}: {log}")
-    for note in log.notes:
-        say(f"  {note}")
-    for line in [] if policy is None else f"{out}: {policy}".splitlines():
-        print(printable(line), file=sys.stderr)
-
-
 def _read_target(name: str, model: str | None) -> TargetSource:
     if name == "uniform":
         return name
     if _start(name).startswith(b"\x93NUMPY"):
         return _read_numbers(name)
-    is_policy = _start(name).startswith(b"PK") and not _is_other_zip(name)
-    if is_policy or not set(Path(name.lower()).suffixes) & set(TABLES):
+    if _is_policy_file(name) or not set(Path(name.lower()).suffixes) & set(TABLES):
         return _load(name, model)
     return read_probabilities(name)
 
@@ -214,13 +192,15 @@ def _start(path: str) -> bytes:
         return file.read(8)
 
 
-def _is_other_zip(path: str) -> bool:
-    """Such as a workbook."""
+def _is_policy_file(path: str) -> bool:
+    """A zip of arrays, unlike a workbook; or a damaged zip, which `load_policy` will explain."""
+    if not _start(path).startswith(b"PK"):
+        return False
     try:
         with zipfile.ZipFile(path) as archive:
-            return not any(name.endswith(".npy") for name in archive.namelist())
+            return any(name.endswith(".npy") for name in archive.namelist())
     except zipfile.BadZipFile:
-        return False
+        return True
 
 
 def _report(path: str, *parts: Any) -> str:

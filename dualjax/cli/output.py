@@ -12,10 +12,13 @@ from typing import Any
 import numpy as np
 
 from dualjax.base.errors import InputError
-from dualjax.cli.settings import OPTIONS
+from dualjax.cli.flags import OPTIONS
+from dualjax.data.log import Log
 from dualjax.io.cells import labels, try_numbers
 from dualjax.io.roles import NAMES
 from dualjax.io.sheet import Sheet, is_unnamed, key
+from dualjax.ope.result import as_json
+from dualjax.policy import Policy
 from dualjax.serving.ranking import Ranking
 
 _OPTION = re.compile(rf"(?<![\w'\"/.-])({'|'.join(OPTIONS)})=(?:True\b|'(\w+)'|(\d+)|(?![\w'\"]))")
@@ -34,12 +37,21 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else " " for c in text)
 
 
-def show(result: Any, as_json: bool, spell_as_flags: bool = True) -> None:
-    if as_json:
+def show(result: Any, in_json: bool, spell_as_flags: bool = True) -> None:
+    if in_json:
         print(json.dumps(result.to_dict(), indent=2, allow_nan=False))
     else:
         text = _with_flags(str(result)) if spell_as_flags else str(result)
         print(*map(printable, text.split("\n")), sep="\n")
+
+
+def describe_run(path: str, log: Log, out: str = "", policy: Policy | None = None) -> None:
+    """Comes after the work, so that a refusal is the only line."""
+    say(f"{path}: {log}")
+    for note in log.notes:
+        say(f"  {note}")
+    for line in [] if policy is None else f"{out}: {policy}".splitlines():
+        print(printable(line), file=sys.stderr)
 
 
 def _with_flags(text: str) -> str:
@@ -52,7 +64,7 @@ def _with_flags(text: str) -> str:
 
 def check_outputs(flags: argparse.Namespace) -> None:
     """Refuses, before any work, a file that cannot be written or that the command also needs."""
-    replaced = "policy" if hasattr(flags, "forget") else None  # an update may take its place
+    replaced = "policy" if flags.command == "update" else None  # an update may take its place
     given = (getattr(flags, name, None) for name in INPUT_FLAGS if name != replaced)
     inputs = (name for each in given for name in (each if isinstance(each, list) else [each]))
     taken = [Path(name) for name in inputs if name and os.path.exists(name)]
@@ -135,3 +147,60 @@ def _same(one: Path, other: Path) -> bool:
     if one.exists() and other.exists():
         return one.samefile(other)
     return one.resolve() == other.resolve()
+
+
+def show_facts(subject: Log | Policy, in_json: bool) -> None:
+    """What `dualjax inspect` tells of a log or a policy."""
+    facts = _log_facts(subject) if isinstance(subject, Log) else _policy_facts(subject)
+    if in_json:
+        print(json.dumps(as_json(facts), indent=2, allow_nan=False))
+        return
+    notes = facts.pop("notes")
+    for name, value in facts.items():
+        print(printable(f"{name.replace('_', ' '):<20}{_brief(value)}"))
+    for note in notes:
+        say(note, to_stdout=True)
+
+
+def _log_facts(log: Log) -> dict[str, Any]:
+    shown, p = np.bincount(log.action, log.count, log.n_items), log.propensity
+    order = np.argsort(-shown, kind="stable")[:5]
+    spread = None if p is None else {"min": p.min(), "median": np.median(p), "max": p.max()}
+    return {
+        "kind": f"log of {log.schema.kind} contexts",
+        "events": len(log),
+        "users": None if log.user is None else log.n_users,
+        "items": log.n_items,
+        "never_shown": int(np.sum(shown == 0)),
+        "most_shown": {str(log.items[j]): shown[j] / shown.sum() for j in order},
+        "features": log.n_features,
+        "clicks": np.count_nonzero(log.reward),
+        "reward": {"min": log.reward.min(), "mean": log.mean_reward, "max": log.reward.max()},
+        "propensity": spread,
+        "notes": log.notes,
+    }
+
+
+def _policy_facts(policy: Policy) -> dict[str, Any]:
+    facts = {
+        "kind": f"policy for {policy.schema.kind} contexts",
+        "method": policy.method,
+        "settings": policy.hparams,
+        "status": policy.status,
+        "items": policy.items.tolist(),
+        "features": [*policy.schema.numeric, *policy.schema.categorical],
+    }
+    if policy.position_bias is not None:
+        facts["position_bias"] = policy.position_bias.round(3).tolist()
+    return facts | {"notes": policy.notes}
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key}: {_brief(item)}" for key, item in value.items()) or "none"
+    if isinstance(value, list):
+        more = f", ... ({len(value):,} in all)" if len(value) > 10 else ""
+        return ", ".join(map(str, value[:10])) + more or "none"
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return "none" if value is None else str(value)

@@ -1,19 +1,26 @@
-"""A verdict as one HTML file, with no scripts and nothing to fetch."""
+"""A verdict as one HTML file with its plots, with no scripts and nothing to fetch."""
 
+import base64
+import io
 from collections.abc import Iterable, Sequence
 from html import escape
+from typing import Any
 
+import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
-from dualjax.cli import charts
 from dualjax.data.log import Log
 from dualjax.evaluation.comparison import Comparison
-from dualjax.ope import Evaluation
+from dualjax.ope import Estimate, Evaluation
 from dualjax.ope.result import Part, parts_frame
 from dualjax.workflows.tune import Tuning
 
 GAIN = "reward per event, less the logging policy's"
 PLOTTED = 25  # candidates
+INK, ACCENT, MUTED, GRID = "#1f2933", "#1f63b5", "#7b8794", "#e4e7eb"
+VERDICT_COLOURS = {"better": "#1b8755", "worse": "#c62f2f", "cannot tell": MUTED}
 STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1f2933; background: #fff; max-width: 54rem;
   margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
@@ -45,7 +52,7 @@ def render(
             parts = _evaluation(title, source, policies[0], result.evaluation) + _candidates(result)
         else:
             parts = _evaluation(title, name, policies[0], result)
-    parts += ["<h2>The log</h2>", _text(str(log)), _list(log.notes), charts.exposure(log)]
+    parts += ["<h2>The log</h2>", _text(str(log)), _list(log.notes), _plot_exposure(log)]
     head = (
         '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>dualjax: {escape(name)}</title><style>{STYLE}</style>"
@@ -59,7 +66,7 @@ def _pairs(source: str, result: Comparison) -> list[str]:
         "<h1>Which policy is better?</h1>",
         _text(f"Judged on the same events of {source}."),
         *(_verdict(f"{p.name}: {p.verdict}", p.verdict, p.reason) for p in result.pairs),
-        charts.differences(result.pairs, "difference in reward per event"),
+        _plot_differences(result.pairs, "difference in reward per event"),
         _table(parts_frame(result.pairs)),
     ]
 
@@ -67,7 +74,7 @@ def _pairs(source: str, result: Comparison) -> list[str]:
 def _evaluation(title: str, source: str, policy: str, result: Evaluation) -> list[str]:
     summary, *choices = map(str.strip, policy.splitlines())
     names = list(result.differences)
-    colours = [charts.ACCENT if n in ("ips", "snips", "dr") else charts.MUTED for n in names]
+    colours = [ACCENT if n in ("ips", "snips", "dr") else MUTED for n in names]
     return [
         f"<h1>{escape(title)}</h1>",
         _text(f"Judged on {source}. {summary}"),
@@ -76,7 +83,7 @@ def _evaluation(title: str, source: str, policy: str, result: Evaluation) -> lis
         *(f'<div class="box warning">{escape(_sentence(w))}</div>' for w in result.warnings),
         *_parts("By segment", result.segments, result.level),
         *_parts("By period", result.periods, result.level),
-        *(["<h2>As the log grew</h2>", charts.funnel(result.sequence)] if result.sequence else []),
+        *(["<h2>As the log grew</h2>", _plot_funnel(result.sequence)] if result.sequence else []),
         "<h2>Difference from the logging policy</h2>",
         _text(
             f"The logging policy earned {result.logging.value:.4g} per event, and this one would "
@@ -84,7 +91,7 @@ def _evaluation(title: str, source: str, policy: str, result: Evaluation) -> lis
             f"Lines are {100 * result.level:g}% intervals. The grey estimators may be biased in "
             "return for a narrower interval, which leaves that bias out."
         ),
-        charts.intervals(names, list(result.differences.values()), colours, GAIN),
+        _plot_intervals(names, list(result.differences.values()), colours, GAIN),
         _table(result.to_frame()),
         "<h2>How far the log can speak for the policy</h2>",
         _table(_diagnostics(result), "words"),
@@ -96,7 +103,7 @@ def _parts(title: str, parts: Sequence[Part], level: float) -> list[str]:
     if not parts:
         return []
     about = f"The {len(parts)} intervals are widened, so that they all hold with {100 * level:g}%."
-    plot = charts.differences(parts, GAIN)
+    plot = _plot_differences(parts, GAIN)
     return [f"<h2>{title}</h2>", _text(about), plot, _table(parts_frame(parts))]
 
 
@@ -104,12 +111,12 @@ def _candidates(tuning: Tuning) -> list[str]:
     frame = tuning.to_frame().drop(columns="chosen")
     names = (frame.method + " " + frame.settings).str.strip().tolist()[:PLOTTED]
     estimates = [candidate.estimate for candidate in tuning.candidates[:PLOTTED]]
-    colours = [charts.ACCENT, *[charts.MUTED] * (len(names) - 1)]
+    colours = [ACCENT, *[MUTED] * (len(names) - 1)]
     label = f"reward per event, by cross-validated {tuning.estimator}"
     return [
         "<h2>Candidates</h2>",
         _text("The first was chosen. Being the best of many flatters its estimate here."),
-        charts.intervals(names, estimates, colours, label, around_zero=False),
+        _plot_intervals(names, estimates, colours, label, around_zero=False),
         _table(frame),
         _list(tuning.notes),
     ]
@@ -118,21 +125,14 @@ def _candidates(tuning: Tuning) -> list[str]:
 def _diagnostics(result: Evaluation) -> pd.DataFrame:
     found = result.diagnostics
     known = "exact" if found.unsupported_is_exact else "estimated"
+    clicks, unsupported = f"{found.effective_clicks:,.1f}", f"{found.unsupported_mass:.1%}"
     rows = [
         ("events", f"{found.events:,.0f}", f"in {found.users:,.0f} independent units"),
         ("effective sample size", f"{found.ess:,.1f}", "what the weighted events are worth"),
-        (
-            "effective clicks",
-            f"{found.effective_clicks:,.1f}",
-            "what the weighted clicks are worth",
-        ),
+        ("effective clicks", clicks, "what the weighted clicks are worth"),
         ("largest weight", f"{found.max_weight:.4g}", "the most that one event counts"),
         ("mean weight", f"{found.mean_weight:.4g}", "near 1 if support is full"),
-        (
-            "unsupported mass",
-            f"{found.unsupported_mass:.1%}",
-            f"choices the logger avoids ({known})",
-        ),
+        ("unsupported mass", unsupported, f"choices the logger avoids ({known})"),
     ]
     return pd.DataFrame(rows, columns=["", "value", "meaning"])
 
@@ -157,3 +157,70 @@ def _text(text: str) -> str:
 
 def _sentence(text: str) -> str:
     return f"{text[0].upper()}{text[1:]}."
+
+
+def _plot_intervals(
+    names: Sequence[str],
+    estimates: Sequence[Estimate],
+    colours: Sequence[str],
+    label: str,
+    around_zero: bool = True,
+) -> str:
+    axes = _axes(0.8 + 0.25 * len(names))
+    for row, ((value, low, high), colour) in enumerate(zip(estimates, colours, strict=True)):
+        axes.plot([low, high], [row, row], color=colour, linewidth=2)
+        axes.plot(value, row, "o", color=colour)
+    axes.set_yticks(range(len(names)), [name[:50] for name in names], parse_math=False)
+    axes.set(ylim=(len(names) - 0.4, -0.6), xlabel=label)
+    axes.grid(axis="x", color=GRID)
+    if around_zero:
+        axes.axvline(0, color=INK, linewidth=1)
+    return _image(axes.figure, f"Intervals of the {label}")
+
+
+def _plot_differences(parts: Sequence[Part], label: str) -> str:
+    colours = [VERDICT_COLOURS[part.verdict] for part in parts]
+    return _plot_intervals([p.name for p in parts], [p.difference for p in parts], colours, label)
+
+
+def _plot_funnel(looks: Sequence[Part]) -> str:
+    """A confidence sequence as the log grew."""
+    axes, events = _axes(3), [look.events for look in looks]
+    value, low, high = np.array([look.difference for look in looks]).T
+    axes.fill_between(events, low, high, color=ACCENT, alpha=0.2, linewidth=0)
+    axes.plot(events, value, color=ACCENT)
+    axes.axhline(0, color=INK, linewidth=1)
+    axes.set(xlabel="events so far", ylabel="difference in reward")
+    return _image(axes.figure, "The confidence sequence of the difference")
+
+
+def _plot_exposure(log: Log) -> str:
+    figure = Figure(figsize=(8.5, 2.5), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    shown = np.sort(np.bincount(log.action, log.count, log.n_items))[::-1]
+    ranks = np.unique(np.linspace(0, log.n_items, 500).astype(int))
+    left.stairs(shown[ranks[:-1]] / shown.sum(), ranks, fill=True, color=MUTED)
+    left.set(xlabel="items, most shown first", ylabel="share of events")
+    if log.propensity is None:
+        right.set_visible(False)
+    else:
+        bins = np.geomspace(min(log.propensity.min() / 1.2, 0.05), 1, 40)
+        counts = np.histogram(log.propensity, bins, weights=log.count)[0]
+        right.stairs(counts / counts.sum(), bins, fill=True, color=MUTED)
+        right.set(xscale="log", xlabel="logged propensity")
+    for axes in (left, right):
+        axes.spines[["top", "right"]].set_visible(False)
+    return _image(figure, "How often each item was shown, and with what propensity")
+
+
+def _axes(height: float) -> Axes:
+    axes = Figure(figsize=(8.5, height), layout="constrained").subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    return axes
+
+
+def _image(figure: Any, description: str) -> str:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="svg", metadata={"Date": None})
+    data = base64.b64encode(buffer.getvalue()).decode()
+    return f'<img alt="{escape(description)}" src="data:image/svg+xml;base64,{data}">'

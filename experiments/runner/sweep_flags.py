@@ -102,12 +102,8 @@ def define() -> flags.FlagValues:
     about = f"where logs and A/B tests come from: {', '.join(ENVIRONMENTS)}, or module:name"
     add("environment", str, "jax", about)
     flags.DEFINE_alias("simulator", "environment", values)
-    add(
-        "tasks",
-        [str],
-        None,
-        f"the data sets of --environment=real (default: {', '.join(TASKS)}), or coat",
-    )
+    about = f"the data sets of --environment=real (default: {', '.join(TASKS)}), or coat"
+    add("tasks", [str], None, about)
     add("data_dir", str, None, "the folder of their files")
     add("world_seed", [int], "42", "seeds of the items' factors: one for each world")
     for field in WORLD_FIELDS:
