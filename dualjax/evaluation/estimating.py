@@ -9,7 +9,7 @@ from dualjax.base.errors import InputError, check_choice
 from dualjax.data.log import Log
 from dualjax.evaluation.expectations import remainders
 from dualjax.evaluation.judged_log import JudgedLog
-from dualjax.evaluation.lists import ASSUMPTIONS, ListEstimates, unfit_for, weighing
+from dualjax.evaluation.lists import ASSUMPTIONS, ListEstimates, ratio_kind, unfit_for
 from dualjax.evaluation.targets import Target
 from dualjax.fitting.reward_model import RewardModel
 from dualjax.ope import estimators as formulas
@@ -50,7 +50,7 @@ def estimator_names(
     unfit |= {"log_smoothing": "rewards of 0 or more"} if log.reward.min() < 0 else {}
     unfit |= {} if has_groups else dict.fromkeys(GROUPED, "groups= of items")
     unfit |= unfit_for(log, target.served is not None)
-    if weighing(log) != "marginal":
+    if ratio_kind(log) != "marginal":
         needs = "marginal propensities and a reward for each slot"
         unfit |= dict.fromkeys(["cab", *GROUPED], needs)
         wanted = [*GROUPED] if has_groups else wanted

@@ -20,7 +20,7 @@ ASSUMPTIONS = {
     "position_based": "a click is its item's relevance times its slot's rate",
     "pseudo_inverse": "a page's reward is a sum over its slots",
 }
-_LIKE = {
+_EQUIVALENT = {
     "marginal": "item_position_ips",
     "conditional": "reward_interaction_ips",
     "list": "whole_list_ips",
@@ -45,11 +45,11 @@ class Served(NamedTuple):
     def joint(self, log: Log, whole: bool) -> np.ndarray:
         """[events] the probability of the shown items down to each, or of the whole page."""
         agrees = self.items[np.arange(len(log)), log.position] == log.action
-        random = running(log, uniform_propensity(log, "conditional", self.n_open), whole)
-        return (1 - self.epsilon) * running(log, agrees, whole) + self.epsilon * random
+        random = page_product(log, uniform_propensity(log, "conditional", self.n_open), whole)
+        return (1 - self.epsilon) * page_product(log, agrees, whole) + self.epsilon * random
 
 
-def running(log: Log, values: np.ndarray, whole: bool) -> np.ndarray:
+def page_product(log: Log, values: np.ndarray, whole: bool) -> np.ndarray:
     """[events] the product over a page's slots, down to each or over them all."""
     table, row = page_events(log)
     products = np.cumprod(np.where(table < 0, 1.0, values[table]), axis=1)
@@ -61,7 +61,7 @@ def uniform_propensity(log: Log, kind: str, n_open: np.ndarray) -> np.ndarray:
     if kind == "marginal":
         return 1 / n_open
     conditional = 1 / np.maximum(n_open - log.position, 1)
-    return running(log, conditional, True) if kind == "list" else conditional
+    return page_product(log, conditional, True) if kind == "list" else conditional
 
 
 def open_counts(log: Log) -> np.ndarray:
@@ -77,15 +77,15 @@ def is_uniform(log: Log) -> bool:
     return log.propensity is not None and np.allclose(log.propensity, uniform, 1e-3, 0)
 
 
-def weighing(log: Log) -> str:
+def ratio_kind(log: Log) -> str:
     """The kind of probabilities by whose ratio a slot's reward is weighted."""
     return "list" if log.declared.reward_per_page else log.declared.propensity_kind
 
 
 def logger_probability(log: Log) -> np.ndarray:
-    """[events] the propensity for `weighing`: of the slots down to each, if conditional."""
+    """[events] the propensity for `ratio_kind`: of the slots down to each, if conditional."""
     assert log.propensity is not None
-    if (kind := weighing(log)) == "marginal":
+    if (kind := ratio_kind(log)) == "marginal":
         return log.propensity
     if log.declared.propensity_kind != "marginal":
         return joint_propensity(log, kind == "list")
@@ -99,7 +99,8 @@ def logger_probability(log: Log) -> np.ndarray:
 
 def assumptions(log: Log, names: list[str]) -> dict[str, str]:
     """The estimators that are not for lists alone weigh slots by the log's own propensities."""
-    return {name: ASSUMPTIONS.get(name, ASSUMPTIONS[_LIKE[weighing(log)]]) for name in names}
+    default = ASSUMPTIONS[_EQUIVALENT[ratio_kind(log)]]
+    return {name: ASSUMPTIONS.get(name, default) for name in names}
 
 
 def unfit_for(log: Log, has_list: bool) -> dict[str, str]:

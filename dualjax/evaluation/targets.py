@@ -12,7 +12,7 @@ from dualjax.base.errors import InputError, check_choice, check_fraction
 from dualjax.data.arrays import HostMatrix, bad_rows
 from dualjax.data.log import Log
 from dualjax.data.pages import has_slots, in_top_slot, n_slots, page_events
-from dualjax.evaluation.lists import Served, open_counts, running, weighing
+from dualjax.evaluation.lists import Served, open_counts, page_product, ratio_kind
 from dualjax.io.cells import lookup
 from dualjax.policy import Policy
 from dualjax.serving.alignment import as_ids
@@ -55,14 +55,14 @@ def as_target(log: Log, policy: TargetSource, epsilon: float = 0.0) -> Target:
     else:
         target = _tabled(log, policy)
         target = target if log.page is None else target._replace(served=_fixed_lists(log, target))
-    if (kind := weighing(log)) == "marginal":
+    if (kind := ratio_kind(log)) == "marginal":
         return target
     if target.served is None:
         raise InputError(
             f"a table of probabilities cannot give the {kind} probabilities that this log is "
             "judged by, unless it holds one list for each page; pass the policy itself"
         )
-    is_possible = running(log, target.probability > 0, kind == "list")
+    is_possible = page_product(log, target.probability > 0, kind == "list")
     return target._replace(probability=is_possible * target.served.joint(log, kind == "list"))
 
 

@@ -14,7 +14,7 @@ class Visitors(NamedTuple):
     frame: pd.DataFrame  # what the shop knows of them
     traits: np.ndarray  # [visitors, traits] their taste in styles
     wealth: np.ndarray  # [visitors] standard scores
-    eagerness: np.ndarray  # [visitors] added to every logit
+    click_bias: np.ndarray  # [visitors] added to every logit
 
     def select(self, rows: np.ndarray) -> "Visitors":
         return Visitors(self.frame.iloc[rows], *(values[rows] for values in self[1:]))
@@ -23,11 +23,11 @@ class Visitors(NamedTuple):
 class Tastes(NamedTuple):
     items: pd.DataFrame  # what the shop knows of them
     traits: np.ndarray  # [items, traits]
-    dearness: np.ndarray  # [items] standard scores of the price's logarithm
+    log_price: np.ndarray  # [items] standard scores of the price's logarithm
     appeal: np.ndarray  # [items] what the features explain
     quality: np.ndarray  # [items] what they do not
     popularity: np.ndarray  # [items] the odds of being retrieved
-    fondness: np.ndarray  # [segments, categories]
+    affinity: np.ndarray  # [segments, categories]
     by_segment: np.ndarray  # [segments, traits]
     by_city: np.ndarray  # [cities, traits]
     by_interest: np.ndarray  # [3, traits] of the age and two interests
@@ -52,9 +52,9 @@ class Tastes(NamedTuple):
                 "category", random.integers(N_CATEGORIES, size=n), N_CATEGORIES
             ),
         }
-        eagerness = 0.2 * np.log1p(visits) - 0.2 * device + 0.2 * random.normal(size=n)
+        click_bias = 0.2 * np.log1p(visits) - 0.2 * device + 0.2 * random.normal(size=n)
         traits += 0.3 * random.normal(size=traits.shape)
-        return Visitors(pd.DataFrame(frame), traits, wealth, eagerness)
+        return Visitors(pd.DataFrame(frame), traits, wealth, click_bias)
 
     def draw_candidates(
         self, n: int, n_open: int, size: int, random: np.random.Generator
@@ -76,11 +76,11 @@ class Tastes(NamedTuple):
             frame[n].cat.codes.to_numpy()[:, None] for n in ("segment", "last_category")
         )
         style = self.strength[0] * np.einsum("vt,vct->vc", visitors.traits, self.traits[item])
-        misfit = np.abs(self.dearness[item] - 0.7 * visitors.wealth[:, None])
-        logit = style + self.fondness[segment, category] + self.appeal[item] + self.quality[item]
+        misfit = np.abs(self.log_price[item] - 0.7 * visitors.wealth[:, None])
+        logit = style + self.affinity[segment, category] + self.appeal[item] + self.quality[item]
         score = 0.5 * logit + 0.8 * random.normal(size=item.shape)
         logit += self.strength[2] * (category == last) - self.strength[1] * (misfit - 1)
-        return BASE_LOGIT + visitors.eagerness[:, None] + logit, score.round(3)
+        return BASE_LOGIT + visitors.click_bias[:, None] + logit, score.round(3)
 
 
 def draw_tastes(n_items: int, random: np.random.Generator) -> Tastes:
@@ -91,7 +91,7 @@ def draw_tastes(n_items: int, random: np.random.Generator) -> Tastes:
 
     category = random.integers(N_CATEGORIES, size=n_items)
     brand = random.choice(N_BRANDS, n_items, p=_zipf(N_BRANDS))
-    dearness = 0.6 * random.normal(size=N_BRANDS)[brand] + 0.8 * random.normal(size=n_items)
+    log_price = 0.6 * random.normal(size=N_BRANDS)[brand] + 0.8 * random.normal(size=n_items)
     styles, rating = random.normal(size=(n_items, N_STYLES)), random.normal(size=n_items)
     traits = styles @ normal(0.25, N_STYLES, N_TRAITS) + normal(0.25, n_items, N_TRAITS)
     traits += normal(0.4, N_CATEGORIES, N_TRAITS)[category] + normal(0.4, N_BRANDS, N_TRAITS)[brand]
@@ -100,18 +100,18 @@ def draw_tastes(n_items: int, random: np.random.Generator) -> Tastes:
         "item_id": np.arange(n_items),
         "category": _named("category", category, N_CATEGORIES),
         "brand": _named("brand", brand, N_BRANDS),
-        "price": np.exp(3.5 + 0.8 * dearness).round(2),
+        "price": np.exp(3.5 + 0.8 * log_price).round(2),
         "rating": _with_gaps(np.clip(4 + 0.4 * rating, 1, 5).round(1), 0.15, random),
         "style": list(styles.round(3)),
     }
     return Tastes(
         pd.DataFrame(items),
         traits,
-        dearness,
+        log_price,
         appeal,
         quality=normal(0.35, n_items),
         popularity=np.exp(0.7 * random.normal(size=n_items)),
-        fondness=normal(0.35, N_SEGMENTS, N_CATEGORIES),
+        affinity=normal(0.35, N_SEGMENTS, N_CATEGORIES),
         by_segment=normal(0.5, N_SEGMENTS, N_TRAITS),
         by_city=normal(0.4, N_CITIES, N_TRAITS),
         by_interest=normal(0.35, 3, N_TRAITS),
