@@ -3,6 +3,7 @@
 import importlib
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -111,6 +112,12 @@ def test_policy_version_3_of_pairs_and_pages(data):
     scores = policy.scores(visitors[["age"]], candidates=candidates)
     np.testing.assert_allclose(scores[:, :3], expected["pages"], atol=1e-4)
     np.testing.assert_allclose(policy.position_bias, expected["position_bias"], atol=1e-5)
+    worst, key = scores[0, :3].argmin(), policy.encoder.keys.item
+    events = pd.DataFrame({"request_id": range(900), "age": 20.5 + np.arange(900) % 40})
+    events[key], events["click"] = policy.items[np.arange(900) % 3], np.arange(900) % 3 == worst
+    offered = events[["request_id"]].merge(candidates, how="cross")
+    later = policy.update(events, candidates=offered)
+    assert later.scores(visitors[["age"]], candidates=candidates)[0].argmax() == worst
 
 
 def test_policy_version_3_after_an_update(data):
@@ -144,3 +151,47 @@ def test_policy_version_3_gives_its_scores_and_deviations(data, name):
         np.testing.assert_allclose(policy.deviations(requests), expected["deviations"], rtol=2e-3)
     if "position_bias" in expected:
         np.testing.assert_allclose(policy.position_bias, expected["position_bias"], rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::dualjax.DualjaxWarning")
+@pytest.mark.parametrize("name", VERSION_3)
+def test_policy_version_3_updates_as_it_did(data, name, tmp_path):
+    policy, requests, expected = version_3(data, name)
+    policy.save(tmp_path / "policy")
+    items = data / "v3" / "items.csv" if name in ("priced", "crosses") else None
+    log = data / "v3" / f"{name}_next.csv.gz"
+    later = dualjax.load_policy(tmp_path / "policy").update(log, items=items)
+    scores, deviations = later.scores(requests), later.deviations(requests)
+    assert np.isfinite([scores, deviations]).all() and later.notes[-1].startswith("updates: ")
+    if "next_scores" in expected:
+        assert later.items.tolist() == expected["next_items"]
+        assert (np.abs(scores - expected["next_scores"]) < 0.3 * deviations).all()
+        np.testing.assert_allclose(deviations, expected["next_deviations"], rtol=0.1)
+
+
+@pytest.mark.filterwarnings("ignore::dualjax.DualjaxWarning")
+@pytest.mark.parametrize(
+    "name",
+    [f"v1/{name}" for name in ("linear", "low_rank", "mlp", "lower_bound", "table")]
+    + [f"v3/{name}" for name in ("own", "seen", "updated")],
+)
+def test_every_other_stored_policy_learns_from_an_update(data, name, monkeypatch):
+    monkeypatch.syspath_prepend(data / "v3")
+    importlib.import_module("sample_code")
+    policy, random = dualjax.load_policy(data / f"{name}.policy"), np.random.default_rng(0)
+    contexts = 1.0 + random.integers(3, size=(6000, policy.schema.width))
+    contexts[:, len(policy.schema.numeric) :] = 0
+    worst, action = (
+        policy.scores(contexts).mean(0).argmin(),
+        random.integers(policy.n_items, size=6000),
+    )
+    log = dualjax.Log.from_arrays(
+        contexts, action, random.random(6000) < 0.02 + 0.9 * (action == worst)
+    )
+    later = policy.update(replace(log, schema=policy.schema, items=policy.items), forget=1)
+    assert np.mean(later.scores(contexts).argmax(1) == worst) > 0.9
+
+
+def test_policy_version_2_was_never_released(data):
+    with pytest.raises(dualjax.InputError, match="version 2 was never released"):
+        dualjax.load_policy(data / "v2" / "unreleased.policy")

@@ -84,7 +84,10 @@ def offers(lines):
 
 def test_the_released_surface_stays(data):
     released = (data / "v1" / "public_surface.txt").read_text().splitlines()
-    assert set(offers(released)) - set(offers(current_surface())) == set()
+    assert set(offers(released)) - set(offers(current_surface())) == {
+        ("experiments.sweep", "--simulator"),  # the changelog has its upgrade step
+        ("dualjax.Policy.explore", "keyword", "epsilon", "0.1"),  # None, which means the same
+    }
 
 
 def test_the_present_surface_is_pinned():

@@ -122,7 +122,7 @@ def fit_path(
             for fold, start in zip(folds, last, strict=True)
         ]
         chunk = 1 if on_cpu() else len(tasks)
-        models = parallel.map_members(_solve, batch, tasks, static=(loss,), chunk=chunk)
+        models = parallel.map_members(_solve, batch, tasks, static=(loss,), chunk=chunk, brief=True)
         held_out = _held_out(folded, examples, models[:-1])
         value = folded.row_loss(held_out + offset).value / examples.count.sum()
         ends = [*map(_with_new_intercept_variance, folds, last, models)]
@@ -163,7 +163,7 @@ def _objective(likelihood: Loss, policy_term: Loss | None) -> Loss:
 
 def _solve(loss: Loss, batch: Batch, task: PyTree) -> SharedSlopes:
     start, hparams, scale, count, click_count = task
-    clicked = batch.clicked and batch.clicked._replace(count=click_count, contexts=batch.contexts)
+    clicked = batch.clicked and batch.clicked._replace(count=click_count)
     batch = batch._replace(count=count, clicked=clicked)
     return minimise(loss, start, batch, hparams, max_iterations=STEP_ITERATIONS, scale=scale).params
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import numpy as np
@@ -118,7 +119,7 @@ def _tempered(clicks: Examples, gain: np.ndarray, weight: float) -> Examples:
     return replace(clicks, reward=gain, propensity=propensity, logging=None)
 
 
-def _newton_step(posterior: Posterior, clicks: Examples, loss: Loss, seed: int) -> dict[str, Array]:
+def _newton_step(posterior: Posterior, clicks: Examples, loss: Loss, seed: int) -> dict[str, Any]:
     """JAX gives the loss's slope along the candidates' scores, and the solver's blocks the rest."""
     item, [table] = _candidate_scores(clicks, unscaled(posterior.model))
     bare = replace(clicks, inputs=table[:, :0], source=None, by_candidates=True)
@@ -142,7 +143,7 @@ def _table_slope(loss: Loss, table: Array, batch: Batch) -> jax.Array:
     return jax.grad(lambda table: loss.of(TableScores(table, batch), {}))(table)
 
 
-def _best_share(posterior: Posterior, step: dict[str, Array], judged: Examples) -> float:
+def _best_share(posterior: Posterior, step: dict[str, Any], judged: Examples) -> float:
     """The one of `SHARES` whose gain in the IPS value has the highest lower bound; or 0."""
     model = unscaled(posterior.model)
     moved = model.with_weights({name: posterior.weights[name] + step[name] for name in step})

@@ -68,6 +68,9 @@ def regression(log: Log, seed: int = 0, terms: str | None = None) -> Policy:
     if (best := with_ceiling(plain, rows)) is not plain:
         name += f", levelling off at a reward of {best.posterior.likelihood.ceiling:.2g}"
         leads["no ceiling"] = best.evidence - plain.evidence
+        # A later log may bring rates above that ceiling, so the posterior has none.
+        uncapped = replace(best.posterior, likelihood=plain.posterior.likelihood)
+        best = best._replace(posterior=BlockNewton(uncapped, rows, kept=0).measure())
     spreads = ", ".join(f"{spread:.2g}" for spread in best.spreads)
     notes = (
         f"chose {best.posterior.likelihood.name} regression on {name}",

@@ -22,19 +22,28 @@ def cores() -> int:
 
 
 @cache
-def compiler_options() -> dict[str, int | str]:
-    """For a CPU, on which XLA's defaults cost a tenth to two fifths of a fit."""
+def compiler_options(brief: bool = False) -> dict[str, int | str]:
+    """For a CPU, on which XLA's defaults cost a tenth to two fifths of a fit.
+
+    A `brief` program runs for seconds in all, so it is compiled in a third of the time instead.
+    """
     options: dict[str, int | str] = {
         "xla_cpu_prefer_vector_width": 512,  # it keeps to 256 bits unless asked
         # This pass turns the sum over a gather into one over [rows, 1], which is not vectorised.
         "xla_disable_hlo_passes": "reshape-mover",
     }
+    if brief:
+        options |= {
+            "xla_cpu_use_fusion_emitters": False,
+            "xla_cpu_parallel_codegen_split_count": 1,
+            "xla_backend_optimization_level": 1,
+        }
     if not on_cpu():
         return {}
     try:
         jax.jit(jnp.negative).lower(0.0).compile(options)  # type: ignore[arg-type]
-    except jax.errors.JaxRuntimeError:  # a later XLA may have dropped it
-        return {}
+    except jax.errors.JaxRuntimeError:  # a later XLA may have dropped one
+        return compiler_options() if brief else {}
     return options
 
 

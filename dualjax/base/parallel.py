@@ -21,12 +21,13 @@ def map_members(
     *,
     static: tuple[object, ...] = (),
     chunk: int = 1,
+    brief: bool = False,
 ) -> list[PyTree]:
     """`function(*static, shared, member)` for each member, as NumPy pytrees.
 
     Members of one shape share one compiled program, which takes up to `chunk` of them at a time,
     and fewer if they would not fit in memory. Chunks go to whichever local device is least busy;
-    a lone CPU device gets a thread per core.
+    a lone CPU device gets a thread per core. `brief` is as in `compiler_options`.
     """
     n_devices = jax.local_device_count()
     n_threads = cores() if on_cpu() and n_devices == 1 else n_devices
@@ -49,7 +50,7 @@ def map_members(
         try:
             with compiling:  # the second thread then finds the first one's program
                 arguments = copy_on(device), jax.device_put(stacked, device)
-                program = _program(function, len(static), size > 1)
+                program = _program(function, len(static), size > 1, brief)
                 compiled = program.lower(*static, *arguments).compile()
             needed, room = devices.bytes_needed(compiled), devices.room(device)
             if size > 1 and needed > room:
@@ -98,11 +99,13 @@ def _chunks(members: Sequence[PyTree], chunk: int, n_places: int) -> list[tuple[
 
 @cache
 def _program(
-    function: Callable[..., PyTree], n_static: int, vectorised: bool
+    function: Callable[..., PyTree], n_static: int, vectorised: bool, brief: bool
 ) -> jax.stages.Wrapped:
     def program(*arguments: PyTree) -> PyTree:
         one = partial(function, *arguments[:-1])
         return (jax.vmap(one) if vectorised else one)(arguments[-1])
 
     program.__name__ = function.__name__
-    return jax.jit(program, static_argnums=range(n_static), compiler_options=compiler_options())
+    return jax.jit(
+        program, static_argnums=range(n_static), compiler_options=compiler_options(brief)
+    )

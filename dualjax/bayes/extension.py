@@ -5,6 +5,7 @@ New inputs and items go last, so that the old weights keep their places.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -172,7 +173,7 @@ def _with_varying(encoder: Encoder, log: Log, room: int) -> Encoder:
     That was 0 in all earlier events, so they rightly say nothing of its weights.
     """
     raws = log.contexts, *(side.values for side in catalogue_of(log)[:2])
-    schemas, maps, constants = (encoder.schema, *encoder.side_schemas), {}, []
+    schemas, maps, constants = (encoder.schema, *encoder.side_schemas), dict[str, Any](), []
     for name, raw, schema, value in zip(
         ("visitor", "item", "pair"), raws, schemas, encoder.constants, strict=False
     ):

@@ -34,7 +34,9 @@ class FieldMap(NamedTuple):
     tail: Scaling | None = None  # of numbers that were constant at first, which are now entries
     tail_place: np.ndarray | None = None
 
-    decay = 1.0  # as a `Scaling` has
+    @property
+    def decay(self) -> float:
+        return 1.0
 
     def check(self, raw: HostMatrix) -> None:
         """Gaps and negative numbers are all welcome."""
@@ -45,7 +47,8 @@ class FieldMap(NamedTuple):
 
     def with_tail(self, tail: Scaling, names: list[str]) -> "FieldMap":
         """The tail's last columns are new, and each is a field."""
-        known, added = [] if self.tail_place is None else self.tail_place, np.arange(len(names))
+        added = np.arange(len(names))
+        known = added[:0] if self.tail_place is None else self.tail_place
         return self._replace(
             tail=tail,
             tail_place=np.append(known, self.width + added).astype(np.int32),

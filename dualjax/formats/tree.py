@@ -60,8 +60,8 @@ class Writer:
     def _leaf(self, node: Any, path: str) -> Json:
         if sparse.issparse(node):
             table = sparse.csr_array(node)
-            parts = table.data, table.indices, table.indptr
-            return {"csr": self.describe(parts, path), "size": table.shape}
+            arrays = table.data, table.indices, table.indptr
+            return {"csr": self.describe(arrays, path), "size": table.shape}
         if is_array(node) and node.dtype.kind in "UO":
             return {"text": node.tolist()}
         if is_array(node):

@@ -155,8 +155,8 @@ def _converted(model: Any, n_inputs: int, unit: float = 1.0) -> Any:
         terms["users"] = Slopes(model.ids.weights, model.bias, users, cut, n_inputs)
     else:
         for j, (part, head) in enumerate(zip(model.parts, model.heads, strict=True)):
-            weights, features = (part.weights, None) if head is None else (head, part)
-            terms[f"part {j}"] = Slopes(weights, zeros if j else model.bias, features, 0, n_inputs)
+            weights, inner = (part.weights, None) if head is None else (head, part)
+            terms[f"part {j}"] = Slopes(weights, zeros if j else model.bias, inner, 0, n_inputs)
     return Additive({name: term.times(1 / unit) for name, term in terms.items()}, unit)
 
 

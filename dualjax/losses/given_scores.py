@@ -28,6 +28,8 @@ class RowScores(Scores):
             "for a policy term, l2 or prior, use minimise"
         )
 
+    _hidden = params  # type: ignore[assignment]
+
 
 class TableScores(Scores):
     """Its `params` are the [contexts, candidates] scores of a batch that has `offers`."""

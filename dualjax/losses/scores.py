@@ -60,6 +60,7 @@ class Scores:
     params: PyTree  # a `Model`, whose own fields a term may read
     whole: PyTree  # with its position bias, if it has one
     batch: Batch
+    _parent: "Scores | None" = None  # whose contexts these rows share, and so its products
 
     def __init__(self, params: PyTree, batch: Batch) -> None:
         if isinstance(batch, Batch) and np.ndim(batch.total):
@@ -156,7 +157,13 @@ class Scores:
     @cached_property
     def clicked(self) -> "Scores":
         """The same, for the rows with a reward other than 0."""
-        return self if self.batch.clicked is None else Scores(self.whole, self.batch.clicked)
+        if (rows := self.batch.clicked) is None:
+            return self
+        if rows.contexts is not None:
+            return Scores(self.whole, rows)
+        found = Scores(self.whole, rows._replace(contexts=self.batch.contexts))
+        found._parent = self if self.batch.pairs is None else None
+        return found
 
     @property
     def propensity(self) -> Array:
@@ -276,7 +283,13 @@ class Scores:
 
     @cached_property
     def _products(self) -> jax.Array:
-        return self._hidden @ self._head
+        if self._parent is not None:
+            return self._parent._products
+        hidden, head = self._hidden, self._head
+        if isinstance(hidden, Matrix) or not on_cpu() or len(head) <= head.shape[1]:
+            return hidden @ head
+        # For the gradient of a plain product, XLA would transpose all the contexts at every step.
+        return jnp.einsum("ch,ih->ci", hidden, jax.lax.optimization_barrier(head.T))
 
     @cached_property
     def _softmax(self) -> tuple[jax.Array, jax.Array, jax.Array]:

@@ -116,7 +116,7 @@ def scores(model: Model | Scoring, inputs: Inputs) -> Array:
     return hidden(model, inputs) @ model.head + model.bias  # type: ignore[arg-type,union-attr]
 
 
-def score_pairs(model: Any, visitors: FeatureRows, items: FeatureRows, pairs: FeatureRows) -> Array:
+def score_pairs(model: Any, visitors: FeatureRows, items: FeatureRows, pairs: FeatureRows) -> Any:
     """Of either kind of model. A `Model` then has a column of `head` for each input of an item."""
     if hasattr(model, "score_pairs"):
         inputs = visitors, items, pairs  # ours run in NumPy too, which compiles nothing

@@ -36,7 +36,7 @@ def to_batches(many: Sequence[Examples], *, merge: bool = True, linear: bool = T
             raise InputError(
                 "logs that go together must have equal numbers of items and of features: log 0 has "
                 f"{first.n_items} and {first.n_inputs}, and log {number} has {other.n_items} and "
-                f"{other.n_inputs}"
+                f"{other.n_inputs}; pack them like= a policy"
             )
         for name, what in _OPTIONAL.items():
             if (getattr(other, name) is None) != (getattr(first, name) is None):

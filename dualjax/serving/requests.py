@@ -136,12 +136,8 @@ def _read(
     if not isinstance(source, io.Contexts) and _has_names(source := _named(source, encoder)):
         source = io.read_contexts(source, encoder, sides=sides)
     if isinstance(source, io.Contexts):
-        is_decayed = source.views is not None and encoder.visitor.decay != 1
-        matrix = (
-            source.views.counts(schema.width, encoder.visitor.decay)
-            if is_decayed
-            else source.matrix
-        )  # type: ignore[union-attr]
+        views, decay = source.views, encoder.visitor.decay
+        matrix = source.matrix if views is None or decay == 1 else views.counts(schema.width, decay)
         return matrix, source.allowed, source.offered
     matrix = _rows(source, "contexts")
     if schema.user and matrix.shape[1] == schema.width - schema.n_users:  # nobody is known

@@ -133,7 +133,7 @@ class BlockNewton:
                 ]
             case Slopes():
                 x = sparse.csr_array(term.embed(rows.inputs[0]))[rows.context]
-                sides = Piece(x, places[:, 0], xp), one_hot(rows.action, places.shape[1], xp)
+                sides = Piece(x, places[:, 0], xp), one_hot(rows.action, len(term.bias), xp)
                 block = cells(*sides, places.ravel(), is_known.ravel(), may_skip=False)
                 kind, blocks = TableBlock, [] if block is None else [LazyBlock.of(*block)]
         rule = groups_of(term, self.start.fields), MIN_LOG_EVIDENCE[type(term)], self._total

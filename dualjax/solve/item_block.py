@@ -31,7 +31,7 @@ class ItemBlock:
         self, term: Slopes, start: ItemGaussian, earlier: ItemGaussian, rows: Rows
     ) -> None:
         self.earlier, self.gaussian, self.xp = earlier, start, rows.xp
-        self.mode = term.weights.T.astype(float) + start.offset
+        self.mode: np.ndarray = np.asarray(term.weights.T, float) + start.offset
         self.spread: float | None = None  # fixes that of every group
         self.n_prior_steps = 1 if earlier.hessian.any() else 3  # in each step of the weights
         features = embedded(term, rows.inputs[0])
@@ -103,8 +103,8 @@ class ItemBlock:
                 size = np.bincount(group, self.fit.squares) + PRIOR_PSEUDO_COUNT * typical
                 freedom = np.maximum(np.bincount(group, self.fit.freedom), 0)
                 variance = np.minimum(size / (freedom + PRIOR_PSEUDO_COUNT), MAX_EFFECT**2 / power)
-        found = {"hessian": hessian, "information": information, "prior_variance": variance[group]}
-        self.gaussian = replace(self.gaussian, **{n: np.float32(a) for n, a in found.items()})
+        h, i, v = (array.astype(np.float32) for array in (hessian, information, variance[group]))
+        self.gaussian = replace(self.gaussian, hessian=h, information=i, prior_variance=v)
 
 
 def _strips(action: np.ndarray, n_items: int, width: int) -> tuple[np.ndarray, Array, Array]:

@@ -53,7 +53,7 @@ class Likelihood(NamedTuple):
         shape = {"ceiling": self.ceiling, "steepness": steepness, "offset": offset}
         return {name: np.float32(value) for name, value in shape.items()}
 
-    def reward(self, score: np.ndarray) -> np.ndarray:
+    def reward(self, score: Any) -> np.ndarray:
         """What these scores predict, without a ceiling."""
         return special.expit(score) if self.is_logistic else self.unit * score
 
@@ -136,7 +136,7 @@ def _expand(
 
     x = jnp.asarray(point[along])
     value, slope = jax.value_and_grad(total)(x, reward, count)
-    if loss.rewards == (0, 1) and propensity is None:
+    if loss in (likelihood, capped_likelihood):
         # The expected curvature is never negative. It is minus the product of these two slopes.
         missed, clicked = (jax.grad(total)(x, outcome, 1.0) for outcome in (0.0, 1.0))
         return value, slope, jnp.maximum(-count * missed * clicked, 0)

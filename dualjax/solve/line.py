@@ -1,5 +1,7 @@
 """The loss as a function of the rows' scores, which every block of a Newton solver shares."""
 
+from typing import Any
+
 import numpy as np
 
 from dualjax.base.aliases import Array
@@ -18,7 +20,10 @@ class Line:
         self, loss: RowLoss, score: Array, log_seen: np.ndarray, position: Array | None
     ) -> None:
         self.loss, self.position, self.is_quadratic = loss, position, loss.loss is squared_error
-        self.score, self.log_seen = score, log_seen
+        self.score: Any = score
+        self.slope: Any = None
+        self.curvature: Any = None
+        self.log_seen = log_seen
         self.expand()
 
     def move(self, change: Array) -> None:
@@ -48,7 +53,7 @@ class Line:
         _, slope, curvature = self.loss(self.score, self._log_seen_of_rows(), along=1)
         return -slope / self.noise, curvature / self.noise
 
-    def step_size(self, change: Array, slope: float, bend: float) -> float:
+    def step_size(self, change: Any, slope: float, bend: float) -> float:
         """How much of a step pays, from the slope along it and the curvature of all but the loss.
 
         A step that took its weights to be independent may overshoot.

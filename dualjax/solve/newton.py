@@ -11,6 +11,7 @@ from dualjax.base.errors import InputError, check_count
 from dualjax.base.trees import Parts
 from dualjax.losses import squared_error
 from dualjax.losses.compose import Loss, as_loss
+from dualjax.losses.hparams import MissingHParam
 from dualjax.models import Additive, Crosses, Linear, Positioned, Towers
 from dualjax.models.feature_maps import Projection
 from dualjax.models.terms import Term
@@ -69,13 +70,12 @@ def newton(
         unit = float(np.average((rows.reward - mean) ** 2, weights=rows.count) ** 0.5) or 1.0
         fit = Likelihood(False, float(mean / unit), unit)
     start = earlier or _prior(model, rows, fit, log_seen)
-    columns = (
-        rows.reward / start.likelihood.unit,
-        rows.count,
-        _read_propensity(loss, hparams, batch),
-    )
+    columns = rows.reward / start.likelihood.unit, rows.count, batch.propensity
     on_device = (None if each is None else rows.xp.asarray(each) for each in columns)
-    solver = BlockNewton(start, rows, loss=RowLoss(loss, hparams or {}, *on_device))  # type: ignore[arg-type]
+    try:
+        solver = BlockNewton(start, rows, loss=RowLoss(loss, hparams or {}, *on_device))  # type: ignore[arg-type]
+    except MissingHParam as error:
+        raise InputError(f"{loss.name} needs the hyperparameter {error}") from None
     n_steps = solver.settle(most=max_iterations)
     found = solver.posterior
     model = _shaped_like(model, found.model)
@@ -86,16 +86,6 @@ def newton(
     return Solution(
         parts, value, status if np.isfinite(value) else Status.FAILED, steps, steps, found
     )
-
-
-def _read_propensity(loss: Loss, hparams: HParams | None, batch: Batch) -> np.ndarray | None:
-    """None if the loss does without, so that it gets the expected curvature of a likelihood."""
-    zero = np.zeros(1, np.float32)
-    try:
-        RowLoss(loss, hparams or {}, zero, zero)(zero)
-    except InputError:
-        return None if batch.propensity is None else np.asarray(batch.propensity)
-    return None
 
 
 def _prior(model: Any, rows: Rows, fit: Likelihood, log_seen: Any) -> Posterior:

@@ -120,7 +120,7 @@ def crossed(lefts: list[Piece], rights: list[Piece], is_known: np.ndarray) -> It
     places = np.arange(is_known.size).reshape(is_known.shape)
     lefts, rights = (
         [piece.before(limit) for piece in pieces if piece.columns[0] < limit]
-        for pieces, limit in zip((lefts, rights), places.shape, strict=True)
+        for pieces, limit in ((lefts, len(places)), (rights, places.shape[-1]))
     )
     for left in lefts:
         for right in rights:

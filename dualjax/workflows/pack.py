@@ -49,8 +49,6 @@ def pack(
         raise InputError("pack needs at least one log")
     logs = log if isinstance(log, list | tuple) else [log]
     examples = [_examples(each, reward_model, like) for each in logs]
-    if like is None and len({(each.n_inputs, each.n_items) for each in examples}) > 1:
-        raise InputError("these logs differ in their features or items; pack them like= a policy")
     batches = to_batches(examples, merge=merge)
     batches = pad_alike(batches, None if pad else longest(batches))
     return jax.device_put(stack(batches) if several else batches[0])

@@ -128,6 +128,8 @@ def _read(
     encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
     for number, line in enumerate(data.decode(encoding, "surrogateescape").splitlines(), 1):
         where = f"{path}, line {number}: "
+        if path.name == "flags.cfg":  # a sweep's folder of version 1 has this older name
+            line = line.replace("--simulator=", "--environment=")
         for inner in _settings(values, _words(line, where), where):
             if inner.name == "flagfile":
                 yield from _read(values, inner, path.parent, (*parents, path.resolve()))

@@ -101,7 +101,6 @@ def define() -> flags.FlagValues:
     add("tune_seeds", int, 2, "how many such logs")
     about = f"where logs and A/B tests come from: {', '.join(ENVIRONMENTS)}, or module:name"
     add("environment", str, "jax", about)
-    flags.DEFINE_alias("simulator", "environment", values)
     about = f"the data sets of --environment=real (default: {', '.join(TASKS)}), or coat"
     add("tasks", [str], None, about)
     add("data_dir", str, None, "the folder of their files")
@@ -127,7 +126,7 @@ def not_recorded(values: flags.FlagValues) -> list[str]:
     ours = list(GRIDS)
     if values.environment.lower() not in ("jax", "recogym"):
         ours += ["train_users", "n_items", *(field.name for field in WORLD_FIELDS)]
-    return [*INCIDENTAL, "simulator", *(name for name in ours if not values[name].present)]
+    return [*INCIDENTAL, *(name for name in ours if not values[name].present)]
 
 
 def _value(text: str) -> Value:

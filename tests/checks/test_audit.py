@@ -83,8 +83,10 @@ def test_a_leak_is_not_used_and_not_needed_for_serving(tmp_path):
         learn(log).save(tmp_path / "policy")
     policy = dualjax.load_policy(tmp_path / "policy")
     expected = learn(shop()).scores(shop())
-    for contexts in (shop(), frame, log, log.contexts):
+    for contexts in (shop(), frame, log):
         np.testing.assert_allclose(policy.scores(contexts), expected, atol=1e-5)
+    with pytest.raises(dualjax.InputError, match="the policy reads 3, which are age, device"):
+        policy.scores(log.contexts)
     assert evaluate(shop(seed=1).assign(stay=lambda f: f.click), policy).verdict == "better"
     assert dualjax.tune(frame, ["best_item"]).policy.schema.numeric == ("age",)
 

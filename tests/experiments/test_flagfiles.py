@@ -67,6 +67,7 @@ def test_errors_name_the_file_and_line(tmp_path):
         ("--leave_bandit=2", "leave_bandit"),
         ("--flagfile=nowhere.cfg", "packaged ones"),
         ("--output_dir", "needs a value"),
+        ("--simulator=jax", "unknown flag"),
         ("seeds=3", "not a flag"),
     ],
 )

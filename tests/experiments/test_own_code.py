@@ -32,7 +32,7 @@ without_defaults = losses.mix(losses.log_cb, losses.likelihood)
 
 def one_item(log, item=0, seed=0):
     weights, bias = np.zeros((log.n_features, log.n_items)), np.eye(log.n_items)[item]
-    return dualjax.Policy.from_params(dualjax.models.Linear(weights, bias), log)
+    return dualjax.Policy.from_params(dualjax.models.Linear(weights, bias), log, scale="raw")
 
 def broken(log):
     return 1 / 0

@@ -164,7 +164,9 @@ def test_a_log_without_clicks_is_a_status(tmp_path):
 
 def test_real_recogym_as_the_simulator(tmp_path):
     pytest.importorskip("numba")
-    finish(start(tmp_path, "--simulator=recogym", "--methods=cb", "--seeds=1", "--test_users=100"))
+    finish(
+        start(tmp_path, "--environment=recogym", "--methods=cb", "--seeds=1", "--test_users=100")
+    )
     ctr = pd.read_csv(tmp_path / "results.csv").set_index("method").ctr
     np.testing.assert_allclose(ctr[["logging", "skyline"]], [0.01315, 0.01827], rtol=0.1)
 

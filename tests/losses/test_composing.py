@@ -131,7 +131,7 @@ def test_a_typing_error_is_named(typo, meant):
     message = f"'{typo}'; did you mean '{meant}'"
     with pytest.raises(InputError, match=message):
         value(losses.dual_bandit, **{typo: 0.5})
-    with pytest.warns(DualjaxWarning, match=message):
+    with pytest.raises(InputError, match=message):
         fit(LOG, losses.dual_bandit.named("x", **{typo: 0.5}), l2=1)
     with pytest.raises(InputError, match=message):
         dualjax.minimise(losses.dual_bandit, PARAMS, pack(LOG), {typo: 0.5})
@@ -189,15 +189,12 @@ def test_our_terms_keep_their_ranges_and_options_stay_options():
         ({"learning_rate": 0.1, "solver": "lbfgs"}, "learning_rate"),
     ],
 )
-def test_an_option_that_nothing_reads_gets_a_warning(settings, idle):
-    with warnings.catch_warnings(record=True, action="always") as said:
-        assert fit(LOG, "likelihood", **settings).status != "failed"
-    assert [str(warning.message).partition(":")[0] for warning in said] == [
-        f"{idle}= has no effect"
-    ]
+def test_an_option_that_nothing_reads_is_refused(settings, idle):
+    with pytest.raises(InputError, match=f"{idle}= would have no effect"):
+        fit(LOG, "likelihood", **settings)
 
 
-def test_an_option_that_one_member_reads_gets_none():
+def test_an_option_that_one_member_reads_passes():
     grid = fit_grid(LOG, "likelihood", model=["linear", "low_rank"], rank=2, l2=1)
     assert grid[1].params.encoder.shape == (3, 2)
 

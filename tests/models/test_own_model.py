@@ -179,7 +179,7 @@ def test_a_file_cannot_name_anything_else(node, log, tmp_path):
     dualjax.Policy.from_params(starts()["damped"], log).save(tmp_path / "p")
     with zipfile.ZipFile(tmp_path / "p") as old, zipfile.ZipFile(tmp_path / "q", "w") as new:
         header = json.loads(old.read("header.json"))
-        header["model"]["tree"]["fields"]["bias"] = node
+        header["params"]["tree"]["fields"]["bias"] = node
         for name in old.namelist():
             new.writestr(name, json.dumps(header) if name == "header.json" else old.read(name))
     with pytest.raises(InputError):

@@ -113,7 +113,7 @@ def test_evaluate_is_exact_for_the_served_list(kind, is_uniform):
     logger = np.full(60, 1 / 60) if is_uniform else random.dirichlet(np.ones(60))
     log = every_list(logger, kind, reward := random.random(5)[LISTS] * SEEN)
     policy = dualjax.Policy.from_params(
-        models.Linear(np.zeros((3, 5)), np.array([0, 3, 1, 0.5, 2])), log
+        models.Linear(np.zeros((3, 5)), np.array([0, 3, 1, 0.5, 2])), log, scale="raw"
     )
     best = (policy.recommend(pd.DataFrame({"anyone": [1]}), k=3) == LISTS).all(axis=1)
     result = dualjax.evaluate(log, policy, epsilon=0.3)

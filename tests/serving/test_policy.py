@@ -123,7 +123,7 @@ def test_pickles_and_later_versions_are_refused(saved):
         load_policy(saved.with_name("pickle"))
     with pytest.raises(InputError, match="upgrade"):
         load_policy(
-            rewritten(saved, "header.json", lambda b: b.replace(b'"version": 3', b'"version": 9'))
+            rewritten(saved, "header.json", lambda b: b.replace(b'"version": 4', b'"version": 9'))
         )
 
 
@@ -150,7 +150,7 @@ def test_a_damaged_file_is_refused_or_whole(data, tmp_path, name):
 
     def loaded(content):
         path.write_bytes(content)
-        header, arrays = read_archive(path, "policy", 3)
+        header, arrays = read_archive(path, "policy", 4)
         return header, {name: array.tobytes() for name, array in arrays.items()}
 
     def flipped(bit):

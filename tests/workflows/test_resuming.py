@@ -26,7 +26,7 @@ def nothing(scores, hparams):
     return 0 * scores.mean(scores.logit)
 
 
-@pytest.mark.parametrize("start", ["policy", "params", "loaded params"])
+@pytest.mark.parametrize("start", ["policy", "loaded"])
 @pytest.mark.parametrize("source", ["views", "table"])
 def test_a_start_from_a_policy_keeps_its_inputs(source, start, recogym_log, tmp_path):
     first = recogym_log if source == "views" else shop()
@@ -38,10 +38,7 @@ def test_a_start_from_a_policy_keeps_its_inputs(source, start, recogym_log, tmp_
     )
     policy = fit(first)
     policy.save(tmp_path / "p")
-    model = {"policy": policy, "params": policy.params}.get(start) or dualjax.load_policy(
-        tmp_path / "p"
-    ).params
-    gc.collect()
+    model = policy if start == "policy" else dualjax.load_policy(tmp_path / "p")
     continued = fit(second, nothing, model=model)
     np.testing.assert_allclose(continued.scores(second), policy.scores(second), atol=1e-5)
 
