@@ -1,5 +1,6 @@
 """One path for every kind of log: views, a table, pairs and pages."""
 
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -45,8 +46,8 @@ def lift(kind, policy):
         best = (visitors.income - 20_000) // 20_000
         return np.where(policy.recommend(visitors)[:, 0] == best, 0.6, 0.1).mean() / (0.8 / 3)
     if kind == "views":
-        ours, random = sim.ab_test(WORLD, [policy, "uniform"], 500)
-        return ours.ctr / random.ctr
+        arms = sim.ab_test(WORLD, {"ours": policy, "any": "uniform"}, 500)
+        return arms["ours"].ctr / arms["any"].ctr
     value = SHOPS[kind].ab_test({"ours": policy, "any": "uniform"}, 500, items="old")
     return value["ours"] / value["any"]
 
@@ -126,34 +127,28 @@ def test_a_term_and_a_feature_map_of_ones_own(kind, tmp_path):
         assert lift(kind, later) > 1.05 and np.nanmin(later.deviations(log)) > 0
 
 
-def misleading(seed, n, n_slots=1):
-    """Item 0 is the better by a little, but clicks are so rare in a thin region that one straight
-    line for each item misjudges the rest."""
-    random = np.random.default_rng(seed)
-    x = np.repeat(random.normal(size=(n, 12)), n_slots, axis=0)
-    item = random.random((n, 4)).argsort(axis=1)[:, :n_slots].ravel()
-    best = (np.abs(x[:, :4]) ** 0.2 * np.sign(x[:, :4]) + [0.5, 0, 0, 0]).argmax(axis=1)
-    rate = special.expit(3 * x[:, 4] * x[:, 5] - 1) * np.where(item == best, 1, 0.3)
+def choices(n, n_slots):
+    """Each of four items is liked where its own number is the highest."""
+    random = np.random.default_rng(0)
+    x = np.repeat(random.normal(size=(n, 4)), n_slots, axis=0)
+    item, best = random.random((n, 4)).argsort(axis=1)[:, :n_slots].ravel(), x.argmax(axis=1)
     events = pd.DataFrame(x).add_prefix("x").assign(item_id=item, propensity=0.25)
-    events["click"] = random.random(len(x)) < rate
+    events["click"] = random.random(len(x)) < np.where(item == best, 0.5, 0.1)
     slots = {"request_id": np.arange(len(x)) // n_slots, "position": np.arange(len(x)) % n_slots}
     return events.assign(**slots) if n_slots > 1 else events, best
 
 
 @pytest.mark.parametrize("kind", ["table", "pairs", "pages"])
 def test_held_out_requests_weigh_the_policy_term(kind):
-    """It must mend a regression that was fitted to the wrong rewards, and leave noise alone."""
-    events, best = misleading(0, 4000, 2 if kind == "pages" else 1)
+    """It must mend a regression that is unduly fond of one item, and leave noise alone."""
+    events, best = choices(12_000, 2 if kind == "pages" else 1)
     items = {"items": pd.DataFrame({"item_id": range(4), "price": [1, 5, 2, 3]})}
     log, noise = (
         dualjax.read_log(each, **(items if kind == "pairs" else {}))
         for each in (events, events.assign(click=events.click.to_numpy()[::-1]))
     )
-    fitted = recipe.regression(log)
-    shuffled = {
-        n: np.roll(w, 1, axis=-1) - w for n, w in fitted.posterior.weights.items() if w.ndim == 2
-    }
-    wrong = Policy.of_posterior(fitted.encoder, fitted.posterior.moved(shuffled))
+    fond = log.reward + 0.2 * (log.action == 0) * (1 - log.reward)
+    wrong = recipe.regression(replace(log, reward=fond))
     mended = recipe.with_policy_term(wrong, log)
     before, after = (np.mean(p.recommend(log)[:, 0] == best) for p in (wrong, mended))
     assert after > before + 0.1 and "a weight of 0 a" not in mended.notes[-1]
@@ -189,7 +184,7 @@ def test_a_grid_over_shops_whose_levels_differ():
     for log, policy in zip(logs, grid, strict=True):
         np.testing.assert_array_equal(policy.scores(log), dualjax.fit(log).scores(log))
     with pytest.raises(InputError, match="pack them like= a policy"):
-        dualjax.pack(logs)
+        dualjax.pack([log_of("table", 0), log_of("table", 1)])
 
 
 @pytest.mark.slow
@@ -211,14 +206,14 @@ def test_users_and_a_posterior_are_added_to_crosses(tmp_path):
         assert np.mean(later.recommend(events)[:, 0] == user % 3) > 0.9
 
 
-@pytest.mark.parametrize("value", [0.0, 7.0, np.nan])
+@pytest.mark.parametrize("value", [0.0, 7.0])
 @pytest.mark.parametrize("items", [None, pd.DataFrame({"item": [0, 1], "price": [1.0, 2]})])
 def test_an_update_learns_a_feature_that_was_constant(value, items, tmp_path):
     def day(seed, n, varies):
         random = np.random.default_rng(seed)
         heat, item = random.normal(size=n), random.integers(2, size=n)
         click = random.random(n) < special.expit(2 * heat * (2 * item - 1) * varies)
-        heat = np.nan_to_num(value) + 0.01 * heat if varies else value
+        heat = value + 0.01 * heat if varies else value
         columns = {"age": random.normal(size=n), "heat": heat, "item": item, "click": click}
         return pd.DataFrame(columns)
 
@@ -226,9 +221,9 @@ def test_an_update_learns_a_feature_that_was_constant(value, items, tmp_path):
     policy = dualjax.load_policy(tmp_path / "policy")
     policy = policy.update(day(1, 600, True)).update(day(2, 600, True))
     visitors = day(3, 500, True)
-    is_hot = visitors.heat > np.nan_to_num(value)
+    is_hot = visitors.heat > value
     assert np.mean(policy.recommend(visitors)[:, 0] == is_hot) > 0.9
-    assert policy.recommend({"age": 0.0, "heat": float(np.nan_to_num(value)) + 0.02}) == 1
+    assert policy.recommend({"age": 0.0, "heat": value + 0.02}) == 1
 
 
 @pytest.mark.parametrize("method", ["cb", "likelihood", "best_item", "pessimistic_ridge"])

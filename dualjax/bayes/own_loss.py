@@ -38,10 +38,11 @@ def by_loss(
         name: replace(old.gaussians[name], prior_variance=new.gaussians[name].prior_variance)
         for name in old.weights
     }
+    modes = {name: priors[name].mode(weights) for name, weights in old.weights.items()}
 
     def weights_at(steps: dict[str, Array]) -> dict[str, Array]:
         """Steps are in deviations, which is both the prior's measure and a preconditioner."""
-        return {name: old.weights[name] + priors[name].root_times(steps[name]) for name in steps}
+        return {name: modes[name] + priors[name].root_times(steps[name]) for name in steps}
 
     @jax.jit
     def value(steps: dict[str, Array], batch: Batch) -> jax.Array:

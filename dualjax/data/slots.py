@@ -33,7 +33,7 @@ def slot_notes(log: Log, seen: np.ndarray | None) -> list[str]:
     if seen is None:
         return []
     notes = [f"position bias, from the first slot on: {', '.join(f'{s:.2f}' for s in seen)}"]
-    if not comparable_slots(log):
+    if log.position is not None and not comparable_slots(log):
         notes.append(
             "position bias cannot be learnt from this log, as its items never move between some of "
             "the slots; it is mixed up with their relevance until the logger shuffles them"

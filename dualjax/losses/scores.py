@@ -309,7 +309,7 @@ class Scores:
         if is_pair_model(self.params):
             return score_pairs(self.params, *offered_pairs(self.batch))
         assert offers.item is not None
-        if isinstance(self._hidden, Matrix):
+        if isinstance(self._hidden, Matrix) or self._head.shape[1] <= 8 * offers.item.shape[1]:
             products = jnp.take_along_axis(self._products, offers.item, axis=1)
         else:
             products = (self._hidden[:, None] * take(self._head.T, offers.item)).sum(2)

@@ -46,6 +46,10 @@ class Gaussian:
         """With the information that moves the mode so far."""
         return replace(self, information=self.information + self._inverse * change)
 
+    def mode(self, weights: np.ndarray) -> np.ndarray:
+        """Under the present prior, of weights that were the mode under an earlier one."""
+        return self._variance * self.information
+
     def covariance_times(self, slope: Array) -> Array:
         return self._variance * slope
 
@@ -92,6 +96,10 @@ class ItemGaussian(Gaussian):
     def moved(self, change: np.ndarray) -> Self:
         pull = _each(self.hessian, change.T) + change.T / self.prior_variance
         return replace(self, information=self.information + pull)
+
+    def mode(self, weights: np.ndarray) -> np.ndarray:
+        """This prior changes too slowly to move them."""
+        return weights
 
     def covariance_times(self, slope: Array) -> Array:
         return self.root_times(np.einsum("jai,ja->ia", self._roots, slope))

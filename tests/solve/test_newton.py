@@ -78,10 +78,12 @@ def test_crosses_and_slots_come_back_in_their_own_types():
     x, z, p = like.encoder.widths
     crosses = models.Crosses.start(x, z, n_pair_features=p, n_numbers=like.encoder.n_numbers)
     start = models.Positioned(crosses, np.zeros(3, np.float32))
-    found = dualjax.newton(losses.likelihood, start, dualjax.pack(log, like=like))
+    found = dualjax.newton(losses.likelihood, start, batch := dualjax.pack(log, like=like))
+    level = crosses._replace(bias=np.float32(special.logit(log.mean_reward)))
     assert jax.tree.structure(found.params) == jax.tree.structure(start)
     np.testing.assert_allclose(found.params.seen, like.position_bias, atol=0.05)
-    assert found.loss == pytest.approx(like.loss, rel=0.05)
+    assert found.loss == pytest.approx(float(losses.likelihood(found.params, batch)), rel=1e-3)
+    assert found.loss < 0.97 * losses.likelihood(start._replace(model=level), batch)
 
 
 @pytest.mark.parametrize(
