@@ -67,7 +67,8 @@ class Policy:
         >>> dualjax.fit(log, "best_item").recommend(log).shape == (len(log), 1)
         True
 
-    Internal: `encoder`, `engine`, `of_posterior`, `posterior`, `schema`, `seen`, `trained_on`.
+    Internal: `encoder`, `engine`, `of_posterior`, `posterior`, `schema`, `trained_on`,
+    `training_hashes`.
     """
 
     encoder: Encoder
@@ -80,7 +81,7 @@ class Policy:
     notes: tuple[str, ...] = ()
     trained_on: str = ""  # the log's fingerprint
     posterior: Posterior | None = None
-    seen: Sketch | None = None  # the log's events
+    training_hashes: Sketch | None = None
     position_bias: np.ndarray | None = None
 
     @classmethod
@@ -342,7 +343,7 @@ class Policy:
             raise InputError(f"update takes a loss, such as dualjax.losses.cb, not {loss!r}")
         read = read_log(log, like=self, condense=True, items=items, candidates=candidates)
         read = examine(read, for_verdict=False).for_fitting()
-        overlap = overlap_with(read, self.seen, self.schema, self.trained_on)
+        overlap = overlap_with(read, self.training_hashes, self.schema, self.trained_on)
         fresh = update.without_overlap(read, overlap)
         return self if fresh is None else _updated(self, fresh, 1 - float(forget), loss)
 
@@ -368,11 +369,11 @@ class Policy:
 
 def provenance(log: Log, schema: Schema) -> dict[str, Any]:
     """The fields by which a policy of this schema will recognise the log again."""
-    return {"trained_on": log.fingerprint, "seen": sketch(log, schema)}
+    return {"trained_on": log.fingerprint, "training_hashes": sketch(log, schema)}
 
 
 def _updated(policy: Policy, log: Log, kept: float, loss: LossFunction | None) -> Policy:
-    n_earlier = _n_events(policy) if policy.seen else len(log)
+    n_earlier = _n_events(policy) if policy.training_hashes else len(log)
     old = policy.posterior or update.stand_in(
         policy.encoder, policy.params, policy.position_bias, log, n_earlier
     )
@@ -383,7 +384,7 @@ def _updated(policy: Policy, log: Log, kept: float, loss: LossFunction | None) -
         # The posterior takes the place of the penalties.
         own = {n: v for n, v in recorded.items() if n not in (*OPTION_NAMES, *PENALTIES)}
         new = by_loss(encoder, old.times(kept), new, sample, loss, own)
-    seen = extended(policy.seen, event_hashes(log, encoder.schema))
+    seen = extended(policy.training_hashes, event_hashes(log, encoder.schema))
     warn_of((of_slots := slot_notes(sample, new.position_bias))[1:], depth=3)
     last = f"updates: {seen.n_logs - 1:,}, the last with {np.sum(log.count):,.0f} events"
     notes = [*policy.notes, *pair_notes(encoder, new), *of_slots[:1]]
@@ -394,14 +395,18 @@ def _updated(policy: Policy, log: Log, kept: float, loss: LossFunction | None) -
         params=new.model,
         posterior=new,
         position_bias=new.position_bias,
-        seen=seen,
+        training_hashes=seen,
         trained_on=log.fingerprint,
         notes=(*latest.values(), last),
     )
 
 
 def _n_events(policy: Policy) -> int:
-    return 1 if policy.seen is None else policy.seen.n_events + policy.seen.n_earlier
+    return (
+        1
+        if policy.training_hashes is None
+        else policy.training_hashes.n_events + policy.training_hashes.n_earlier
+    )
 
 
 def _no_posterior(*_: Any) -> np.ndarray:

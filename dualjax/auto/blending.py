@@ -46,7 +46,7 @@ def blend(folded: FoldedLog, fits: Sequence[PathFit], caution: float = 1.0) -> P
     details = {"loss": loss / folded.examples.count.sum()} | provenance(
         folded.log, folded.log.schema
     )
-    model, notes = Additive(terms, folded.likelihood.unit), _notes(folded, fits, weights)
+    model, notes = Additive(terms, folded.likelihood.reward_scale), _notes(folded, fits, weights)
     return Policy(folded.encoder, model, "blend", notes=notes, **details)  # type: ignore[arg-type]
 
 

@@ -75,7 +75,7 @@ def make_folds(
         flip = sparse.csr_array.toarray if sparse.issparse(examples.inputs) else sparse.csr_array
         examples = replace(examples, inputs=flip(examples.inputs))
     fit, fold = Likelihood.of(log.reward, log.count), log.folds(n_folds, seed)
-    examples = replace(examples, reward=examples.reward / fit.unit)
+    examples = replace(examples, reward=examples.reward / fit.reward_scale)
     if log.user is None:
         merged, first = merge_rows(examples, fold)
     else:

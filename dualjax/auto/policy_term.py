@@ -89,7 +89,9 @@ def with_policy_term(
     assert whole is not None
     log = aligned_log(subsample(log, seed), encoder)
     held, examples = log.folds(4, seed) == 0, Examples.encoded(log, encoder).as_lists(log)
-    gain = click_sizes(log.reward / whole.likelihood.unit, whole.likelihood) * (log.count > 0)
+    gain = click_sizes(log.reward / whole.likelihood.reward_scale, whole.likelihood) * (
+        log.count > 0
+    )
     best = 0.0
     if gain[held].any() and gain[~held].any():
         most = MAX_SCORES // examples.n_columns + 1

@@ -99,7 +99,7 @@ def fit_slopes(start: Posterior, rows: Rows, spread: float | None = None) -> Slo
     block.spread = spread
     converged = solver.settle(most=MAX_STEPS) is not None
     evidence = solver.line.log_likelihood - block.fit.complexity
-    spreads = start.likelihood.unit * block.spreads
+    spreads = start.likelihood.reward_scale * block.spreads
     return SlopesFit(solver.posterior, evidence, spreads, block.fit.prior_mean, converged)
 
 

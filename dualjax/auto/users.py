@@ -67,7 +67,7 @@ def with_users(policy: Policy, log: Log, seed: int = 0) -> Policy:
             note = f"the ids in {name!r} predict nothing more"
             return replace(policy, notes=(*policy.notes, note))
     tables = (w * (fit.model.head + fit.model.bias) for w, fit in zip(weights, fits, strict=True))
-    table = folded.likelihood.unit * np.asarray(sum(tables, level))[:, : policy.n_items]
+    table = folded.likelihood.reward_scale * np.asarray(sum(tables, level))[:, : policy.n_items]
     levels = old.schema.categorical | {name: tuple(ids_of(log, users))}
     schema = replace(old.schema, categorical=levels, user=name)
     encoder = with_schemas(old, schema, *old.side_schemas, ids=old.ids)
@@ -106,9 +106,11 @@ def _by_events(policy: Policy, log: Log, users: np.ndarray, seed: int) -> Folded
         Likelihood.of(log.reward, log.count),
         np.random.default_rng(seed).permutation(len(log)) % ID_FOLDS,
     )
-    events = replace(Examples.of(log), reward=log.reward / fit.unit, propensity=None)
+    events = replace(Examples.of(log), reward=log.reward / fit.reward_scale, propensity=None)
     merged, first = merge_rows(events, log.user.astype(np.int64) * ID_FOLDS + fold)
-    offset = Rows.of_log(log, policy.encoder).scores(policy.params)[first] / np.float32(fit.unit)
+    offset = Rows.of_log(log, policy.encoder).scores(policy.params)[first] / np.float32(
+        fit.reward_scale
+    )
     who = sparse.eye_array(len(users), dtype=np.float32, format="csr")
     context = np.searchsorted(users, log.user[first])
     examples = Examples(who, log.n_items, context, merged.action, merged.reward, merged.count)

@@ -16,7 +16,7 @@ SOLVERS = ("lbfgs", "minibatch")
 
 @dataclass(frozen=True, eq=False)
 class Options:
-    """Described in docs/methods.md. None leaves the choice to the log's kind and size."""
+    """FeatureTable in docs/methods.md. None leaves the choice to the log's kind and size."""
 
     seed: int = 0
     scale: str | None = None

@@ -30,10 +30,10 @@ class Design(NamedTuple):
     features: Any  # a map whose first feature is 1, and whose others are centred
     n_inputs: int
     group: np.ndarray  # these two as in an `ItemGaussian`
-    ties: np.ndarray
+    mean_basis: np.ndarray
 
     def prior(self, fit: Likelihood) -> Posterior:
-        gaussian = ItemGaussian.of(self.group, self.ties)
+        gaussian = ItemGaussian.of(self.group, self.mean_basis)
         return priors.of_slopes(self.features, self.n_inputs, gaussian, fit)
 
 
@@ -71,13 +71,16 @@ def embedded_design(
     top = np.argsort(-usage, kind="stable")[:n_counts]
     picks = np.zeros((inputs.shape[1], len(top)), np.float32)
     picks[top, np.arange(len(top))] = 1
-    ties = np.zeros((n_items, 1 + rank + len(top), 3))
+    mean_basis = np.zeros((n_items, 1 + rank + len(top), 3))
     if embedding.items is not None and embedding.popularity is not None:
         # Popularity is the weaker clue: people click what they would not have found themselves.
-        ties[:, 0, 0], ties[:, 1 : 1 + rank, 1] = embedding.popularity / 2, embedding.items
-    ties[top, 0, 2], ties[top, 1 + rank + np.arange(len(top)), 2] = usage[top], 1
+        mean_basis[:, 0, 0], mean_basis[:, 1 : 1 + rank, 1] = (
+            embedding.popularity / 2,
+            embedding.items,
+        )
+    mean_basis[top, 0, 2], mean_basis[top, 1 + rank + np.arange(len(top)), 2] = usage[top], 1
     group = np.repeat([1, 2], [rank, len(top)])
-    return _design(inputs, np.hstack([embedding.encoder, picks]), group, ties)
+    return _design(inputs, np.hstack([embedding.encoder, picks]), group, mean_basis)
 
 
 def hinged_design(design: Design, inputs: HostMatrix, n_hinges: int, seed: int = 0) -> Design:
@@ -92,7 +95,7 @@ def hinged_design(design: Design, inputs: HostMatrix, n_hinges: int, seed: int =
     return design._replace(
         features=Hinges(design.features, direction, offset, centre),
         group=np.append(design.group, np.full(n_hinges, 3)),
-        ties=np.pad(design.ties, ((0, 0), (0, n_hinges), (0, 0))),
+        mean_basis=np.pad(design.mean_basis, ((0, 0), (0, n_hinges), (0, 0))),
     )
 
 
@@ -115,10 +118,12 @@ def unit_variance(basis: np.ndarray, x: HostMatrix) -> np.ndarray:
     return (basis / (spread if spread > 1e-12 else 1)).astype(np.float32)
 
 
-def _design(inputs: HostMatrix, basis: np.ndarray, group: np.ndarray, ties: np.ndarray) -> Design:
+def _design(
+    inputs: HostMatrix, basis: np.ndarray, group: np.ndarray, mean_basis: np.ndarray
+) -> Design:
     centre = np.asarray(inputs.mean(axis=0, dtype=float)) @ basis
     features = Projection.with_constant((None,), basis, centre)
-    return Design(features, inputs.shape[1], np.append(0, group), ties)
+    return Design(features, inputs.shape[1], np.append(0, group), mean_basis)
 
 
 def _sample(x: HostMatrix) -> HostMatrix:

@@ -21,7 +21,10 @@ def grown(old: Posterior, encoder: Encoder, n_slots: int = 0) -> Posterior:
             weights[:, known:] = (term.weights + gaussian.offset.T).mean(axis=1, keepdims=True)
             bias = np.where(np.arange(len(bias)) < known, bias, np.float32(old.likelihood.level))
             terms[name] = replace(terms[name], weights=weights, bias=bias)
-            arrays = {n: getattr(gaussian, n) for n in ("hessian", "information", "ties", "offset")}
+            arrays = {
+                n: getattr(gaussian, n)
+                for n in ("hessian", "information", "prior_mean_basis", "offset")
+            }
             longer = {n: _padded(a, (len(bias), *a.shape[1:])) for n, a in arrays.items()}
             gaussians[name] = replace(gaussian, **longer)
         elif gaussian is not None:

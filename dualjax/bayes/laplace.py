@@ -46,7 +46,7 @@ def laplace(
     sample = aligned_log(subsample(log, 0), encoder)
     rows, fit = Rows.of_log(sample, encoder), Likelihood.of(sample.reward, sample.count)
     log_seen = np.zeros(0, np.float32) if position_bias is None else np.log(position_bias)
-    factor, shift, predicts = _calibration(model, rows.in_units(fit.unit), fit, log_seen)
+    factor, shift, predicts = _calibration(model, rows.in_units(fit.reward_scale), fit, log_seen)
     is_anchor = not predicts or stands_for is not None
     base = Additive.of(model, encoder.widths)
     if is_anchor or {CORRECTION, TABLE} & set(base.terms):
@@ -81,8 +81,8 @@ def _calibration(
     rewards as they are. Those of a policy loss only rank the items."""
     score, loss = rows.scores(model), RowLoss.of(fit, rows.reward, rows.count)
     seen = log_seen[rows.position.clip(max=len(log_seen) - 1)] if len(log_seen) else None
-    if loss(score / fit.unit, seen).value <= 1.02 * loss(0 * score + fit.level).value:
-        return 1 / fit.unit, 0.0, True
+    if loss(score / fit.reward_scale, seen).value <= 1.02 * loss(0 * score + fit.level).value:
+        return 1 / fit.reward_scale, 0.0, True
     spread = float(score.std(dtype=float)) or 1.0
     [factor], shift, _ = stack(loss, score[:, None] / spread, fit.level, 1.0)
     # A log too short to bear the ranking out is no reason to forget it.

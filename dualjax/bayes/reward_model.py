@@ -104,7 +104,7 @@ def with_predictions(examples: Examples, log: Log, seed: int = 0) -> Examples:
     left = np.hstack([fitted.examples.inputs[rows] * (fold == j)[:, None] for j in range(n_folds)])
     right = np.stack([model.terms["slopes"].weights for model in fitted.models])
     right[:, 0] += fit.level  # the first feature is 1
-    right = np.float32(fit.unit) * np.vstack([*right])
+    right = np.float32(fit.reward_scale) * np.vstack([*right])
     return replace(examples, predicted=Predicted(left, right, np.bool_(fit.is_logistic)))
 
 

@@ -45,7 +45,7 @@ def update(encoder: Encoder, old: Posterior, log: Log, kept: float) -> Posterior
         solver.settle(set(old.gaussians) - {TABLE}, most=2)
     solver.settle(most=DENSE_STEPS if TABLE in old.gaussians else None)
     found = solver.posterior
-    return replace(found, model=replace(found.model, scale=found.likelihood.unit))
+    return replace(found, model=replace(found.model, scale=found.likelihood.reward_scale))
 
 
 def stand_in(

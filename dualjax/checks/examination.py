@@ -48,7 +48,7 @@ class Examination:
         """[events] codes of what is resampled as one, or None if that is each event."""
         if self.cluster is not None:
             return visitors.cluster_codes(self.log, self.cluster)[0].astype(np.int32)
-        return self.log.unit
+        return self.log.cluster
 
 
 def examine(log: Log, *, for_verdict: bool = True) -> Examination:

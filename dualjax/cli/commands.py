@@ -42,6 +42,8 @@ def fit(flags: Namespace) -> None:
         policy = dualjax.fit(log, flags.method, **settings)
     if policy.status == "failed":
         raise InputError(f"{flags.log}: the fit failed, so no policy was written")
+    with _naming(flags.log):  # the command's user has no other way to get one
+        policy = dualjax.recipe.with_posterior(policy, log)
     policy.save(flags.out)
     describe_run(flags.log, log, flags.out, policy)
 

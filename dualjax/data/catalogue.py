@@ -12,7 +12,7 @@ from dualjax.data.schema import Schema
 MAX_PADDED = 400_000_000  # requests x the most candidates of one
 
 
-class Described(NamedTuple):
+class FeatureTable(NamedTuple):
     """Raw features, with the meaning of their columns. NaN is a gap."""
 
     values: HostMatrix
@@ -27,8 +27,8 @@ class Keys(NamedTuple):
 
 
 class Catalogue(NamedTuple):
-    items: Described  # a row for each of the log's items
-    pairs: Described  # the rows that `Log.pair` refers to
+    items: FeatureTable  # a row for each of the log's items
+    pairs: FeatureTable  # the rows that `Log.pair` refers to
     keys: Keys = Keys()
     is_implied: bool = False  # by the log's format, and not asked for with tables
 
@@ -37,13 +37,13 @@ class Offered(NamedTuple):
     """The items that some requests may get, which need not be those of any policy."""
 
     ids: np.ndarray
-    features: Described | None = None  # of the first so many
+    features: FeatureTable | None = None  # of the first so many
     pair: HostMatrix | None = None  # [requests, ids] 1 + a candidate's row of `pairs`; None for all
-    pairs: Described | None = None
+    pairs: FeatureTable | None = None
 
 
-def no_features(n_rows: int) -> Described:
-    return Described(np.zeros((n_rows, 0), np.float32), Schema("table"))
+def no_features(n_rows: int) -> FeatureTable:
+    return FeatureTable(np.zeros((n_rows, 0), np.float32), Schema("table"))
 
 
 def padded(table: sparse.csr_array, fill: int = 0) -> tuple[np.ndarray, np.ndarray]:

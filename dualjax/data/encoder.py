@@ -10,7 +10,7 @@ from scipy import sparse
 
 from dualjax.base.feature_rows import FeatureRows
 from dualjax.data.arrays import HostMatrix
-from dualjax.data.catalogue import Catalogue, Described, Keys, no_features
+from dualjax.data.catalogue import Catalogue, FeatureTable, Keys, no_features
 from dualjax.data.field_map import learn_fields
 from dualjax.data.log import Log
 from dualjax.data.matches import Match, find_matches
@@ -159,9 +159,9 @@ def learn_pair_encoder(log: Log, *, matches: bool = True) -> Encoder:
     ids = log.items[shown[named]].astype(str)
     schema = with_own_field(items.schema, ids)
     item = learn_fields(
-        Described(_with_own(items.values[shown], own, len(ids)), schema), usage[shown]
+        FeatureTable(_with_own(items.values[shown], own, len(ids)), schema), usage[shown]
     )
-    contexts = Described(log.contexts, log.schema)
+    contexts = FeatureTable(log.contexts, log.schema)
     visitor = learn_fields(contexts, np.bincount(log.context, count, log.contexts.shape[0]))
     logged = no_features(len(log))
     if log.pair is not None:

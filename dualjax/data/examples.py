@@ -52,7 +52,9 @@ class Examples:
     def of(cls, log: Log, inputs: HostMatrix | None = None) -> "Examples":
         """`inputs` has a row for each of the log's contexts, which it defaults to."""
         shared = "context", "action", "reward", "propensity", "allowed", "logging"
-        columns: dict[str, Any] = {name: getattr(log, name) for name in shared} | {"user": log.unit}
+        columns: dict[str, Any] = {name: getattr(log, name) for name in shared} | {
+            "user": log.cluster
+        }
         is_long = log.catalogue is not None and log.n_items > FEW_ITEMS
         columns["by_candidates"] = is_long and log.allowed is not None
         count = np.broadcast_to(1.0, len(log)) if log.weight is None else log.weight  # no memory

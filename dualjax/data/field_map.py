@@ -10,7 +10,7 @@ from scipy import sparse
 
 from dualjax.base.feature_rows import FeatureRows
 from dualjax.data.arrays import HostMatrix, own_random
-from dualjax.data.catalogue import Described, padded
+from dualjax.data.catalogue import FeatureTable, padded
 from dualjax.data.curves import HINGES, Curves, learn_curves
 from dualjax.data.scaling import Scaling
 from dualjax.data.schema import Schema
@@ -73,7 +73,7 @@ class FieldMap(NamedTuple):
         return FeatureRows(self.curves(numbers), column, value, self.width)
 
 
-def learn_fields(described: Described, usage: np.ndarray) -> FieldMap:
+def learn_fields(described: FeatureTable, usage: np.ndarray) -> FieldMap:
     """`usage` counts each row's events. A level that no event has gets no column."""
     raw, schema = described
     drawn = own_random().choice(len(usage), SAMPLED_EVENTS, p=usage / usage.sum())

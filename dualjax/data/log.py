@@ -61,7 +61,7 @@ class Log:
         (10, True)
 
     Internal: `catalogue`, `count`, `declared`, `fingerprint`, `ids`, `pair`, `schema`, `time`,
-    `unit`, `user_column`, `user_ids`, `views`.
+    `cluster`, `user_column`, `user_ids`, `views`.
     """
 
     contexts: HostMatrix  # [contexts, features] float32, raw
@@ -186,10 +186,12 @@ class Log:
 
     @property
     def n_users(self) -> int:
-        return len(self) if self.unit is None else int(np.count_nonzero(np.bincount(self.unit)))
+        return (
+            len(self) if self.cluster is None else int(np.count_nonzero(np.bincount(self.cluster)))
+        )
 
     @property
-    def unit(self) -> np.ndarray | None:
+    def cluster(self) -> np.ndarray | None:
         """[events] codes of what is independent: the users, or else the pages, or else None."""
         return self.page if self.user is None else self.user
 
@@ -254,7 +256,9 @@ class Log:
             >>> abs(5 * held_out.n_users - log.n_users) < 5
             True
         """
-        return deal_users(np.arange(len(self)) if self.unit is None else self.unit, n_folds, seed)
+        return deal_users(
+            np.arange(len(self)) if self.cluster is None else self.cluster, n_folds, seed
+        )
 
 
 def deal_users(user: np.ndarray, n_folds: int, seed: int) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dualjax.data.arrays import own_random
-from dualjax.data.catalogue import Described
+from dualjax.data.catalogue import FeatureTable
 from dualjax.data.log import Log
 
 
@@ -20,11 +20,11 @@ def without_features(log: Log, names: Collection[str]) -> Log:
             if pairs is not log.catalogue.pairs
             else log
         )
-    contexts, schema = _without(Described(log.contexts, log.schema), names)
+    contexts, schema = _without(FeatureTable(log.contexts, log.schema), names)
     return log if schema is log.schema else replace(log, contexts=contexts, schema=schema)
 
 
-def _without(described: Described, names: Collection[str]) -> Described:
+def _without(described: FeatureTable, names: Collection[str]) -> FeatureTable:
     values, schema = described
     gone = np.array([name in names for name, _ in schema.columns], bool)
     if not gone.any():
@@ -34,7 +34,7 @@ def _without(described: Described, names: Collection[str]) -> Described:
         numeric=tuple(name for name in schema.numeric if name not in names),
         categorical={n: levels for n, levels in schema.categorical.items() if n not in names},
     )
-    return Described(values[:, ~gone], schema)
+    return FeatureTable(values[:, ~gone], schema)
 
 
 class Dealt(NamedTuple):

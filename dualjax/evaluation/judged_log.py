@@ -92,7 +92,7 @@ def fresh_rows(log: Log, policies: Sequence[object]) -> tuple[np.ndarray, list[l
     for policy in policies:
         overlap = None
         if isinstance(policy, Policy):
-            overlap = overlap_with(log, policy.seen, policy.schema, policy.trained_on)
+            overlap = overlap_with(log, policy.training_hashes, policy.schema, policy.trained_on)
         if overlap is None:
             findings.append([])
             continue

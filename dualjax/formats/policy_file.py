@@ -52,8 +52,8 @@ def write(path: FilePath, policy: dict[str, Any]) -> None:
     header = {name: policy[name] for name in DETAILS}
     header |= {name: writer.describe(policy[name], name) for name in TREES}
     arrays = writer.arrays | {"check": _probe(policy["encoder"], params)[:, :64]}
-    if policy["seen"] is not None:
-        header["seen"], arrays["seen"] = _packed(policy["seen"], policy["posterior"] is not None)
+    if (seen := policy["training_hashes"]) is not None:
+        header["seen"], arrays["seen"] = _packed(seen, policy["posterior"] is not None)
     write_archive(path, "policy", POLICY_VERSION, header, arrays)
 
 
@@ -71,7 +71,7 @@ def read(path: FilePath, model: object) -> dict[str, Any]:
         details = {name: header[name] for name in DETAILS}
         details |= {"notes": tuple(header["notes"]), "hparams": dict(header["hparams"])}
         seen = _unpacked(header["seen"], arrays["seen"]) if "seen" in header else None
-        return trees | details | {"seen": seen}
+        return trees | details | {"training_hashes": seen}
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except (AttributeError, LookupError, MemoryError, RecursionError, TypeError, ValueError) as e:

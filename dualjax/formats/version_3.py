@@ -187,7 +187,7 @@ def _item_posterior(model: Any, stored: Arrays, n_inputs: int) -> Posterior:
     if not is_updated:
         zeros = 0 * mode.T[1:], mode.T[:0], 0 * mode[:, 0]
         model = Updated(model, n_inputs, stored["basis"], stored["centre"], *zeros)
-    found = _converted(model, n_inputs, fit.unit)
+    found = _converted(model, n_inputs, fit.reward_scale)
     totals = (stored[name] for name in ("hessian", "information", "prior_variance"))
     offset = mode - found.terms["correction"].weights.T
     dense = ItemGaussian(*totals, np.append(0, stored["group"]), stored["ties"], offset)  # type: ignore[call-arg]
@@ -205,7 +205,9 @@ def _pair_posterior(model: Any, stored: Arrays, encoder: Encoder, bias: Any) -> 
     slots = Gaussian(*(arrays.pop("slots") for arrays in totals))
     trees = [CrossedTowers(**arrays).terms() for arrays in totals]
     gaussians = {name: Gaussian(*(tree[name].weights for tree in trees)) for name in trees[0]}
-    found = Posterior(Additive(model.terms(fit.unit), fit.unit), gaussians, fit, encoder.fields)
+    found = Posterior(
+        Additive(model.terms(fit.reward_scale), fit.reward_scale), gaussians, fit, encoder.fields
+    )
     return (
         found
         if bias is None

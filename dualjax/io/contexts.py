@@ -13,7 +13,7 @@ from scipy import sparse
 
 from dualjax.base.errors import DualjaxWarning
 from dualjax.data.arrays import HostMatrix
-from dualjax.data.catalogue import Described, Offered
+from dualjax.data.catalogue import FeatureTable, Offered
 from dualjax.data.encoder import Encoder
 from dualjax.data.schema import Schema
 from dualjax.data.views import Views
@@ -94,10 +94,10 @@ def unnamed_requests(n_rows: int) -> Sheet:
 def read_sides(requests: Sheet, items: Any, candidates: Any, encoder: Encoder) -> Offered:
     """The tables of items and of candidates, in the columns that the encoder reads."""
 
-    def read_like(schema: Schema, sheet: Sheet, _: list[str]) -> Described:
+    def read_like(schema: Schema, sheet: Sheet, _: list[str]) -> FeatureTable:
         matrix, unknown = _features_like(sheet, schema)
         _warn_of_unknown(sheet.name, unknown)
-        return Described(matrix, schema)
+        return FeatureTable(matrix, schema)
 
     schemas = encoder.side_schemas
     names, keys = [name for schema in schemas for name, _ in schema.columns[:100]], encoder.keys

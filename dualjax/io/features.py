@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from scipy import sparse
 
 from dualjax.data.arrays import HostMatrix
-from dualjax.data.catalogue import Described
+from dualjax.data.catalogue import FeatureTable
 from dualjax.data.schema import Schema
 from dualjax.io import cells, items
 from dualjax.io.cells import Labels
@@ -175,11 +175,11 @@ def category(sheet: Sheet, column: str) -> Labels:
     return Labels(codes, names.append(pd.Index([""])) if (codes == len(order)).any() else names)
 
 
-def described(features: dict[str, Feature], n_rows: int) -> Described:
+def described(features: dict[str, Feature], n_rows: int) -> FeatureTable:
     """The features as a matrix, with the meaning of its columns."""
     levels = {name: tuple(f.names) for name, f in features.items() if isinstance(f, Labels)}
     schema = Schema("table", tuple(name for name in features if name not in levels), levels)
-    return Described(to_matrix(features, schema, n_rows), schema)
+    return FeatureTable(to_matrix(features, schema, n_rows), schema)
 
 
 def describe(schema: Schema) -> list[str]:

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 from scipy import sparse
 
-from dualjax.data.catalogue import Described, Keys, Offered
+from dualjax.data.catalogue import FeatureTable, Keys, Offered
 from dualjax.io import cells, items
 from dualjax.io.cells import Labels
 from dualjax.io.containers.columnar import from_frame
@@ -18,7 +18,7 @@ from dualjax.io.roles import NAMES
 from dualjax.io.sheet import Sheet, listing, show
 
 ITEM_NAMES = ("item_id", "item", "action_id", "action", "arm", "id")
-Reader = Callable[[Sheet, list[str]], Described]  # the features among these columns
+Reader = Callable[[Sheet, list[str]], FeatureTable]  # the features among these columns
 
 
 class Key(NamedTuple):

@@ -11,7 +11,7 @@ from dualjax.base.aliases import Array
 from dualjax.base.errors import InputError
 from dualjax.losses.scores import Scores
 from dualjax.packing.batch import Batch
-from dualjax.packing.offers import Offers
+from dualjax.packing.offers import Candidates
 
 
 class RowScores(Scores):
@@ -38,5 +38,5 @@ class TableScores(Scores):
     def logit(self) -> jax.Array:  # type: ignore[override]
         return self.logged(self.params)
 
-    def _candidate_logits(self, offers: Offers) -> jax.Array:
+    def _candidate_logits(self, offers: Candidates) -> jax.Array:
         return self.params

@@ -17,7 +17,7 @@ from dualjax.models.protocol import Inputs, accepts_sparse, is_pair_model, score
 from dualjax.ope.feedback import Feedback
 from dualjax.packing.batch import Batch, logged_pairs, offered_pairs
 from dualjax.packing.matrix import DENSE_UP_TO, Matrix, pair_scores
-from dualjax.packing.offers import Offers
+from dualjax.packing.offers import Candidates
 
 BLOCKS_FROM = 8192  # items
 
@@ -305,7 +305,7 @@ class Scores:
         peak = jax.lax.stop_gradient(logits).max(1)
         return logits, peak, jnp.log(jnp.exp(logits - peak[:, None]).sum(1))
 
-    def _candidate_logits(self, offers: Offers) -> jax.Array:
+    def _candidate_logits(self, offers: Candidates) -> jax.Array:
         if is_pair_model(self.params):
             return score_pairs(self.params, *offered_pairs(self.batch))
         assert offers.item is not None

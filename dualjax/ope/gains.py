@@ -43,11 +43,11 @@ def anytime_difference(ours: Side, theirs: Side, level: float) -> Estimate:
     weight, rewards = feedback.weight - theirs.feedback.weight, sequences.reward_range(feedback)
     theirs_most = 1.0 if theirs.is_logger else sequences.weight_bound(theirs.feedback)
     effect = 1.0
-    if events.unit is not None:
+    if events.cluster is not None:
         gain = weight * (feedback.reward - rewards[0])
         gain = gain - feedback.mean(gain)
-        by_unit = np.bincount(events.unit, gain * events.count)
-        effect = max(1.0, by_unit @ by_unit / (events.count @ gain**2 + 1e-300))
+        by_cluster = np.bincount(events.cluster, gain * events.count)
+        effect = max(1.0, by_cluster @ by_cluster / (events.count @ gain**2 + 1e-300))
     weights = -theirs_most, sequences.weight_bound(feedback)
     return sequences.bet(feedback, np.asarray(weight), weights, rewards, level, effect)
 

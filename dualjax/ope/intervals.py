@@ -88,13 +88,13 @@ def bootstrap(count: np.ndarray, user: np.ndarray | None, seed: int = 0) -> Boot
         pieces = np.minimum(np.ceil(count), max(1, PIECES // len(count))).astype(np.int32)
         events = np.repeat(count / np.maximum(pieces, 1), pieces)
         share = np.minimum(events, np.sqrt(events))  # c events vary sqrt(c) times as much as one
-        n_units, unit = len(share), np.arange(len(share))
+        n_clusters, cluster = len(share), np.arange(len(share))
     else:
         present = np.bincount(user, count) > 0
         pieces, share = np.ones(len(count), np.int32), count
-        n_units, unit = int(present.sum()), np.maximum(np.cumsum(present) - 1, 0)[user]
-    n_groups = min(n_units, GROUPS)
-    group = unit if n_units <= GROUPS else random.integers(GROUPS, size=n_units)[unit]
+        n_clusters, cluster = int(present.sum()), np.maximum(np.cumsum(present) - 1, 0)[user]
+    n_groups = min(n_clusters, GROUPS)
+    group = cluster if n_clusters <= GROUPS else random.integers(GROUPS, size=n_clusters)[cluster]
     bounds = np.concatenate([[0], np.cumsum(pieces)])
     groups = sparse.csc_array((share, group, bounds), shape=(n_groups, len(count)))
     size = np.bincount(group, share, n_groups)

@@ -48,22 +48,22 @@ class Events:
 
     item: np.ndarray  # [events]
     count: np.ndarray  # [events]
-    unit: np.ndarray | None  # [events] codes of what is resampled as one; None for each event
+    cluster: np.ndarray | None  # [events] codes of what is resampled as one; None for each event
     seed: int
 
     @cached_property
     def draws(self) -> Bootstrap:
-        return bootstrap(self.count, self.unit, self.seed)
+        return bootstrap(self.count, self.cluster, self.seed)
 
     def take(self, rows: np.ndarray) -> "Events":
-        unit = None if self.unit is None else self.unit[rows]
-        return Events(self.item[rows], self.count[rows], unit, self.seed)
+        cluster = None if self.cluster is None else self.cluster[rows]
+        return Events(self.item[rows], self.count[rows], cluster, self.seed)
 
     def effective(self, values: np.ndarray) -> float:
         """How many equal terms the units' sums of these values are worth."""
-        if self.unit is None:
+        if self.cluster is None:
             return _effective(values, self.count)
-        return _effective(np.bincount(self.unit, values * self.count), 1.0)
+        return _effective(np.bincount(self.cluster, values * self.count), 1.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +93,7 @@ class Side:
 
     @cached_property
     def found(self) -> Diagnostics:
-        feedback, count, unit = self.feedback, self.events.count, self.events.unit
+        feedback, count, cluster = self.feedback, self.events.count, self.events.cluster
         w = np.asarray(feedback.weight)
         mean_weight, mass = float(feedback.mean(w)), 0.0
         if self.unseen is not None:
@@ -105,7 +105,9 @@ class Side:
         n_events = len(w) if feedback.count is None else float(feedback.n_events)
         return Diagnostics(
             events=n_events,
-            users=n_events if unit is None else int(np.count_nonzero(np.bincount(unit, count))),
+            users=n_events
+            if cluster is None
+            else int(np.count_nonzero(np.bincount(cluster, count))),
             ess=_effective(w, count),
             effective_clicks=self.events.effective(w * (feedback.reward - feedback.reward.min())),
             max_weight=float(w.max()),

@@ -116,7 +116,7 @@ class _Lead:
             cause = "that rests on items that have earned nothing yet, and may earn rarely but much"
             return False, f"it looks {self.leaning}, but {cause}"
         # On a moderate number of separate clicks, resampling is still a little too bold.
-        is_moderate = self.clicks < MANY_CLICKS and self.ours.events.unit is None
+        is_moderate = self.clicks < MANY_CLICKS and self.ours.events.cluster is None
         if is_moderate and self.count_test and not self.count_test[0]:
             return False, f"it looks {self.leaning}, but {self.count_test[1]}"
         return True, self._difference()

@@ -18,7 +18,7 @@ from dualjax.data.examples import Examples, Predicted
 from dualjax.data.merge import merge_events
 from dualjax.packing.bands import Bands, band_count
 from dualjax.packing.matrix import DENSE_UP_TO, Matrix, to_pairs
-from dualjax.packing.offers import Offers, to_offers
+from dualjax.packing.offers import Candidates, to_offers
 from dualjax.packing.tiles import Tiled, compact
 
 MAX_LINEAR_WEIGHTS = 25_000_000
@@ -46,7 +46,7 @@ class Batch(NamedTuple):
     clicked: "Batch | None" = None  # the rows with a reward: all that most policy terms need
     sampled: tuple[Array, Array] | None = None  # a sampled softmax's items and their log weights
     offset: Array | None = None  # [rows] added to the logged item's score, by an earlier model
-    offers: Offers | None = None
+    offers: Candidates | None = None
     position: Array | None = None  # [rows] the slot, for a model with position bias
     listed: Array | None = None  # [rows, slots] the columns of its page that count, else -1
     is_joint: Array | np.bool_ | None = None  # as in `Examples`
@@ -171,7 +171,7 @@ def logged_pairs(batch: Batch) -> tuple[FeatureRows, FeatureRows, FeatureRows]:
     return visitors.at(batch.context), items.at(item), flat.at(cell)
 
 
-def _pair_parts(batch: Batch) -> tuple[FeatureRows, Offers, FeatureRows, FeatureRows]:
+def _pair_parts(batch: Batch) -> tuple[FeatureRows, Candidates, FeatureRows, FeatureRows]:
     offers = batch.offers
     if offers is None or offers.items is None or offers.pairs is None:
         raise InputError("a model of pairs needs a batch that was packed like= a policy of one")

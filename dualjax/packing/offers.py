@@ -10,7 +10,7 @@ from dualjax.data.catalogue import candidate_table, places_of
 from dualjax.data.examples import Examples
 
 
-class Offers(NamedTuple):
+class Candidates(NamedTuple):
     """Where a batch has these, the columns of its tables are candidates, and not items."""
 
     item: Array | None  # [contexts, candidates] the item, or its row of `items`; None for all
@@ -21,7 +21,7 @@ class Offers(NamedTuple):
     pairs: FeatureRows | None = None  # [contexts, candidates or 1]
 
 
-def to_offers(examples: Examples) -> tuple[Offers, np.ndarray]:
+def to_offers(examples: Examples) -> tuple[Candidates, np.ndarray]:
     """Also [contexts, candidates] the items, with -1 for padding."""
     shape, source = (examples.n_contexts, examples.n_items), examples.source
     item, pair = candidate_table(examples.allowed, examples.pair, shape)
@@ -31,12 +31,12 @@ def to_offers(examples: Examples) -> tuple[Offers, np.ndarray]:
         chance = logging[row, np.maximum(item, 0)].toarray().astype(np.float32) * (item >= 0)
     place = places_of(item, examples.context, examples.action)
     if source is None:
-        return Offers(np.maximum(item, 0), item >= 0, place, chance), item
+        return Candidates(np.maximum(item, 0), item >= 0, place, chance), item
     if examples.allowed is None and not source.encoder.widths[2]:
         nothing = source.inputs(examples.inputs, item[:, :1], None)[2]
-        return Offers(None, np.ones(shape[1], bool), place, chance, source.items, nothing), item
+        return Candidates(None, np.ones(shape[1], bool), place, chance, source.items, nothing), item
     is_used = np.bincount(np.maximum(item, 0).ravel(), minlength=shape[1]) > 0
     row = (np.cumsum(is_used, dtype=np.int32) - 1)[np.maximum(item, 0)]
     pairs = source.inputs(examples.inputs, item, pair)[2]
     items = source.items.at(np.flatnonzero(is_used))
-    return Offers(row, item >= 0, place, chance, items, pairs), item
+    return Candidates(row, item >= 0, place, chance, items, pairs), item

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from dualjax.base.errors import DualjaxWarning, InputError
 from dualjax.data.arrays import HostMatrix
-from dualjax.data.catalogue import Described
+from dualjax.data.catalogue import FeatureTable
 from dualjax.data.identities import with_user_feature
 from dualjax.data.log import Log
 from dualjax.data.scaling import recent_counts
@@ -23,10 +23,10 @@ def aligned_contexts(log: Log, schema: Schema, decay: float = 1.0) -> HostMatrix
     """
     if schema.user and schema.user not in log.schema.categorical:
         log = with_user_feature(log, schema.user, schema.categorical[schema.user])
-    return aligned_features(Described(recent_counts(log, decay), log.schema), schema, "feature")
+    return aligned_features(FeatureTable(recent_counts(log, decay), log.schema), schema, "feature")
 
 
-def aligned_features(given: Described, schema: Schema, what: str) -> HostMatrix:
+def aligned_features(given: FeatureTable, schema: Schema, what: str) -> HostMatrix:
     matrix, have, want = given.values, given.schema.columns, schema.columns
     if given.schema.kind != schema.kind:
         raise InputError(

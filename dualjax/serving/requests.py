@@ -14,7 +14,7 @@ from dualjax import io
 from dualjax.base.aliases import FilePath
 from dualjax.base.errors import InputError, warn_of
 from dualjax.data.arrays import HostMatrix, as_matrix, bad_rows, not_infinite, pick
-from dualjax.data.catalogue import Catalogue, Described, Offered, no_features
+from dualjax.data.catalogue import Catalogue, FeatureTable, Offered, no_features
 from dualjax.data.encoder import Encoder
 from dualjax.data.identities import one_user_per_context
 from dualjax.data.log import Log
@@ -111,8 +111,8 @@ def aligned_log(log: Log, encoder: Encoder) -> Log:
         raise InputError(f"the log shows the item {str(item)!r}, which the policy does not know")
     catalogue = log.catalogue and Catalogue(no_features(len(items)), no_features(0))
     if encoder.reads_items:
-        described = no_features(0) if pairs is None else Described(pairs, encoder.pair_schema)
-        catalogue = Catalogue(Described(features, encoder.item_schema), described, encoder.keys)
+        described = no_features(0) if pairs is None else FeatureTable(pairs, encoder.pair_schema)
+        catalogue = Catalogue(FeatureTable(features, encoder.item_schema), described, encoder.keys)
     matching = match_names(as_ids(log.items), as_ids(items))
     return replace(
         log,

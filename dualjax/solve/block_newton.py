@@ -39,7 +39,7 @@ class BlockNewton:
     def __init__(
         self, start: Posterior, rows: Rows, kept: float = 1.0, loss: RowLoss | None = None
     ) -> None:
-        self.start, self.rows = start, rows.in_units(start.likelihood.unit)
+        self.start, self.rows = start, rows.in_units(start.likelihood.reward_scale)
         xp, earlier = rows.xp, start.times(kept).gaussians
         reward, count = (xp.asarray(c, np.float32) for c in (self.rows.reward, rows.count))
         loss = loss or RowLoss.of(start.likelihood, reward, count)

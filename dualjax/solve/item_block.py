@@ -1,6 +1,6 @@
 """Newton steps on each item's `Slopes`, with a prior that the log sets.
 
-Item a has coefficients ~ N(shared + ties[a] @ more shared, diag(variance)). The variances, one for
+Item a has coefficients ~ N(shared + basis[a] @ more shared, diag(variance)). The variances, one for
 each group of coefficients, maximise the evidence under a Laplace approximation (MacKay 1992).
 """
 
@@ -98,7 +98,9 @@ class ItemBlock:
         variance = np.bincount(group, self.gaussian.prior_variance) / np.bincount(group)
         variance = np.where(variance > 0, variance, typical)
         for _ in range(1 if self.spread else self.n_prior_steps):
-            self.fit = _combine(hessian, information, variance[group], self.gaussian.ties)
+            self.fit = _combine(
+                hessian, information, variance[group], self.gaussian.prior_mean_basis
+            )
             if not self.spread:
                 size = np.bincount(group, self.fit.squares) + PRIOR_PSEUDO_COUNT * typical
                 freedom = np.maximum(np.bincount(group, self.fit.freedom), 0)
@@ -135,7 +137,7 @@ class _Fit(NamedTuple):
 
 
 def _combine(
-    hessian: np.ndarray, information: np.ndarray, variance: np.ndarray, ties: np.ndarray
+    hessian: np.ndarray, information: np.ndarray, variance: np.ndarray, basis: np.ndarray
 ) -> _Fit:
     """The posterior, for a likelihood exp(information . w - w' hessian w / 2)."""
     width = len(variance)
@@ -143,8 +145,8 @@ def _combine(
     covariance = np.linalg.inv(precision)
     gain = np.eye(width) - covariance / variance  # covariance @ hessian
     own = np.einsum("aij,aj->ai", covariance, information)
-    # All items share a value for each coefficient, and one for each of the ties.
-    moved, scaled = np.concatenate([gain, gain @ ties], axis=2), ties / variance[:, None]
+    # All items share a value for each coefficient, and one for each column of the basis.
+    moved, scaled = np.concatenate([gain, gain @ basis], axis=2), basis / variance[:, None]
     # The common intercept is left nearly free; the common slopes are as large as an item's own.
     shared_variance = np.full(moved.shape[2], TYPICAL_EFFECT**2)
     shared_variance[:width] = np.append(4, variance[1:])
@@ -152,7 +154,7 @@ def _combine(
     shared_precision = np.diag(1 / shared_variance) + np.vstack(rows)
     pull = np.append(own.sum(0) / variance, np.tensordot(own, scaled, 2))
     shared = np.linalg.solve(shared_precision, pull)
-    departure, mean = own - moved @ shared, shared[:width] + ties @ shared[width:]
+    departure, mean = own - moved @ shared, shared[:width] + basis @ shared[width:]
     squares = (departure**2).sum(0)
     volume = len(information) * np.log(variance).sum() + np.log(shared_variance).sum()
     volume += np.linalg.slogdet(shared_precision)[1]

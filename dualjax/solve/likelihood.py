@@ -20,7 +20,7 @@ class Likelihood(NamedTuple):
 
     is_logistic: bool
     level: float
-    unit: float = 1.0  # squared error is of the rewards over this
+    reward_scale: float = 1.0  # squared error is of the rewards over this
     ceiling: float = 1.0  # the highest reward that a logistic link predicts
 
     @classmethod
@@ -55,7 +55,7 @@ class Likelihood(NamedTuple):
 
     def reward(self, score: Any) -> np.ndarray:
         """What these scores predict, without a ceiling."""
-        return special.expit(score) if self.is_logistic else self.unit * score
+        return special.expit(score) if self.is_logistic else self.reward_scale * score
 
 
 @term(rewards=(0, 1))

@@ -70,7 +70,7 @@ def newton(
         unit = float(np.average((rows.reward - mean) ** 2, weights=rows.count) ** 0.5) or 1.0
         fit = Likelihood(False, float(mean / unit), unit)
     start = earlier or _prior(model, rows, fit, log_seen)
-    columns = rows.reward / start.likelihood.unit, rows.count, batch.propensity
+    columns = rows.reward / start.likelihood.reward_scale, rows.count, batch.propensity
     on_device = (None if each is None else rows.xp.asarray(each) for each in columns)
     try:
         solver = BlockNewton(start, rows, loss=RowLoss(loss, hparams or {}, *on_device))  # type: ignore[arg-type]
@@ -79,7 +79,7 @@ def newton(
     n_steps = solver.settle(most=max_iterations)
     found = solver.posterior
     model = _shaped_like(model, found.model)
-    value = solver.line.value * found.likelihood.unit**2 / solver.line.loss.n_events
+    value = solver.line.value * found.likelihood.reward_scale**2 / solver.line.loss.n_events
     status = Status.CONVERGED if n_steps else Status.MAX_ITERATIONS
     parts = Parts.of(Positioned(model, found.log_seen) if len(log_seen) else model)
     steps = n_steps or max_iterations
@@ -92,7 +92,7 @@ def _prior(model: Any, rows: Rows, fit: Likelihood, log_seen: Any) -> Posterior:
     if isinstance(model, Crosses | Towers):
         # A batch does not name its fields, so each number is one, and all entries are one more.
         fields = (np.arange(side.width).clip(max=side.block.shape[-1]) for side in rows.inputs)
-        terms = {name: term.times(1 / fit.unit) for name, term in model.terms.items()}
+        terms = {name: term.times(1 / fit.reward_scale) for name, term in model.terms.items()}
         return priors.of_terms(terms, fit, tuple(fields), log_seen)
     if not isinstance(model, Linear):
         raise InputError(f"newton takes no {type(model).__name__} without earlier=; use minimise")

@@ -118,10 +118,8 @@ def pieces_of(rows: FeatureRows, field: np.ndarray, xp: Any) -> list[Piece]:
 def crossed(lefts: list[Piece], rights: list[Piece], is_known: np.ndarray) -> Iterator[LazyBlock]:
     """`is_known` has the weights' shape, and says which ones earlier logs speak of."""
     places = np.arange(is_known.size).reshape(is_known.shape)
-    lefts, rights = (
-        [piece.before(limit) for piece in pieces if piece.columns[0] < limit]
-        for pieces, limit in ((lefts, len(places)), (rights, places.shape[-1]))
-    )
+    lefts = [p.before(len(places)) for p in lefts if p.columns[0] < len(places)]
+    rights = [p.before(len(places.T)) for p in rights if p.columns[0] < len(places.T)]
     for left in lefts:
         for right in rights:
             own = places[np.ix_(left.columns, right.columns)]

@@ -75,20 +75,25 @@ class ItemGaussian(Gaussian):
 
     The hessian is [items, k, k], the information [items, k], and the prior's variance [k]. They are
     of `weights + offset`, where the offset is what the model's fixed terms give along the features.
-    The prior's mean is a value that all items share, plus `ties @` a few more that they share.
+    The prior's mean is a value that all items share, plus `prior_mean_basis @` a few more.
     """
 
     group: np.ndarray  # [k] the slopes of one group share a prior's variance
-    ties: np.ndarray  # [items, k, traits] directions in which an item's traits move it
+    prior_mean_basis: np.ndarray  # [items, k, traits] directions in which an item's traits move it
     offset: np.ndarray  # [items, k]
 
     @classmethod
-    def of(cls, group: np.ndarray, ties: np.ndarray, offset: Any = 0.0) -> "ItemGaussian":
+    def of(
+        cls, group: np.ndarray, prior_mean_basis: np.ndarray, offset: Any = 0.0
+    ) -> "ItemGaussian":
         """Before any event. A prior's variance of 0 is yet to be chosen."""
-        zeros = np.zeros(ties.shape[:2], np.float32)
+        zeros = np.zeros(prior_mean_basis.shape[:2], np.float32)
         hessian = np.zeros((*zeros.shape, len(group)), np.float32)
-        offset, ties = (zeros + offset).astype(np.float32), ties.astype(np.float32)
-        return cls(hessian, zeros, zeros[0], group, ties, offset)
+        offset, prior_mean_basis = (
+            (zeros + offset).astype(np.float32),
+            prior_mean_basis.astype(np.float32),
+        )
+        return cls(hessian, zeros, zeros[0], group, prior_mean_basis, offset)
 
     def at(self, weights: np.ndarray) -> Self:
         return replace(self, information=_each(self.hessian, weights.T + self.offset))

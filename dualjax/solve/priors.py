@@ -22,7 +22,7 @@ def of_terms(
     shapes |= {SLOTS: np.shape(log_seen)} if len(log_seen) else {}
     gaussians = {name: Gaussian.blank(shape) for name, shape in shapes.items()}
     return Posterior(
-        Additive(terms, fit.unit), gaussians, fit, fields, np.asarray(log_seen, np.float32)
+        Additive(terms, fit.reward_scale), gaussians, fit, fields, np.asarray(log_seen, np.float32)
     )
 
 
@@ -38,4 +38,4 @@ def of_slopes(features: Any, n_inputs: int, gaussian: ItemGaussian, fit: Likelih
     """Each item's slopes along some features, of which the first is constant."""
     level = np.full(len(gaussian.offset), fit.level, np.float32)
     slopes = Slopes(np.zeros_like(gaussian.offset.T), level, features, 0, n_inputs)
-    return Posterior(Additive({"slopes": slopes}, fit.unit), {"slopes": gaussian}, fit)
+    return Posterior(Additive({"slopes": slopes}, fit.reward_scale), {"slopes": gaussian}, fit)

@@ -178,7 +178,7 @@ def tune(
 
 def _deal(log: Log, shares: list[float], is_counted: bool, seed: int) -> Dealt:
     """Folds of users, or of the events that the rows count."""
-    if is_counted and log.weight is not None and log.unit is None:
+    if is_counted and log.weight is not None and log.cluster is None:
         return deal_counts(log, shares, seed)
     bounds = np.round(np.cumsum(shares)[:-1] * log.n_users)
     fold = np.searchsorted(bounds, log.folds(log.n_users, seed), "right")
@@ -222,7 +222,7 @@ def _cross_validate(
     validation = [log.select(fold == number) for number in range(n_folds)]
     model, propensity = reward_fitter(log, seed)(fold % 2), logger_probability(log)
     predicted = model.of_pairs(model.fold, log.context, log.action)
-    draws = bootstrap(log.count, log.unit, seed)
+    draws = bootstrap(log.count, log.cluster, seed)
 
     def score(policies: Sequence[Policy]) -> Estimate:
         if any(policy.status == "failed" for policy in policies):

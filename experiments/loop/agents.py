@@ -56,6 +56,10 @@ class Ours:
             self.policy = dualjax.fit(history(), self.method, seed=self.seed)
         else:
             self.policy = self.policy.update(log, forget=self.forget)
+        if self.policy.posterior is None and (
+            self.explore == "thompson" or self.forget is not None
+        ):
+            self.policy = dualjax.recipe.with_posterior(self.policy, history())
 
     def chances(self, contexts: Any) -> np.ndarray:
         policy: Policy = self.policy

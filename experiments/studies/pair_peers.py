@@ -18,7 +18,7 @@ from scipy import sparse
 from dualjax import InputError, Log, Policy
 from dualjax.base.backend import cores
 from dualjax.data.arrays import HostMatrix
-from dualjax.data.catalogue import Described, candidate_table
+from dualjax.data.catalogue import FeatureTable, candidate_table
 from dualjax.data.encoder import catalogue_of, learn_pair_encoder
 from dualjax.data.scaling import Scaling, learn_scaling
 from dualjax.data.schema import Schema
@@ -40,9 +40,9 @@ ADF_SEARCH = (
 class Sides(NamedTuple):
     """Raw features, with a row for each pair."""
 
-    visitor: Described
-    item: Described
-    pair: Described
+    visitor: FeatureTable
+    item: FeatureTable
+    pair: FeatureTable
     id: np.ndarray  # the item's place in the training log's catalogue, or -1
 
 
@@ -65,7 +65,7 @@ class PairPeer(Policy):
         of_pairs = np.zeros((len(row), 0)) if pair is None else pairs[pair[item >= 0]]  # type: ignore[index]
         values = contexts[row], features[own], of_pairs  # type: ignore[index]
         visitor, of_item, of_pair = map(
-            Described, values, (self.schema, *self.encoder.side_schemas)
+            FeatureTable, values, (self.schema, *self.encoder.side_schemas)
         )
         score = np.full(item.shape, -np.inf)
         score[item >= 0] = self.params(
@@ -198,7 +198,7 @@ def _logged(log: Log) -> Sides:
     of_pairs = np.zeros((len(log), 0))
     if log.pair is not None:
         of_pairs = pairs.values[log.pair[log.context, log.action] - 1]
-    visitor = Described(log.contexts[log.context], log.schema)
+    visitor = FeatureTable(log.contexts[log.context], log.schema)
     return Sides(
         visitor,
         items._replace(values=items.values[log.action]),
@@ -226,7 +226,7 @@ def _scaler(log: Log) -> Callable[[Sides], list[sparse.csr_array]]:
     def of_numbers(values: HostMatrix, schema: Schema) -> np.ndarray:
         return sparse.csr_array(values)[:, : len(schema.numeric)].toarray()
 
-    def learnt(side: Described) -> Scaling:
+    def learnt(side: FeatureTable) -> Scaling:
         numbers = of_numbers(*side)
         return learn_scaling(Log.from_arrays(numbers, log.action, log.reward), "standard")
 

@@ -197,12 +197,12 @@ def test_a_training_log_too_long_to_remember_bars_the_verdict(monkeypatch):
     monkeypatch.setattr(sketch, "MAX_SKETCH", 320)
     policy = learn(shop())
     result = evaluate(pd.concat([shop(), shop(seed=1)]), policy)
-    assert len(policy.seen.hashes) == 320 and "not all of those" in result.reason
+    assert len(policy.training_hashes.hashes) == 320 and "not all of those" in result.reason
 
 
 def test_a_version_1_policy_still_knows_its_log(data, recogym_log):
     policy = dualjax.load_policy(data / "v1" / "linear.policy")
-    assert policy.seen is None and found(recogym_log, policy) == [("overlap", None)]
+    assert policy.training_hashes is None and found(recogym_log, policy) == [("overlap", None)]
 
 
 @given(st.integers(0, 99))

@@ -1,7 +1,5 @@
 """Hyperparameters, defaults and penalties mean the same however a loss is composed or called."""
 
-import warnings
-
 import jax
 import numpy as np
 import pytest
@@ -9,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import dualjax
-from dualjax import DualjaxWarning, InputError, Log, fit, fit_grid, losses, pack
+from dualjax import InputError, Log, fit, fit_grid, losses, pack
 from dualjax.models import Linear
 from dualjax.workflows.built_in import METHODS
 

@@ -77,7 +77,11 @@ def test_a_long_history_is_thinned_but_its_logs_are_still_known(monday):
     policy = monday
     for seed in range(1, 25):
         policy = policy.update(day(seed))
-    assert len(policy.seen.hashes) + len(policy.seen.earlier) <= 4096 < policy.seen.n_earlier
+    assert (
+        len(policy.training_hashes.hashes) + len(policy.training_hashes.earlier)
+        <= 4096
+        < policy.training_hashes.n_earlier
+    )
     for part in (day(1), day(24)[:300]):
         assert dualjax.audit(part, policy).findings[0].check == "overlap"
     assert not dualjax.audit(day(50), policy).findings

@@ -1,6 +1,5 @@
 """Going on from a policy or a checkpoint keeps what it was learnt for, or is refused."""
 
-import gc
 import shutil
 from dataclasses import replace
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from dualjax.data.catalogue import Catalogue, Described, Keys, no_features
+from dualjax.data.catalogue import Catalogue, FeatureTable, Keys, no_features
 from dualjax.data.log import Log
 from dualjax.data.schema import Schema
 from dualjax.io import cells, features, joins
@@ -54,7 +54,7 @@ def join_tables(sheet: Sheet, parts: Roles, options: ReadOptions) -> Joined:
     like = options.like_sides or (None, None)
 
     def reader(what: str, schema: Schema | None) -> joins.Reader:
-        def read(side: Sheet, columns: list[str]) -> Described:
+        def read(side: Sheet, columns: list[str]) -> FeatureTable:
             described, said = side_features(side, columns, options, schema)
             notes.extend(f"{what}: {note}" for note in said)
             return described
@@ -90,7 +90,7 @@ def join_tables(sheet: Sheet, parts: Roles, options: ReadOptions) -> Joined:
 
 def side_features(
     sheet: Sheet, columns: list[str], options: ReadOptions, like: Schema | None
-) -> tuple[Described, list[str]]:
+) -> tuple[FeatureTable, list[str]]:
     """And notes. An id that repeats here, such as `brand_id`, is a category."""
 
     def found(names: Iterable[str]) -> list[str]:

@@ -10,7 +10,7 @@ import pandas as pd
 from scipy import sparse
 
 from dualjax.base.errors import InputError
-from dualjax.data.catalogue import Catalogue, Described, Offered, no_features
+from dualjax.data.catalogue import Catalogue, FeatureTable, Offered, no_features
 from dualjax.data.declared import Declared
 from dualjax.data.log import MAX_ITEMS, Log
 from dualjax.data.schema import Schema
@@ -81,11 +81,11 @@ def allowed_matrix(
 
 def action_features(
     examples: list[Example], ids: np.ndarray, like: Schema | None = None
-) -> tuple[Described, list[str]]:
+) -> tuple[FeatureTable, list[str]]:
     """The tokens of each action's line; with `like` also those that it does not have."""
     lines = {n: line for e in examples for n, line in zip(e.candidates, e.actions, strict=True)}
     matrix, names = _matrix((tokens_of(lines[n]) for n in ids), like.numeric if like else None)
-    return Described(matrix, like or Schema("tokens", tuple(names))), names if like else []
+    return FeatureTable(matrix, like or Schema("tokens", tuple(names))), names if like else []
 
 
 def offered_actions(examples: list[Example], like: Schema) -> tuple[Offered, list[str]]:
