@@ -5,15 +5,23 @@ PINS ?= -c constraints.txt
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PINS)
 
-.PHONY: run test lint bench figures notebooks reference
+.PHONY: run test test-slow lint bench figures notebooks reference
 
 run: $(VENV)/.core
 	$(BIN)/python -m experiments.sweep --flagfile=experiments/configs/quick.cfg
 
 # One thread to each worker: more only fight over the cores.
+PYTEST := PJRT_NPROC=1 OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q \
+	-n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+# The quick tests mostly wait for compilation. An XLA other than the pinned one may lack these flags.
+QUICK_XLA := --xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1 \
+	--xla_cpu_parallel_codegen_split_count=1
+
 test: $(VENV)/.dev
-	PJRT_NPROC=1 OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q \
-		-n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+	XLA_FLAGS="$(if $(PINS),$(QUICK_XLA))" $(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -134,9 +134,6 @@ def checked_arms(values: flags.FlagValues) -> list[Arm]:
     ):
         for share in shares:
             check_fraction(f"--{name}", share)
-    plain = [method for method in values.methods if method not in ("auto", *PEER_GRIDS)]
-    if plain and ("update" in values.learn or "thompson" in values.explore):
-        raise InputError(f"{plain[0]} has no posterior, so it can neither update nor use thompson")
     arms = []
     for method, explore, learn in itertools.product(values.methods, values.explore, values.learn):
         if method in PEER_GRIDS:

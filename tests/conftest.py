@@ -42,7 +42,8 @@ def recogym_log(data):
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """Tests and their processes share compiled programs with each other, and not with the user."""
-    folder = tmp_path_factory.mktemp("cache")
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
     settings = {
         "jax_compilation_cache_dir": str(folder / "dualjax"),
         "jax_compilation_cache_max_size": 2**31,

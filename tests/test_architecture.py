@@ -8,6 +8,8 @@ import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
 
+import pytest
+
 import dualjax
 
 ROOT = Path(dualjax.__file__).parents[1]
@@ -123,6 +125,7 @@ sweep.main("--methods=focal,most_viewed --model=square_root --hparam=gamma=1,2 -
 """
 
 
+@pytest.mark.slow
 def test_a_new_loss_model_or_method_is_one_file_and_one_line(tmp_path, data):
     for package in ("dualjax", "experiments"):
         shutil.copytree(ROOT / package, tmp_path / package)

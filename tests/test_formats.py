@@ -43,6 +43,7 @@ def test_checkpoint_version_1(data, tmp_path, recogym_log):
     assert resumed.iterations == 3 and resumed.loss < stored.loss
 
 
+@pytest.mark.slow
 def test_unfinished_sweep_version_1(data, tmp_path):
     folder = shutil.copytree(data / "v1" / "sweep", tmp_path / "sweep")
     stored = json.loads((folder / "cells" / "final-10-popularity-150-0.json").read_text())["runs"]
@@ -54,6 +55,7 @@ def test_unfinished_sweep_version_1(data, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_version_1_cells_are_kept_as_they_are_and_not_run_again(data, tmp_path, capsys):
     folder = shutil.copytree(data / "v1" / "sweep", tmp_path / "sweep")
     flags = [f"--flagfile={folder / 'flags.cfg'}", f"--output_dir={folder}", "--seeds=1"]

@@ -12,6 +12,7 @@ from experiments.runner import workers
 from experiments.studies import rivals
 
 
+@pytest.mark.slow
 def test_the_wheel_works_beside_a_users_own_experiments_folder(tmp_path):
     pytest.importorskip("hatchling")
     build = [sys.executable, "-m", "build", "--no-isolation", f"--outdir={tmp_path}"]

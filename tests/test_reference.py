@@ -49,6 +49,7 @@ def common_names():
 
 @pytest.mark.filterwarnings("ignore::dualjax.DualjaxWarning")
 @pytest.mark.parametrize(("module", "text"), list(docstrings_with_examples()))
+@pytest.mark.slow
 def test_example(module, text, common_names, tmp_path, monkeypatch):
     if module.endswith("recogym") and importlib.util.find_spec("recogym") is None:
         pytest.skip("needs RecoGym")

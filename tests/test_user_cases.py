@@ -88,6 +88,7 @@ def test_one_click_at_a_tiny_propensity_gives_a_warning():
         assert evaluate(frame, "uniform").verdict == "cannot tell"
 
 
+@pytest.mark.slow
 def test_propensities_are_never_assumed():
     bare = own().drop(columns="propensity")
     for method in ("auto", "best_item", "pessimistic_ridge", "likelihood"):
@@ -154,6 +155,7 @@ def test_one_allowed_item_and_all_allowed():
     assert masked.estimates == plain.estimates
 
 
+@pytest.mark.slow
 def test_a_policy_loads_in_a_new_process(tmp_path):
     policy, x = fit(own()), [[-0.5], [2.0]]
     policy.save(tmp_path / "policy")
@@ -205,6 +207,7 @@ def test_no_click_is_refused_and_one_click_gives_no_nan(method):
     assert np.isfinite(evaluate(one, "uniform").to_frame().value).all()
 
 
+@pytest.mark.slow
 def test_every_shared_log_loads(shared, capsys):
     files = (path for path in shared.rglob("*") if path.is_file())
     for path in sorted(path for path in files if shared / "real" not in path.parents):  # no logs

@@ -33,8 +33,14 @@ def for_kind_of_log(options: Options, is_views: bool) -> Options:
 
 def with_default_model(options: Options, log: Log) -> Options:
     """Features of items call for crosses."""
-    is_crossed = options.model is None and calls_for_pairs(log)
-    return replace(options, model="crosses") if is_crossed else options
+    if options.model is not None or not calls_for_pairs(log):
+        return options
+    for name in sorted(set(options.changed()) & set(ITEM_MODEL_OPTIONS)):
+        raise InputError(
+            f"{name}= would have no effect: the model crosses, which reads this log's items, does "
+            "not take it; to go by their ids alone, add model='linear'"
+        )
+    return replace(options, model="crosses")
 
 
 def scores_pairs(options: Options) -> bool:

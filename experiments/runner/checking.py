@@ -2,13 +2,13 @@
 
 import itertools
 import math
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 from absl import flags
 
-from dualjax.base.errors import DualjaxWarning, InputError, check_choice, check_count
+from dualjax.base.errors import InputError, check_choice, check_count
 from dualjax.base.options import Options
 from dualjax.data.log import MAX_EVENTS
 from dualjax.fitting import starts
@@ -203,11 +203,18 @@ def _grid(values: flags.FlagValues, study: Study, name: str, shapes: Sequence[Sh
             flag = f"--hparam={each}" if each in (values.hparam or ()) else f"--{each}"
             for value in listed:
                 check_range(flag, value, bounds)
-    _check_options(study, method, grid, shapes)
+    # Another method may read it. And a sweep that was begun must resume, whatever it was given.
+    others = [KNOWN_METHODS[other] for other in values.methods if other in KNOWN_METHODS]
+    for option, reason in _idle_options(study, method, grid, shapes).items():
+        is_read = option in grid and any(m.loss is None and m.takes(option) for m in others)
+        if not (is_read or Path(values.output_dir, "sweep.json").exists()):
+            raise InputError(f"--{option} would have no effect: {reason}")
     return grid
 
 
-def _check_options(study: Study, method: Method, grid: Grid, shapes: Sequence[Shape]) -> None:
+def _idle_options(
+    study: Study, method: Method, grid: Grid, shapes: Sequence[Shape]
+) -> dict[str, str]:
     varied = {name: listed for name, listed in grid.items() if method.is_option(name)}
     idle: dict[str, str] | None = None
     for point in itertools.product(*varied.values()):
@@ -220,9 +227,7 @@ def _check_options(study: Study, method: Method, grid: Grid, shapes: Sequence[Sh
                 starts.check_model(options, *shape)
             unread = idle_options(options, options.solver)
             idle = {n: unread[n] for n in (settings if idle is None else idle) if n in unread}
-    for name, reason in (idle or {}).items():
-        if method.is_option(name):
-            warnings.warn(f"--{name} has no effect: {reason}", DualjaxWarning, stacklevel=1)
+    return {name: reason for name, reason in (idle or {}).items() if method.is_option(name)}
 
 
 @contextmanager

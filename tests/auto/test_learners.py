@@ -86,6 +86,7 @@ def test_principal_axes_are_the_singular_vectors():
 
 
 @pytest.mark.parametrize("n_items", [25, 300])
+@pytest.mark.slow
 def test_embeddings_recover_the_hidden_factors(n_items):
     world = sim.World(n_items, seed=1, bias_spread=0.5)
     log = sim.simulate(world, "uniform", 3000)
@@ -95,6 +96,7 @@ def test_embeddings_recover_the_hidden_factors(n_items):
     assert residual < 0.25 * (true**2).sum()
 
 
+@pytest.mark.slow
 def test_auto_closes_most_of_the_gap_where_one_item_cannot():
     world = sim.World(25, seed=11, bias_spread=0.5)
     log = sim.simulate(world, "uniform", 8000)
@@ -153,6 +155,7 @@ def test_another_tools_model_is_called_back_in_the_simulator():
 
 
 @pytest.mark.parametrize("step", ["ablation_factors", "ablation_auto_dual"])
+@pytest.mark.slow
 def test_ablation_steps_beat_the_logger(step):
     world = sim.World(10)
     policy = RIVALS[step].learner(sim.simulate(world, "uniform", 1000), 0)

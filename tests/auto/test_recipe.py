@@ -108,6 +108,7 @@ def shop(n=6000, seed=0):
 
 
 @pytest.mark.filterwarnings("ignore:.*training never saw")
+@pytest.mark.slow
 def test_gaps_wide_categories_and_revenue(tmp_path):
     (training, _), (test, best) = shop(), shop(seed=1)
     training.to_csv(tmp_path / "log.csv", index=False)
@@ -129,6 +130,7 @@ def test_every_kind_of_method_takes_gaps_in_training_and_in_serving(method, form
     assert np.isfinite(policy.scores(x)).all()
 
 
+@pytest.mark.slow
 def test_returning_users_beat_an_svd_of_the_true_rank(monkeypatch):
     monkeypatch.setattr("dualjax.auto.users.PILOT_EVENTS", 9000)  # so that one runs
     ctr = tables.returning_users(tables.click_tables(0, 300, 20)["logistic of factors"], 0, 60)
@@ -209,6 +211,7 @@ def test_a_part_can_be_swapped_for_ones_own(tmp_path):
     ],
     ids=lambda change: next(iter(change)),
 )
+@pytest.mark.slow
 def test_odd_logs_give_finite_scores(change):
     policy = fit(replace(LINEAR, **change))
     assert np.isfinite([policy.scores(X[:5]), policy.deviations(X[:5])]).all()

@@ -31,6 +31,7 @@ def found(log, policy=None, **options):
 
 
 @pytest.mark.parametrize("draw", flaws.NULLS, ids=lambda draw: draw.__name__)
+@pytest.mark.slow
 def test_a_policy_that_gains_nothing_is_not_better(draw):
     """At 2.5%, two of five would be a chance of 1 in 170. The experiment runs 200 of each."""
     assert verdicts.tally(draw, range(5))["better"] <= 1

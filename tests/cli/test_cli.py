@@ -227,6 +227,7 @@ def test_bad_input_gets_one_line_and_changes_no_file(run, line, message):
         (OSError(28, "No space left on device"), 1, "policy: No space left"),
     ],
 )
+@pytest.mark.slow
 def test_a_write_that_is_cut_short_keeps_the_old_file(run, monkeypatch, error, status, message):
     def fail(_):
         raise error
@@ -245,6 +246,7 @@ def test_a_folder_that_cannot_be_written_is_refused_before_the_work(run, monkeyp
     assert "Permission denied" in run("fit absent.csv --out new", 2).err
 
 
+@pytest.mark.slow
 def test_a_closed_pipe(run):
     command = [sys.executable, "-m", "dualjax", "recommend", "policy", "log.csv"]
     environment = os.environ | {"PYTHONPATH": str(Path(dualjax.__file__).parents[1])}
@@ -271,6 +273,7 @@ def test_an_id_comes_back_exactly_or_as_text(text):
         assert read in (text, f"'{text}") and read[0] not in "=+-@\t\r"
 
 
+@pytest.mark.slow
 def test_tune_gives_each_flag_to_the_methods_that_take_it(data, capsys):
     log = str(data / "recogym_popularity_10.csv.gz")
     flags = ["--method", "poem,log_cb", "--clip", "10", "--svp", "1", "--max-iterations", "5"]

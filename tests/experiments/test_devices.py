@@ -18,6 +18,8 @@ from dualjax.base import devices, parallel
 from experiments import sweep
 from experiments.bench import measure
 
+pytestmark = pytest.mark.slow
+
 TWO_DEVICES = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
 WORKER = """
 import os

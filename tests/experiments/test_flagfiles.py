@@ -88,6 +88,7 @@ def test_the_flagfiles_for_rounds_are_valid(name):
 @pytest.mark.parametrize(
     "name", sorted({p.stem for p in flagfiles.CONFIGS.glob("*.cfg")} - set(FOR_ROUNDS))
 )
+@pytest.mark.slow
 def test_packaged_flagfiles_survive_a_round_trip(name, tmp_path, monkeypatch):
     monkeypatch.setattr("experiments.studies.rivals.check_installed", lambda method: None)
     monkeypatch.chdir(tmp_path)

@@ -51,6 +51,15 @@ class Damped(NamedTuple):
 def damped(n_features, n_items):
     return Damped(np.zeros((n_features, n_items)), np.zeros(n_items))
 
+class Squashed(Damped):
+    def embed(self, contexts):
+        return jnp.tanh(contexts)
+
+def squashed(n_features, n_items):
+    return Squashed(*damped(n_features, n_items))
+
+summed = dualjax.models.Additive({"usual": "crosses", "mine": squashed})
+
 def small_world(seed, n_items=6, latent=2):
     return sim.World(n_items, seed, latent)
 
@@ -92,6 +101,7 @@ def edit(path, old, new):
     path.write_text(path.read_text().replace(old, new))
 
 
+@pytest.mark.slow
 def test_a_loss_and_a_model_are_tuned_over_a_product_in_two_worlds(folder, capsys):
     flags = "--methods=log_cb,mine:Focal --model=mine:damped --hparam=gamma=0,2 --hparam=l2=1,10"
     sweep.main(f"{SMALL} {flags} --world_seed=3,4 --logging=uniform --output_dir=out".split())
@@ -124,6 +134,7 @@ def test_a_loss_and_a_model_are_tuned_over_a_product_in_two_worlds(folder, capsy
     assert capsys.readouterr().out.endswith("0 runs in 0 cells are left to do\n")
 
 
+@pytest.mark.slow
 def test_an_environment_and_a_learner_and_what_happens_when_they_change(folder, capsys):
     flags = (
         f"{COINS} --methods=best_item,mine:one_item --hparam=item=0,1,2 --world_seed=0,1".split()
@@ -172,10 +183,21 @@ def test_any_setting_can_be_a_grid():
     assert [sorted(grids[name]) for name in ("poem", "log_cb", "blob")] == [
         ["clip", "rank", "scale", "svp"], ["rank", "scale"], ["rank"],
     ]  # fmt: skip
-    with pytest.warns(dualjax.DualjaxWarning, match="--rank has no effect"):
+    with pytest.raises(InputError, match="--rank would have no effect"):
         request("--rank=7")
 
 
+@pytest.mark.parametrize("place", ["shop", "shop_pages"])
+@pytest.mark.slow
+def test_their_loss_and_term_run_on_pairs_and_pages(place):
+    flags = "--methods=mine:Focal --hparam=gamma=1 --model=mine:summed --l2=0.3 --max_iterations=20"
+    sizes = "--n_items=100 --logging=uniform --train_users=2000 --test_users=500 --seeds=1"
+    sweep.main([f"--environment={place}", *flags.split(), *sizes.split(), "--output_dir=out"])
+    ctr = pd.read_csv("out/results.csv").set_index("method").ctr
+    assert ctr["mine:Focal"] > 1.1 * ctr["logging"]
+
+
+@pytest.mark.slow
 def test_a_users_own_log_takes_their_loss(data):
     log = data / "recogym_popularity_10.csv.gz"
     sweep.main([f"--log={log}", "--methods=mine:Focal", "--hparam=gamma=0,1", "--output_dir=out"])
@@ -208,6 +230,7 @@ def test_bad_flags_are_named(flags, message):
         request(flags)
 
 
+@pytest.mark.slow
 def test_a_fault_in_the_users_code_is_one_line_that_names_its_place(folder):
     command = [sys.executable, "-m", "experiments.sweep", *COINS.split(), "--methods=mine:broken"]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -220,6 +243,7 @@ def test_a_fault_in_the_users_code_is_one_line_that_names_its_place(folder):
             request("--methods=mine:Focal")
 
 
+@pytest.mark.slow
 def test_dask_workers_need_no_copy_of_the_file(folder, tmp_path_factory, monkeypatch):
     distributed = pytest.importorskip("distributed")
     monkeypatch.chdir(tmp_path_factory.mktemp("elsewhere"))

@@ -23,6 +23,8 @@ from experiments.runner import family, running, store, summary
 from experiments.runner.plan import Cell, Run
 from experiments.runner.study import Study
 
+pytestmark = pytest.mark.slow
+
 FLAGS = [
     "--train_users=150",
     "--methods=cb,dual_bandit",
@@ -249,6 +251,7 @@ def test_rounds(tmp_path):
     "flags",
     [
         "--environment=shop_pages --n_items=100 --methods=auto --learn=update,refit --users=300",
+        "--n_items=10 --methods=log_cb --learn=update,refit --users=50",
         "--environment=tests.experiments.test_sweep:people --methods=auto,linucb --learn=update "
         "--drift=0.5 --users=200",
     ],

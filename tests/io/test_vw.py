@@ -136,6 +136,7 @@ def generated_example(random, mode):
 
 
 @pytest.mark.parametrize("mode", ["cb", "cb_adf"])
+@pytest.mark.slow
 def test_vowpal_wabbits_parser_agrees_on_10_000_examples(mode):
     theirs = pytest.importorskip("vowpalwabbit")
     flag = "--cb 9" if mode == "cb" else "--cb_adf"

@@ -149,6 +149,7 @@ def test_a_function_of_its_own_needs_an_instance_to_load_into(log, tmp_path):
             load_policy(path, model=model)
 
 
+@pytest.mark.slow
 def test_the_command_is_told_where_the_class_is(log, tmp_path):
     policy = fit(log, "log_cb", model=Network, max_iterations=5)
     policy.save(tmp_path / "p")

@@ -137,6 +137,7 @@ def test_evaluate_is_exact_for_the_served_list(kind, is_uniform):
 
 
 @pytest.mark.parametrize("method", ["auto", "likelihood", "log_dual_bandit"])
+@pytest.mark.slow
 def test_the_best_list_and_the_bias_are_learnt(method, tmp_path):
     settings = {"alpha": 0.99} if method == "log_dual_bandit" else {}
     dualjax.fit(carousel(6000, seed=0), method, **settings).save(tmp_path / "policy")

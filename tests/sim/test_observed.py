@@ -87,6 +87,7 @@ def test_faults_name_the_file_and_line(folder):
         sim.Observed(X[:5], LABELS[:6], X, LABELS)
 
 
+@pytest.mark.slow
 def test_the_sweep_runs_the_tuned_peers_on_a_task(folder, capsys):
     pytest.importorskip("lightgbm"), pytest.importorskip("vowpalwabbit")
     flags = (

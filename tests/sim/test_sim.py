@@ -33,6 +33,7 @@ def assert_agree(ours, theirs):
 
 
 @pytest.mark.parametrize("n_items", [10, 25, 100])
+@pytest.mark.slow
 def test_reference_ctrs(data, n_items):
     reference = pd.read_csv(data / "simulator.csv").query(f"n_items == {n_items}")
     measured = ab_test(World(n_items), list(reference.policy), 20_000).to_frame()
@@ -51,6 +52,7 @@ def test_a_seed_gives_recogyms_world(real, n_items, seed, latent, share, unit):
 
 
 @pytest.mark.parametrize("world", [WORLD, ODD, dataclasses.replace(ODD, drift_in_bandit=True)])
+@pytest.mark.slow
 def test_logs_look_like_recogyms(real, world):
     def per_user(log, last_row):
         """Recommendations, views, and the largest count in the last context."""
@@ -69,6 +71,7 @@ def test_logs_look_like_recogyms(real, world):
     )
 
 
+@pytest.mark.slow
 def test_a_policy_from_recogyms_log_does_as_well_in_both(real, recogym_log):
     policy = dualjax.fit(recogym_log, "log_dual_bandit", alpha=0.95)
     assert_agree(ab_test(WORLD, [policy])[0], real.ab_test(WORLD, [policy], 600)[0])
@@ -120,6 +123,7 @@ def test_users_depend_on_the_seed_alone():
     )
 
 
+@pytest.mark.slow
 def test_intervals_match_the_spread_between_seeds():
     arms = pd.DataFrame([ab_test(WORLD, "skyline", 400, seed=s)["skyline"] for s in range(150)])
     for prefix in ("", "sampled_"):

@@ -222,6 +222,7 @@ def test_no_events_by_items_array_is_made():
     assert peak < 2 * n * items  # half of one float32 array
 
 
+@pytest.mark.slow
 def test_the_coverage_experiment_knows_the_truth():
     world = sim.World(n_items=10)
     policy = dualjax.fit(sim.simulate(world, "uniform", 1000), "pessimistic_ridge")

@@ -29,6 +29,7 @@ def accuracy(policy):
 
 
 @pytest.mark.parametrize("method", [m for m in METHODS if m != "best_item"])
+@pytest.mark.slow
 def test_every_method_learns(method):
     policy = fit(easy_log(), method, **({"k": 2} if method == "top_k" else {}))
     assert accuracy(policy) > 0.75
@@ -37,6 +38,7 @@ def test_every_method_learns(method):
 
 @pytest.mark.parametrize("solver", ["lbfgs", "minibatch"])
 @pytest.mark.parametrize("model", ["low_rank", "mlp"])
+@pytest.mark.slow
 def test_other_models_learn(model, solver):
     policy = fit(easy_log(), "log_dual_bandit", model=model, rank=6, solver=solver, prior=0.3)
     assert accuracy(policy) > 0.75
@@ -67,6 +69,7 @@ def test_likelihood_with_a_prior_reaches_scipys_optimum():
 WELL_POSED = {"scale": "sqrt", "l2": 0.01}
 
 
+@pytest.mark.slow
 def test_a_grid_over_logs_compiles_once_and_matches_separate_fits(compilations):
     world, alphas = sim.World(10), np.linspace(0.5, 0.99, 10)
     logs = [sim.simulate(world, "uniform", 300 + 25 * seed, seed=seed) for seed in range(5)]
@@ -110,6 +113,7 @@ print(*one_by_one, *chunked.ravel())
 """
 
 
+@pytest.mark.slow
 def test_grids_spread_over_devices(data, recogym_log):
     flags = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_force_host_platform_device_count=3"}
     script = SHARDED.format(path=str(data / "recogym_popularity_10.csv.gz"), settings=WELL_POSED)
@@ -124,6 +128,7 @@ def test_grids_spread_over_devices(data, recogym_log):
 
 
 @pytest.mark.parametrize("method", ["likelihood", "log_dual_bandit"])
+@pytest.mark.slow
 def test_minibatches_reach_the_full_batch_loss(method):
     exact = fit(easy_log(), method, l2=1e-3)
     stochastic = fit(easy_log(), method, l2=1e-3, solver="minibatch", holdout=0)

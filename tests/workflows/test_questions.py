@@ -98,12 +98,14 @@ def test_an_estimate_outside_the_rewards_range_gets_a_remark():
     assert any("outside the rewards' range" in said for said in evaluate(log, [1, 0]).warnings)
 
 
+@pytest.mark.slow
 def test_few_clicks_are_found_about_as_often_as_by_fishers_test():
     ours, two_sided, _ = power.against_fisher(25).values()
     assert ours >= two_sided - 0.1 > 0.6
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning:estimators")
+@pytest.mark.slow
 def test_a_sequence_is_seldom_ever_wrong_and_beats_vowpal_wabbits():
     pytest.importorskip("estimators.bandits.cs")
     wrong, width, theirs = power.watched(8, 3000, 0.05, 10).values()

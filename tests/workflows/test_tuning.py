@@ -54,6 +54,7 @@ def test_a_candidate_gains_nothing_by_memorising():
     assert tune(log, {"pessimistic_ridge": {"ridge": 0.1}}).to_frame().value[0] < 0.75
 
 
+@pytest.mark.slow
 def test_defaults_skip_what_the_rewards_do_not_suit(monkeypatch):
     monkeypatch.setattr(tuning, "DEFAULT_METHODS", ("auto", "log_dual_bandit"))
     log = replace(tastes(), reward=tastes().reward - 1)
