@@ -402,11 +402,8 @@ def _updated(policy: Policy, log: Log, kept: float, loss: LossFunction | None) -
 
 
 def _n_events(policy: Policy) -> int:
-    return (
-        1
-        if policy.training_hashes is None
-        else policy.training_hashes.n_events + policy.training_hashes.n_earlier
-    )
+    seen = policy.training_hashes
+    return 1 if seen is None else seen.n_events + seen.n_earlier
 
 
 def _no_posterior(*_: Any) -> np.ndarray:

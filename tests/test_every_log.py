@@ -224,6 +224,7 @@ def test_an_update_learns_a_feature_that_was_constant(value, items, tmp_path):
     is_hot = visitors.heat > value
     assert np.mean(policy.recommend(visitors)[:, 0] == is_hot) > 0.9
     assert policy.recommend({"age": 0.0, "heat": value + 0.02}) == 1
+    assert np.abs(policy.scores({"age": 0.0, "heat": 1e6})).max() < 20
 
 
 @pytest.mark.parametrize("method", ["cb", "likelihood", "best_item", "pessimistic_ridge"])

@@ -197,3 +197,17 @@ def test_every_other_stored_policy_learns_from_an_update(data, name, monkeypatch
 def test_policy_version_2_was_never_released(data):
     with pytest.raises(dualjax.InputError, match="version 2 was never released"):
         dualjax.load_policy(data / "v2" / "unreleased.policy")
+
+
+@pytest.mark.filterwarnings("ignore::dualjax.DualjaxWarning")
+@pytest.mark.parametrize("name", ["blend", "hinges", "pages", "loss"])
+def test_policy_version_4(data, name):
+    expected = json.loads((data / "v4" / "expected.json").read_text())[name]
+    policy = dualjax.load_policy(data / "v4" / f"{name}.policy")
+    requests = pd.DataFrame(expected["requests"])
+    np.testing.assert_allclose(policy.scores(requests), expected["scores"], rtol=1e-3, atol=1e-3)
+    np.testing.assert_allclose(
+        policy.deviations(requests), expected["deviations"], rtol=2e-3, atol=1e-4
+    )
+    later = policy.update(requests.assign(action="b", reward=0, weight=50, age=requests.age + 0.1))
+    assert later.scores(requests)[:, 1].mean() < policy.scores(requests)[:, 1].mean()

@@ -25,10 +25,8 @@ def fit_crosses(log: Log, seed: int) -> Policy:
     """Crosses come before factors, which could not grow from 0."""
     sample, has_bias = without_position(_with_visitors(subsample(log, seed)))
     encoder, fit = learn_pair_encoder(sample), Likelihood.of(sample.reward, sample.count)
-    terms, slots = (
-        priors.pair_terms(encoder, fit.level, RANK),
-        slot_start(sample) if has_bias else (),
-    )
+    terms = priors.pair_terms(encoder, fit.level, RANK)
+    slots = slot_start(sample) if has_bias else ()
     start = priors.of_terms(terms, fit, encoder.fields, slots)
     solver = BlockNewton(start, Rows.of_log(sample, encoder))
     solver.step(MAINS)

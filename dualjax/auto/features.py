@@ -107,10 +107,8 @@ def _of_sparse(log: Log, sample: HostMatrix) -> Scaling:
     filled = np.bincount(sample.indices, sample.data != 0, sample.shape[1])
     always = np.flatnonzero(filled[:n_numeric] > 0.9 * sample.shape[0])
     # A common word is always there too. A measurement, such as an age, is in units of its own.
-    values, typical = (
-        sample[:, always].toarray(),
-        np.median(np.abs(sample.data)) if sample.nnz else 0,
-    )
+    values = sample[:, always].toarray()
+    typical = np.median(np.abs(sample.data)) if sample.nnz else 0
     always = always[(values < 0).any(axis=0) | ~(values.mean(axis=0) <= 10 * typical)]
     if len(always) or log.schema.categorical or encoder.gaps is not None:
         return _with_z_scores(encoder, sample[:, always].toarray(), n_numeric, always)

@@ -49,10 +49,8 @@ def pack_folds(
     batch = _pad_generously(batch._replace(offset=folded.offset), len(folded.log))
     rate = examples.mean_reward
     curvature = (rate * (1 - rate) + examples.reward) / 2 if folded.likelihood.is_logistic else 1.0
-    curvature, squares = (
-        examples.count * curvature + policy_weight * policy_mass / 2,
-        examples.inputs * examples.inputs,
-    )
+    curvature = examples.count * curvature + policy_weight * policy_mass / 2
+    squares = examples.inputs * examples.inputs
     folds = []
     for held in range(folded.n_folds + 1):
         seen, click_count = folded.fold != held, None

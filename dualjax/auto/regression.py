@@ -104,10 +104,8 @@ def fit_slopes(start: Posterior, rows: Rows, spread: float | None = None) -> Slo
 
 
 def to_policy(log: Log, encoder: Encoder, fit: SlopesFit, notes: tuple[str, ...] = ()) -> Policy:
-    status, loss = (
-        "converged" if fit.converged else "max_iterations",
-        -fit.evidence / log.count.sum(),
-    )
+    status = "converged" if fit.converged else "max_iterations"
+    loss = -fit.evidence / log.count.sum()
     details = {"status": status, "loss": float(loss), "notes": notes} | provenance(log, log.schema)
     return Policy.of_posterior(encoder, fit.posterior, method="regression", **details)
 

@@ -102,10 +102,8 @@ def _by_events(policy: Policy, log: Log, users: np.ndarray, seed: int) -> Folded
     """Folds go by event, as an id's factors can be tested only on that user's other events."""
     log = aligned_log(log, policy.encoder)
     assert log.user is not None
-    fit, fold = (
-        Likelihood.of(log.reward, log.count),
-        np.random.default_rng(seed).permutation(len(log)) % ID_FOLDS,
-    )
+    fit = Likelihood.of(log.reward, log.count)
+    fold = np.random.default_rng(seed).permutation(len(log)) % ID_FOLDS
     events = replace(Examples.of(log), reward=log.reward / fit.reward_scale, propensity=None)
     merged, first = merge_rows(events, log.user.astype(np.int64) * ID_FOLDS + fold)
     offset = Rows.of_log(log, policy.encoder).scores(policy.params)[first] / np.float32(

@@ -74,10 +74,8 @@ def embedded_design(
     mean_basis = np.zeros((n_items, 1 + rank + len(top), 3))
     if embedding.items is not None and embedding.popularity is not None:
         # Popularity is the weaker clue: people click what they would not have found themselves.
-        mean_basis[:, 0, 0], mean_basis[:, 1 : 1 + rank, 1] = (
-            embedding.popularity / 2,
-            embedding.items,
-        )
+        mean_basis[:, 0, 0] = embedding.popularity / 2
+        mean_basis[:, 1 : 1 + rank, 1] = embedding.items
     mean_basis[top, 0, 2], mean_basis[top, 1 + rank + np.arange(len(top)), 2] = usage[top], 1
     group = np.repeat([1, 2], [rank, len(top)])
     return _design(inputs, np.hstack([embedding.encoder, picks]), group, mean_basis)

@@ -32,6 +32,7 @@ from dualjax.serving.assortment import appended
 from dualjax.serving.requests import aligned_log
 
 MAX_COLUMNS_OF_SIDE = 500_000
+MAX_DISTANCE = 5.0  # in typical ones, as the first log in which a column varies may barely vary it
 
 
 def extended(encoder: Encoder, log: Log, room: int) -> tuple[Encoder, Log]:
@@ -39,10 +40,8 @@ def extended(encoder: Encoder, log: Log, room: int) -> tuple[Encoder, Log]:
     known, (items, pairs) = (encoder.schema, *encoder.side_schemas), catalogue_of(log)[:2]
     given = log.schema, items.schema, pairs.schema
     if encoder.reads_items:
-        users, rooms = (
-            _users(log, known[0], MIN_USER_VISITS),
-            [MAX_COLUMNS_OF_SIDE - s.width for s in known],
-        )
+        users = _users(log, known[0], MIN_USER_VISITS)
+        rooms = [MAX_COLUMNS_OF_SIDE - s.width for s in known]
         shown = pd.Index(log.items[np.unique(log.action)].astype(str))
         most = (MAX_OWN_TERMS - len(encoder.ids)) * (OWN_TERM in encoder.item.names)
         ids = np.append(encoder.ids, shown[~shown.isin(encoder.ids)][:most].to_numpy(str))
@@ -72,10 +71,8 @@ def with_schemas(
     visitor, item = _wider(old.visitor, *changes[0]), _wider(old.item, *of_items)
     found = {m.name: m for m in find_matches(visitor, schema, item, of_items[1])}
     table, place = sparse.csr_array(old.item_features), _places(*changes[1])[0]
-    parts, shape = (
-        (table.data, place[table.indices], table.indptr),
-        (len(old.items), item_schema.width),
-    )
+    parts = (table.data, place[table.indices], table.indptr)
+    shape = (len(old.items), item_schema.width)
     return replace(
         new,
         visitor=visitor,
@@ -147,7 +144,7 @@ def _longer_tail(
     if tail.shift is None and not np.ndim(shift):
         return Scaling(columns=every)
     shift, factor = joined(tail.shift, shift, 0), joined(tail.factor, factor, 1)  # type: ignore[arg-type]
-    return Scaling(shift=shift, factor=factor, fill=shift, columns=every)
+    return Scaling(shift=shift, factor=factor, fill=shift, limit=MAX_DISTANCE, columns=every)
 
 
 def _wider(side: FieldMap, old: Schema, new: Schema) -> FieldMap:
@@ -203,4 +200,5 @@ def _spreads(raw: HostMatrix, columns: np.ndarray, value: np.ndarray) -> np.ndar
         return np.zeros(len(columns))
     distance = Scaling(shift=value, fill=value, columns=columns)(raw[:: 1 + raw.shape[0] // 50_000])
     squares = distance.astype(float) * distance
-    return np.sqrt(squares.sum(axis=0) / np.maximum((squares > 0).sum(axis=0), 1))
+    spread = np.sqrt(squares.sum(axis=0) / np.maximum((squares > 0).sum(axis=0), 1))
+    return spread * (spread > 1e-6 * np.abs(value))  # less is rounding

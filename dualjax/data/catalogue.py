@@ -55,10 +55,8 @@ def padded(table: sparse.csr_array, fill: int = 0) -> tuple[np.ndarray, np.ndarr
             f"{MAX_PADDED:,} for their product; shorten the longest lists"
         )
     is_entry = np.arange(most) < sizes[:, None]
-    column, value = (
-        np.full(is_entry.shape, -1, np.int32),
-        np.full(is_entry.shape, fill, table.dtype),
-    )
+    column = np.full(is_entry.shape, -1, np.int32)
+    value = np.full(is_entry.shape, fill, table.dtype)
     column[is_entry], value[is_entry] = table.indices, table.data
     return column, value
 

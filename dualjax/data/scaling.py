@@ -32,6 +32,7 @@ class Scaling:
     fill: Array | None = None  # [features]
     gaps: Array | None = None  # [columns with gaps]
     length: float = field(default=0.0, metadata={"static": True})
+    limit: float = field(default=0.0, metadata={"static": True})  # of an input's size; 0 for none
     columns: Array | None = None  # [features] the raw columns that it reads; None for all
     tail: "Scaling | None" = None  # of the columns that came later, such as ids and new levels
 
@@ -60,6 +61,12 @@ class Scaling:
             x = x * (self.length * ((x * x).sum(axis=1) + 1e-30) ** -0.5)[:, None]
         if sparse.issparse(x):
             x = x.tocsr()
+        if self.limit:
+            x = (
+                x.minimum(self.limit).maximum(-self.limit)
+                if sparse.issparse(x)
+                else x.clip(-self.limit, self.limit)
+            )
         return x if self.embedding is None else x @ self.embedding
 
     def check(self, contexts: HostMatrix) -> None:
@@ -94,10 +101,8 @@ def learn_scaling(log: Log, scale: str, decay: float = 1.0) -> Scaling:
     if sparse.issparse(x):
         # Centring would fill in the zeros, and a rare column's deviation says little of its size.
         squares = np.bincount(x.indices, x.data.astype(float) ** 2, x.shape[1])
-        mean, spread = (
-            None,
-            np.sqrt(squares / np.maximum(np.bincount(x.indices, None, x.shape[1]), 1)),
-        )
+        mean = None
+        spread = np.sqrt(squares / np.maximum(np.bincount(x.indices, None, x.shape[1]), 1))
     else:
         sample = x.astype(float)
         mean, spread = sample.mean(0).astype(np.float32), sample.std(0)

@@ -29,10 +29,8 @@ def best_item(log: Log) -> Policy:
     total = np.bincount(log.action, log.count * log.reward, log.n_items) + extra * log.mean_reward
     rate = total / (np.bincount(log.action, log.count, log.n_items) + extra)
     nothing = np.zeros((log.n_features, 0), np.float32), np.zeros((0, log.n_items), np.float32)
-    params, encoder = (
-        LowRank(*nothing, rate.astype(np.float32)),
-        Scaling(fill=np.zeros(log.n_features, np.float32)),
-    )
+    params = LowRank(*nothing, rate.astype(np.float32))
+    encoder = Scaling(fill=np.zeros(log.n_features, np.float32))
     return Policy(Encoder.of(log, encoder), params)
 
 

@@ -110,10 +110,8 @@ def _probe(encoder: Encoder, model: Any) -> np.ndarray:
 
     if encoder.item_features is None:
         return np.asarray(predict(model, fixed(2, encoder.widths[0])))
-    items, width = (
-        encoder.of_items(encoder.item_features[:1], encoder.items[:1]),
-        encoder.schema.width,
-    )
+    items = encoder.of_items(encoder.item_features[:1], encoder.items[:1])
+    width = encoder.schema.width
     source = PairSource(encoder, items, fixed(1, encoder.pair_schema.width))
     first, contexts = np.zeros((2, 1), np.int32), fixed(2, width) * (np.arange(width) < 64)
     return np.broadcast_to(predict(model, *source.inputs(contexts, first, first)), (2, 1))

@@ -198,18 +198,14 @@ def _item_posterior(model: Any, stored: Arrays, n_inputs: int) -> Posterior:
 
 
 def _pair_posterior(model: Any, stored: Arrays, encoder: Encoder, bias: Any) -> Posterior:
-    fit, totals = (
-        _likelihood(stored),
-        _groups(stored, "hessian/", "information/", "prior_variance/"),
-    )
+    fit = _likelihood(stored)
+    totals = _groups(stored, "hessian/", "information/", "prior_variance/")
     slots = Gaussian(*(arrays.pop("slots") for arrays in totals))
     trees = [CrossedTowers(**arrays).terms() for arrays in totals]
     gaussians = {name: Gaussian(*(tree[name].weights for tree in trees)) for name in trees[0]}
     found = Posterior(
         Additive(model.terms(fit.reward_scale), fit.reward_scale), gaussians, fit, encoder.fields
     )
-    return (
-        found
-        if bias is None
-        else replace(found.with_gaussians({SLOTS: slots}), log_seen=np.log(bias))
-    )
+    if bias is None:
+        return found
+    return replace(found.with_gaussians({SLOTS: slots}), log_seen=np.log(bias))

@@ -82,10 +82,8 @@ def newton(
     value = solver.line.value * found.likelihood.reward_scale**2 / solver.line.loss.n_events
     status = Status.CONVERGED if n_steps else Status.MAX_ITERATIONS
     parts = Parts.of(Positioned(model, found.log_seen) if len(log_seen) else model)
-    steps = n_steps or max_iterations
-    return Solution(
-        parts, value, status if np.isfinite(value) else Status.FAILED, steps, steps, found
-    )
+    n = n_steps or max_iterations
+    return Solution(parts, value, status if np.isfinite(value) else Status.FAILED, n, n, found)
 
 
 def _prior(model: Any, rows: Rows, fit: Likelihood, log_seen: Any) -> Posterior:

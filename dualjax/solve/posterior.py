@@ -89,10 +89,8 @@ class ItemGaussian(Gaussian):
         """Before any event. A prior's variance of 0 is yet to be chosen."""
         zeros = np.zeros(prior_mean_basis.shape[:2], np.float32)
         hessian = np.zeros((*zeros.shape, len(group)), np.float32)
-        offset, prior_mean_basis = (
-            (zeros + offset).astype(np.float32),
-            prior_mean_basis.astype(np.float32),
-        )
+        offset = (zeros + offset).astype(np.float32)
+        prior_mean_basis = prior_mean_basis.astype(np.float32)
         return cls(hessian, zeros, zeros[0], group, prior_mean_basis, offset)
 
     def at(self, weights: np.ndarray) -> Self:

@@ -90,9 +90,11 @@ def unscaled(model: Additive) -> Additive:
 
 def embedded(model: Any, inputs: Inputs) -> np.ndarray:
     """[contexts, hidden], a block at a time."""
-    starts = range(0, max(inputs.shape[0], 1), CONTEXTS_PER_BLOCK)
-    blocks = (hidden(model, inputs[first : first + CONTEXTS_PER_BLOCK]) for first in starts)
-    return np.concatenate([*map(np.asarray, blocks)], dtype=np.float32)
+    found = np.empty((inputs.shape[0], len(model.head)), np.float32)
+    for first in range(0, len(found), CONTEXTS_PER_BLOCK):
+        rows = slice(first, first + CONTEXTS_PER_BLOCK)
+        found[rows] = hidden(model, inputs[rows])
+    return found
 
 
 def _or_top(position: Any, action: Any) -> np.ndarray:
