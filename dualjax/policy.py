@@ -34,6 +34,7 @@ from dualjax.serving.engine import Engine, Scored, ranked
 from dualjax.serving.exploration import LEAST_EPSILON, USUAL_EPSILON, Exploration
 from dualjax.serving.one_request import Unusual, is_record
 from dualjax.serving.requests import ContextSource, Mask, as_requests
+from dualjax.solve.likelihood import Likelihood
 from dualjax.solve.posterior import Posterior
 
 
@@ -67,8 +68,8 @@ class Policy:
         >>> dualjax.fit(log, "best_item").recommend(log).shape == (len(log), 1)
         True
 
-    Internal: `encoder`, `engine`, `of_posterior`, `posterior`, `schema`, `trained_on`,
-    `training_hashes`.
+    Internal: `encoder`, `engine`, `likelihood`, `of_posterior`, `posterior`, `schema`,
+    `trained_on`, `training_hashes`.
     """
 
     encoder: Encoder
@@ -83,6 +84,7 @@ class Policy:
     posterior: Posterior | None = None
     training_hashes: Sketch | None = None
     position_bias: np.ndarray | None = None
+    likelihood: Likelihood | None = None  # of the log's rewards, for an update without a posterior
 
     @classmethod
     def from_params(
@@ -368,14 +370,15 @@ class Policy:
 
 
 def provenance(log: Log, schema: Schema) -> dict[str, Any]:
-    """The fields by which a policy of this schema will recognise the log again."""
-    return {"trained_on": log.fingerprint, "training_hashes": sketch(log, schema)}
+    """The fields by which a policy of this schema remembers the log."""
+    known = {"trained_on": log.fingerprint, "training_hashes": sketch(log, schema)}
+    return known | {"likelihood": Likelihood.of(log.reward, log.count)}
 
 
 def _updated(policy: Policy, log: Log, kept: float, loss: LossFunction | None) -> Policy:
     n_earlier = _n_events(policy) if policy.training_hashes else len(log)
     old = policy.posterior or update.stand_in(
-        policy.encoder, policy.params, policy.position_bias, log, n_earlier
+        policy.encoder, policy.params, policy.position_bias, log, n_earlier, policy.likelihood
     )
     encoder, old, sample = update.extend(policy.encoder, old, log)
     new = update.update(encoder, old, sample, kept)

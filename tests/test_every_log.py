@@ -133,7 +133,8 @@ def choices(n, n_slots):
     x = np.repeat(random.normal(size=(n, 4)), n_slots, axis=0)
     item, best = random.random((n, 4)).argsort(axis=1)[:, :n_slots].ravel(), x.argmax(axis=1)
     events = pd.DataFrame(x).add_prefix("x").assign(item_id=item, propensity=0.25)
-    events["click"] = random.random(len(x)) < np.where(item == best, 0.5, 0.1)
+    seen = 0.2 ** (np.arange(len(x)) % n_slots)
+    events["click"] = random.random(len(x)) < np.where(item == best, 0.5, 0.1) * seen
     slots = {"request_id": np.arange(len(x)) // n_slots, "position": np.arange(len(x)) % n_slots}
     return events.assign(**slots) if n_slots > 1 else events, best
 
@@ -147,8 +148,10 @@ def test_held_out_requests_weigh_the_policy_term(kind):
         dualjax.read_log(each, **(items if kind == "pairs" else {}))
         for each in (events, events.assign(click=events.click.to_numpy()[::-1]))
     )
-    fond = log.reward + 0.2 * (log.action == 0) * (1 - log.reward)
-    wrong = recipe.regression(replace(log, reward=fond))
+    fond = log.reward + 0.2 * (log.action == 0) * (1 - log.reward) * (
+        events.get("position", 0) == 0
+    )
+    wrong = recipe.regression(replace(log, reward=np.asarray(fond)))
     mended = recipe.with_policy_term(wrong, log)
     before, after = (np.mean(p.recommend(log)[:, 0] == best) for p in (wrong, mended))
     assert after > before + 0.1 and "a weight of 0 a" not in mended.notes[-1]
@@ -227,7 +230,7 @@ def test_an_update_learns_a_feature_that_was_constant(value, items, tmp_path):
     assert np.abs(policy.scores({"age": 0.0, "heat": 1e6})).max() < 20
 
 
-@pytest.mark.parametrize("method", ["cb", "likelihood", "best_item", "pessimistic_ridge"])
+@pytest.mark.parametrize("method", ["cb", "likelihood", "pessimistic_ridge"])
 def test_a_few_events_do_not_undo_a_policy_without_a_posterior(method):
     policy = dualjax.fit(frame(0, 6000), method)
     later, visitors = policy.update(frame(1, 12)), frame(0)
@@ -237,3 +240,53 @@ def test_a_few_events_do_not_undo_a_policy_without_a_posterior(method):
 def test_an_option_that_nothing_reads_is_refused():
     with pytest.raises(InputError, match="scale= would have no effect: the model crosses"):
         dualjax.fit(log_of("pairs", 0), "likelihood", scale="raw")
+
+
+@pytest.mark.parametrize("method, price", [("cb", 1), ("likelihood", 1), ("squared_error", 40)])
+@pytest.mark.parametrize("click", [0, 1])
+def test_a_short_first_update_does_not_set_the_rewards_kind_or_scale(method, price, click):
+    days = [frame(seed).assign(click=lambda day: price * day.click) for seed in range(3)]
+    policy = dualjax.fit(days[0], method).update(days[1][:1].assign(click=price * click))
+    scores = policy.update(days[1][1:]).update(days[2]).scores(days[0])
+    predicted = special.expit(scores) if price == 1 else scores
+    assert predicted.mean() == pytest.approx(days[0].click.mean(), rel=0.15)
+
+
+def test_a_model_without_layers_learns_the_features_in_an_update():
+    assert lift("table", dualjax.fit(frame(0), "best_item").update(frame(1))) > 1.5
+    with pytest.raises(InputError, match="no loss can train"):
+        dualjax.fit(frame(0), "pessimistic_ridge").update(frame(1), loss=losses.cb)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["crosses", "towers"])
+def test_a_model_of_pairs_keeps_a_fair_doubt_and_takes_a_reward_model(model):
+    policy = dualjax.fit(frame(0), "doubly_robust", model=model, l2=0.1, max_iterations=20)
+    updates = policy.update(frame(1)), policy.update(frame(1), loss=losses.doubly_robust)
+    shrunk = dualjax.fit(frame(0), "likelihood", model=model, l2=0.1, max_iterations=20)
+    for each in (*updates, recipe.with_posterior(shrunk, frame(0)), shrunk.update(frame(1))):
+        assert 0.01 < each.deviations(frame(0)).mean() / each.posterior.model.scale < 1
+
+
+@pytest.mark.parametrize(
+    "attempt, message",
+    [
+        (lambda p: p.update(frame(1), loss=losses.squared_error), "scores are logits"),
+        (lambda p: dualjax.fit(frame(0), "cb", model=models.Additive({})), "one or more terms"),
+        (
+            lambda p: dualjax.newton(
+                losses.likelihood, p.params, dualjax.pack(frame(0)), earlier=p
+            ),
+            "takes a posterior",
+        ),
+        (
+            lambda p: dualjax.fit(frame(0, 300).assign(click=lambda f: 9 * f.click)).update(
+                frame(1).assign(click=lambda f: 9 * f.click), loss=losses.likelihood
+            ),
+            "takes rewards from 0 to 1",
+        ),
+    ],
+)
+def test_what_makes_no_sense_is_refused(attempt, message):
+    with pytest.raises(InputError, match=message):
+        attempt(recipe.regression(frame(0, 300)))

@@ -8,6 +8,7 @@ from scipy import linalg, sparse
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.log import Log
 from dualjax.data.scaling import Scaling, learn_scaling
+from dualjax.io import LogSource, read_log
 from dualjax.models.feature_maps import Kernel
 from dualjax.models.protocol import Model
 from dualjax.packing.matrix import DENSE_UP_TO
@@ -16,7 +17,7 @@ SPARSE_BELOW = 0.2  # the share of values that are not 0
 MAX_LANDMARK_VALUES = 8_000_000  # landmarks x features
 
 
-def scaling(log: Log) -> Scaling:
+def scaling(log: LogSource) -> Scaling:
     """An encoder that suits the kind of the log's features.
 
     Numbers become z-scores, gaps are filled and flagged, and categories stay a unit apart. Wide
@@ -33,6 +34,7 @@ def scaling(log: Log) -> Scaling:
         >>> round(float(recipe.scaling(log)(log.contexts).toarray().var(axis=0).sum()), 2)
         1.0
     """
+    log = read_log(log)
     sample = log.contexts[:: 1 + log.contexts.shape[0] // 100_000]
     if log.schema.kind == "views":
         encoder = replace(learn_scaling(log, "sqrt"), factor=np.ones(log.n_features, np.float32))

@@ -15,6 +15,7 @@ from dualjax.data.examples import Examples
 from dualjax.data.log import Log
 from dualjax.data.merge import merge_contexts
 from dualjax.data.scaling import Scaling
+from dualjax.io import LogSource, read_log
 from dualjax.solve.likelihood import Likelihood, RowLoss
 
 TEMPER = 0.5  # the power of the propensities in the policy term: their full inverse is too noisy
@@ -52,7 +53,7 @@ class FoldedLog:
 
 
 def make_folds(
-    log: Log, encoder: Scaling | None = None, n_folds: int = 3, seed: int = 0
+    log: LogSource, encoder: Scaling | None = None, n_folds: int = 3, seed: int = 0
 ) -> FoldedLog:
     """Encodes a log, merges each user's repeats, and deals the users into folds.
 
@@ -68,6 +69,7 @@ def make_folds(
     Example:
         >>> folded = recipe.make_folds(log, n_folds=2)
     """
+    log = read_log(log)
     check_count("n_folds", n_folds, 2, 100)
     whole = Encoder.of(log, encoder or scaling(log))
     examples = merge_contexts(Examples.encoded(log, whole))

@@ -6,6 +6,7 @@ from dualjax.auto.features import is_mostly_empty
 from dualjax.data.log import Log
 from dualjax.data.merge import equal_rows, row_hashes
 from dualjax.data.pages import has_slots
+from dualjax.io import LogSource, read_log
 
 POLICY_WEIGHT = 0.3  # per click, where a path of fits has a policy term
 MIN_POLICY_CLICKS = 200  # below which held-out requests could not tell what a policy term is worth
@@ -39,7 +40,7 @@ class Plan(NamedTuple):
     policy_weight: float
 
 
-def plan(log: Log) -> Plan:
+def plan(log: LogSource) -> Plan:
     """Chooses the terms and the solver by the log's kind and size, without fitting anything.
 
     Args:
@@ -49,6 +50,7 @@ def plan(log: Log) -> Plan:
         >>> recipe.plan(sim.Shop(n_items=100).simulate("uniform", 5000))
         Plan(terms=('crosses',), widths='evidence', policy_weight=0.3)
     """
+    log = read_log(log)
     weight = 0.0 if log.propensity is None else POLICY_WEIGHT
     late_weight = weight * ((log.reward != 0).sum() >= MIN_POLICY_CLICKS)
     if has_item_inputs(log):

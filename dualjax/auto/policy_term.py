@@ -9,13 +9,14 @@ import numpy as np
 
 from dualjax.auto.folds import TEMPER, click_sizes
 from dualjax.base.aliases import Array
+from dualjax.base.backend import brief_jit
 from dualjax.base.errors import InputError, check_count
 from dualjax.bayes.laplace import laplace
 from dualjax.data.arrays import own_random
 from dualjax.data.catalogue import candidate_table, places_of
 from dualjax.data.examples import Examples
-from dualjax.data.log import Log
 from dualjax.data.subsampling import subsample
+from dualjax.io import LogSource, read_log
 from dualjax.losses import Loss, log_cb
 from dualjax.losses.given_scores import TableScores
 from dualjax.models.protocol import predict
@@ -33,7 +34,7 @@ PAIRS_PER_CLICK = 6  # of the candidates, in a sample that leaves the gradient u
 CAUTION = 2.0  # standard errors by which held-out requests must favour a weight
 
 
-def with_posterior(policy: Policy, log: Log, rank: int = 256) -> Policy:
+def with_posterior(policy: Policy, log: LogSource, rank: int = 256) -> Policy:
     """Adds a posterior, so that the policy can give `deviations` and explore by them.
 
     It also lets `update` know what the log said. For a model of pairs it covers every main effect
@@ -51,6 +52,7 @@ def with_posterior(policy: Policy, log: Log, rank: int = 256) -> Policy:
         >>> learnt.deviations(np.ones(10)).shape
         (1, 10)
     """
+    log = read_log(log)
     check_count("rank", rank, 0, 256)
     found = policy.posterior or laplace(
         policy.encoder, policy.params, policy.position_bias, log, rank
@@ -59,7 +61,7 @@ def with_posterior(policy: Policy, log: Log, rank: int = 256) -> Policy:
 
 
 def with_policy_term(
-    policy: Policy, log: Log, policy_term: Loss = log_cb, weight: float = 0.3, seed: int = 0
+    policy: Policy, log: LogSource, policy_term: Loss = log_cb, weight: float = 0.3, seed: int = 0
 ) -> Policy:
     """Adds a policy term to a regression, as far as held-out requests gain by it.
 
@@ -83,6 +85,7 @@ def with_policy_term(
         >>> recipe.with_policy_term(recipe.regression(shop), shop).notes[-1][:15]
         'the policy term'
     """
+    log = read_log(log)
     if log.propensity is None or not weight > 0:
         raise InputError("a policy term needs a log with propensities, and a weight above 0")
     whole, encoder = with_posterior(policy, log).posterior, policy.encoder
@@ -140,7 +143,7 @@ def _newton_step(posterior: Posterior, clicks: Examples, loss: Loss, seed: int) 
     return {name: -posterior.gaussians[name].covariance_times(slopes[name]) for name in slopes}
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(brief_jit, n_static=1)
 def _table_slope(loss: Loss, table: Array, batch: Batch) -> jax.Array:
     return jax.grad(lambda table: loss.of(TableScores(table, batch), {}))(table)
 

@@ -17,6 +17,7 @@ from dualjax.data.encoder import Encoder
 from dualjax.data.log import Log
 from dualjax.fitting.embedding import learn_embedding
 from dualjax.fitting.method import learner
+from dualjax.io import LogSource, read_log
 from dualjax.losses.shrinkage import PENALTY_RANGES
 from dualjax.policy import Policy, provenance
 from dualjax.solve.block_newton import BlockNewton
@@ -41,7 +42,7 @@ class SlopesFit(NamedTuple):
     converged: bool
 
 
-def regression(log: Log, seed: int = 0, terms: str | None = None) -> Policy:
+def regression(log: LogSource, seed: int = 0, terms: str | None = None) -> Policy:
     """One Bayesian regression, with its features and priors chosen by the evidence.
 
     It needs no folds and only a few passes, so it suits logs of any length. Its policy has a
@@ -59,6 +60,7 @@ def regression(log: Log, seed: int = 0, terms: str | None = None) -> Policy:
         >>> "factors learnt from the views" in recipe.regression(log).notes[0]
         True
     """
+    log = read_log(log)
     terms = terms or ("crosses" if has_item_inputs(log) else "slopes")
     check_choice("terms", terms, ("slopes", "crosses"))
     if terms == "crosses":

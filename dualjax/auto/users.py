@@ -17,6 +17,7 @@ from dualjax.data.encoder import Encoder
 from dualjax.data.examples import Examples
 from dualjax.data.identities import MIN_USER_EVENTS, has_new_user_field, ids_of
 from dualjax.data.log import Log
+from dualjax.io import LogSource, read_log
 from dualjax.models import Additive, Linear
 from dualjax.models.terms import Factors, Slopes
 from dualjax.policy import Policy
@@ -32,7 +33,7 @@ ID_WIDTHS = tuple(0.25 * 2.0 ** (k / 2) for k in range(12))  # finely, as the be
 MIN_ID_GAIN = 5.0  # in held-out log-likelihood
 
 
-def with_users(policy: Policy, log: Log, seed: int = 0) -> Policy:
+def with_users(policy: Policy, log: LogSource, seed: int = 0) -> Policy:
     """Adds factors for the ids of returning users, if those predict their held-out events.
 
     A user needs 8 events to get factors. Anyone else, and any request without an id, is served as
@@ -48,6 +49,7 @@ def with_users(policy: Policy, log: Log, seed: int = 0) -> Policy:
         >>> recipe.with_users(policy, log) is policy  # view counts already say who the user is
         True
     """
+    log = read_log(log)
     name, old = log.user_column, policy.encoder
     if not has_new_user_field(log) or log.schema.kind == "views" or old.schema.user:
         return policy

@@ -1,7 +1,9 @@
 """What differs between a CPU and an accelerator."""
 
 import os
+from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -45,6 +47,17 @@ def compiler_options(brief: bool = False) -> dict[str, int | str]:
     except jax.errors.JaxRuntimeError:  # a later XLA may have dropped one
         return compiler_options() if brief else {}
     return options
+
+
+def brief_jit(function: Callable[..., Any], n_static: int) -> Callable[..., Any]:
+    """`jax.jit` for a `brief` program. It starts no backend until it is called."""
+
+    @cache
+    def program() -> Callable[..., Any]:
+        options: Any = compiler_options(brief=True)
+        return jax.jit(function, static_argnums=range(n_static), compiler_options=options)
+
+    return lambda *arguments: program()(*arguments)
 
 
 def matmul(left: Array, right: Array) -> jax.Array:

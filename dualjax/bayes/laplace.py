@@ -12,7 +12,7 @@ from dualjax.data.log import Log
 from dualjax.data.subsampling import subsample
 from dualjax.models.additive import Additive, Fixed
 from dualjax.models.feature_maps import Hidden, Projection, mapped
-from dualjax.models.protocol import Inputs, scores
+from dualjax.models.protocol import Inputs, has_layers, scores
 from dualjax.models.terms import Slopes
 from dualjax.serving.blocks import SCORES_PER_BLOCK
 from dualjax.serving.requests import aligned_log
@@ -28,6 +28,8 @@ CORRECTION, TABLE = "correction", "table"  # the terms that are added to a model
 MAX_HESSIAN_VALUES = 2_000_000  # items x factors^2, unless that leaves fewer than `FEW_FACTORS`
 FEW_FACTORS, MAX_FEW_VALUES = 16, 20_000_000
 MAX_FACTOR_VALUES = 50_000_000  # contexts x factors
+MAX_STAND_INS = 20  # events for which one may stand: a short log says little of a long one
+FEW_REWARDS = 20  # below which a log cannot tell how well scores predict them
 
 
 def laplace(
@@ -37,14 +39,15 @@ def laplace(
     log: Log,
     rank: int = 256,
     stands_for: float | None = None,
+    fit: Likelihood | None = None,
 ) -> Posterior:
-    """The log is the model's own; or else it stands for so many events that are gone.
+    """The log is the model's own; or else it stands for so many events, whose rewards had `fit`.
 
     Where the scores were fitted to predict this log's rewards, the prior is around 0, as theirs
     was. Any other model is an anchor: it stays fixed, and the prior is on what is added to it.
     """
     sample = aligned_log(subsample(log, 0), encoder)
-    rows, fit = Rows.of_log(sample, encoder), Likelihood.of(sample.reward, sample.count)
+    rows, fit = Rows.of_log(sample, encoder), fit or Likelihood.of(sample.reward, sample.count)
     log_seen = np.zeros(0, np.float32) if position_bias is None else np.log(position_bias)
     factor, shift, predicts = _calibration(model, rows.in_units(fit.reward_scale), fit, log_seen)
     is_anchor = not predicts or stands_for is not None
@@ -65,7 +68,7 @@ def laplace(
         solver.blocks[CORRECTION].spread = TYPICAL_EFFECT
     found = solver.measure()
     if stands_for is not None:
-        found = _pooled(found).times(stands_for / len(log))
+        found = _pooled(found).times(min(stands_for / len(log), MAX_STAND_INS))
     # Only a dense block's slope over the whole log says where its mode is. That of a sample is
     # mostly noise, and independent weights would each answer for the same residual.
     trusted = () if is_anchor or len(sample) < len(log) else (CORRECTION,)
@@ -81,7 +84,13 @@ def _calibration(
     rewards as they are. Those of a policy loss only rank the items."""
     score, loss = rows.scores(model), RowLoss.of(fit, rows.reward, rows.count)
     seen = log_seen[rows.position.clip(max=len(log_seen) - 1)] if len(log_seen) else None
-    if loss(score / fit.reward_scale, seen).value <= 1.02 * loss(0 * score + fit.level).value:
+    given, level = score / fit.reward_scale, 0 * score + fit.level
+    if np.count_nonzero(rows.reward) < FEW_REWARDS:  # then only their size can tell
+        distance = float(np.sqrt(np.mean((given - level) ** 2)))
+        if distance < 3:
+            return 1 / fit.reward_scale, 0.0, True
+        return 1 / (distance * fit.reward_scale), fit.level - float(given.mean()) / distance, False
+    if loss(given, seen).value <= 1.02 * loss(level).value:
         return 1 / fit.reward_scale, 0.0, True
     spread = float(score.std(dtype=float)) or 1.0
     [factor], shift, _ = stack(loss, score[:, None] / spread, fit.level, 1.0)
@@ -114,8 +123,9 @@ def _correction(
 def _sources(base: Additive) -> tuple[tuple[Any, ...], int]:
     """The maps, and how many of the inputs they read. The ids of returning users are left out."""
     if fixed := [term for term in base.parts if isinstance(term, Fixed)]:
-        has_layers = hasattr(fixed[0].model, "embed")
-        return (Hidden(fixed[0].model) if has_layers else None,), fixed[0].widths[0]
+        model = fixed[0].model
+        reads_any = has_layers(model) and len(model.head)
+        return (Hidden(model) if reads_any else None,), fixed[0].widths[0]
     leading = [term for term in base.parts if term.first == 0]
     return (None, *(t.features for t in leading if t.features is not None)), leading[0].stop
 

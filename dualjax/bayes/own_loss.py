@@ -7,13 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from dualjax.base.aliases import Array, HParams, PyTree
+from dualjax.base.errors import InputError
 from dualjax.bayes.reward_model import with_predictions
 from dualjax.data.encoder import Encoder
 from dualjax.data.examples import Examples
 from dualjax.data.log import Log
-from dualjax.losses.compose import LossFunction, as_loss
+from dualjax.losses import squared_error
+from dualjax.losses.compose import Loss, LossFunction, as_loss
 from dualjax.losses.objective import Objective
 from dualjax.models import Positioned
+from dualjax.models.protocol import has_layers
 from dualjax.packing.batch import Batch
 from dualjax.packing.padding import pad_alike, to_batches
 from dualjax.solve import lbfgs
@@ -29,6 +32,7 @@ def by_loss(
     encoder: Encoder, old: Posterior, new: Posterior, log: Log, loss: LossFunction, hparams: HParams
 ) -> Posterior:
     """`new` is what the likelihood made of `old` and this log. Only its curvature is kept."""
+    _check(as_loss(loss), old, log)
     examples = Examples.encoded(log, encoder).as_lists(log)
     examples = with_predictions(examples, log) if as_loss(loss).reward_model else examples
     held = log.folds(4) == 0
@@ -63,3 +67,13 @@ def by_loss(
     found = weights_at(solve(whole, STRENGTHS[np.nan_to_num(losses, nan=np.inf).argmin()]))
     moved = new.moved({name: np.asarray(found[name]) - new.weights[name] for name in found})
     return replace(moved, model=replace(moved.model, scale=old.model.scale))
+
+
+def _check(loss: Loss, old: Posterior, log: Log) -> None:
+    loss.check_rewards(log.reward)
+    if not has_layers(old.model):
+        raise InputError("no loss can train this policy's model; update it without loss=")
+    if loss is squared_error and old.likelihood.is_logistic and old.model.scale == 1:
+        raise InputError(
+            "this policy's scores are logits, which squared_error would take for rewards"
+        )

@@ -15,9 +15,11 @@ from dualjax.data.encoder import Encoder
 from dualjax.data.log import Log
 from dualjax.data.subsampling import subsample
 from dualjax.io.cells import lookup
+from dualjax.models.additive import Fixed
 from dualjax.models.terms import Slopes
 from dualjax.serving.alignment import as_ids
 from dualjax.solve.block_newton import BlockNewton
+from dualjax.solve.likelihood import Likelihood
 from dualjax.solve.posterior import Gaussian, ItemGaussian, Posterior
 from dualjax.solve.rows import Rows
 
@@ -41,22 +43,39 @@ def extend(encoder: Encoder, old: Posterior, log: Log) -> tuple[Encoder, Posteri
 def update(encoder: Encoder, old: Posterior, log: Log, kept: float) -> Posterior:
     """Of what `extend` gave. `kept` is the share of the earlier logs' weight that remains."""
     solver = BlockNewton(old, Rows.of_log(log, encoder), kept)
+    before = solver.posterior.gaussians.get("item")
     if TABLE in old.gaussians:  # it has many weights, and should fit only what the others miss
         solver.settle(set(old.gaussians) - {TABLE}, most=2)
     solver.settle(most=DENSE_STEPS if TABLE in old.gaussians else None)
     found = solver.posterior
+    if before is not None and any(isinstance(term, Fixed) for term in old.model.parts):
+        # A fixed term's own doubt is not known, so the items' stays even where they need no change.
+        variance = np.maximum(found.gaussians["item"].prior_variance, before.prior_variance)
+        found = found.with_gaussians(
+            {"item": replace(found.gaussians["item"], prior_variance=variance)}
+        )
     return replace(found, model=replace(found.model, scale=found.likelihood.reward_scale))
 
 
 def stand_in(
-    encoder: Encoder, model: object, position_bias: np.ndarray | None, log: Log, n_events: int
+    encoder: Encoder,
+    model: object,
+    position_bias: np.ndarray | None,
+    log: Log,
+    n_events: int,
+    fit: Likelihood | None,
 ) -> Posterior:
     """For a model that has no posterior: as if it was learnt from so many events like these."""
+    if fit is None and not log.reward.any():
+        raise InputError(
+            "this policy's file does not say what its rewards were, so its first update needs a "
+            "log with some reward other than 0"
+        )
     is_known = encoder.reads_items | (lookup(as_ids(encoder.items), as_ids(log.items)) >= 0)
     if not (rows := is_known[log.action]).any():
         raise InputError("the log shows none of the policy's items; fit anew")
     with warnings.catch_warnings(action="ignore", category=DualjaxWarning):  # of what is new in it
-        return laplace(encoder, model, position_bias, log.select(rows), stands_for=n_events)
+        return laplace(encoder, model, position_bias, log.select(rows), 256, n_events, fit)
 
 
 def without_overlap(log: Log, overlap: Overlap | None) -> Log | None:

@@ -44,12 +44,13 @@ def with_default_model(options: Options, log: Log) -> Options:
 
 
 def scores_pairs(options: Options) -> bool:
-    return any(is_pair_model(_maker(part) or part) for part in _parts(options))
+    return any(is_pair_model(_maker(part) or part) for part in _parts(_given(options)))
 
 
 def check_model(options: Options, n_features: int, n_items: int) -> None:
     """Refuses, before any work, a model that cannot be made."""
-    maker = _maker(options.model)
+    makers = [*map(_maker, _parts(_given(options)))]
+    maker = makers[0] if len(makers) == 1 else None
     if options.pretrain and maker != models.LowRank.start:
         raise InputError("pretrain needs model='low_rank'")
     if options.item_features is not None and "item_features" not in model_options(options):
@@ -77,19 +78,19 @@ def make_model(
     offered |= {"n_pair_features": widths[2], "n_numbers": n_numbers}
 
     def made(part: Any) -> Any:
+        if isinstance(part, models.Additive):
+            return replace(part, terms={name: made(term) for name, term in part.terms.items()})
         if (maker := _maker(part)) is None:
             return part
         taken = inspect.signature(maker).parameters
         return maker(*widths[:2], **{name: v for name, v in offered.items() if name in taken})
 
-    if isinstance(model := _given(options), models.Additive):
-        return replace(model, terms={name: made(term) for name, term in model.terms.items()})
-    return made(model)
+    return made(_given(options))
 
 
 def model_options(options: Options) -> list[str]:
     """Those of `MODEL_OPTIONS` that shape this model."""
-    makers = filter(None, map(_maker, _parts(options)))
+    makers = filter(None, map(_maker, _parts(_given(options))))
     taken = {name for maker in makers for name in inspect.signature(maker).parameters}
     return [name for name in MODEL_OPTIONS if name in taken]
 
@@ -114,8 +115,12 @@ def _given(options: Options) -> Any:
     return options.model.params if isinstance(options.model, Policy) else options.model
 
 
-def _parts(options: Options) -> list[Any]:
-    return model.parts if isinstance(model := _given(options), models.Additive) else [model]
+def _parts(model: Any) -> list[Any]:
+    if not isinstance(model, models.Additive):
+        return [model]
+    if not (isinstance(model.terms, dict) and model.terms):
+        raise InputError("an Additive takes a dict of one or more terms, by their names")
+    return [part for term in model.parts for part in _parts(term)]
 
 
 def _maker(model: Any) -> Callable[..., Model] | None:
@@ -123,7 +128,7 @@ def _maker(model: Any) -> Callable[..., Model] | None:
     model = "linear" if model is None else model
     if isinstance(model, type):
         return getattr(model, "start", model)
-    if isinstance(model, Policy) or is_model(model):
+    if is_model(model):
         return None
     if callable(model):
         return model

@@ -26,7 +26,7 @@ from dualjax.solve.posterior import Gaussian, ItemGaussian, Posterior
 
 POLICY_VERSION = 4
 DETAILS = ("method", "hparams", "status", "loss", "iterations", "notes", "trained_on")
-TREES = ("encoder", "params", "posterior", "position_bias")
+TREES = ("encoder", "params", "posterior", "position_bias", "likelihood")
 SKETCH_COUNTS = ("n_events", "n_earlier", "n_logs", "capacity")
 MAY_HAVE_GAPS = (
     "check", "encoder/item_features", "encoder/constants", "params/check", "pairs/catalogue/data",

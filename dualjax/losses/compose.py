@@ -56,7 +56,8 @@ class Loss:
         >>> round(float(loss(params, batch, {"alpha": 0.5})), 3)
         -0.153
 
-    Internal: `body`, `clashes`, `own_defaults`, `ranges`, `reward_model`, `rewards`, `whole_log`.
+    Internal: `body`, `check_rewards`, `clashes`, `own_defaults`, `ranges`, `reward_model`,
+    `rewards`, `whole_log`.
     """
 
     body: Body
@@ -113,6 +114,14 @@ class Loss:
             own_defaults={**self.own_defaults, **defaults},
             clashes=self.clashes - set(defaults),
         )
+
+    def check_rewards(self, reward: np.ndarray) -> None:
+        (lowest, highest), low, high = self.rewards, reward.min(), reward.max()
+        if low < lowest or high > highest:
+            raise InputError(
+                f"{self.name} takes rewards from {lowest:g} to {highest:g}, and the log's run from "
+                f"{low:g} to {high:g}; use auto, cb, snips or doubly_robust, which take any"
+            )
 
     def __add__(self, other: LossFunction) -> "Loss":
         second = as_loss(other)

@@ -245,7 +245,7 @@ class Scores:
     def logging(self) -> jax.Array:
         """[contexts, items] the logging policy's whole distribution."""
         if self.batch.offers is not None and self.batch.offers.chance is not None:
-            return jnp.asarray(self.batch.offers.chance)
+            return jnp.asarray(self._of_candidates(self.batch.offers.chance))
         if self.batch.logging is None:
             raise InputError("this loss needs whole logging distributions (RecoGym's ps-a)")
         return self.batch.logging.dense()
@@ -256,7 +256,7 @@ class Scores:
         if self.batch.predicted is None:
             raise InputError("this loss needs predicted rewards: use pack(log, reward_model=True)")
         left, right, logistic = self.batch.predicted
-        product = left if right is None else jnp.matmul(left, right)
+        product = self._of_candidates(left) if right is None else jnp.matmul(left, right)
         return jnp.where(logistic, jax.nn.sigmoid(product), product)
 
     @cached_property
@@ -323,6 +323,10 @@ class Scores:
     def _of_candidates(self, table: Array) -> Array:
         """A table with a column for each of the catalogue's items will do too."""
         offers = self.batch.offers
+        if offers is not None and offers.item is None:  # the catalogue is padded
+            return jnp.pad(
+                jnp.atleast_2d(table), ((0, 0), (0, len(offers.is_open) - table.shape[-1]))
+            )
         if offers is None or offers.items is not None or table.shape[-1] == offers.is_open.shape[1]:
             return table
         assert offers.item is not None

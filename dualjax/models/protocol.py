@@ -147,6 +147,13 @@ def is_pair_model(model: object) -> bool:
     return hasattr(getattr(model, "__self__", model), "score_pairs")
 
 
+def has_layers(model: object) -> bool:
+    """Whether a loss can score it, as it cannot a `Scoring` or a sum that holds one."""
+    if is_ours(model) and hasattr(model, "parts"):
+        return all(map(has_layers, model.parts))
+    return is_model(model)
+
+
 def is_model(model: object) -> bool:
     return hasattr(model, "embed") or hasattr(model, "score_pairs")
 

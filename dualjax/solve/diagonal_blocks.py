@@ -135,6 +135,13 @@ class FactorBlocks(DiagonalBlocks):
             self.output[side] = self.output[side] + left.values @ self.mean[index]
             self.variance[side] = self.variance[side] + left.squares @ self._variance(index)
 
+    def measure(self, line: Line, spread: float = 0.3) -> None:
+        """The prior is as wide as the weights: a spread of scores says nothing of one tower."""
+        sizes = np.bincount(self.group, minlength=len(self.prior)).clip(1)
+        self.prior[:] = np.bincount(self.group, self.mean**2, len(self.prior)) / sizes
+        for block in filter(None, (each.made() for each in self.blocks)):
+            self._measure(line, block)
+
     def _side(self, index: np.ndarray) -> int:
         return int(index[0, 0] >= self.n_left * self.shape[1])
 

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from dualjax.base.aliases import Array, HParams, Scalar
+from dualjax.base.backend import brief_jit
 from dualjax.losses import Loss, Scores, likelihood, squared_error, term
 from dualjax.losses.given_scores import RowScores
 
@@ -117,7 +118,7 @@ class RowLoss:
         return [*full, self.xp.pad(last, (0, self.size - len(last)), padding)]
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(brief_jit, n_static=2)
 def _expand(
     loss: Loss,
     along: int,

@@ -62,6 +62,8 @@ def newton(
     if not isinstance(batch, Batch) or np.ndim(batch.total):
         raise InputError("newton takes the batch of one log; make it with dualjax.pack")
     check_count("max_iterations", max_iterations)
+    if not isinstance(earlier, Posterior | None):
+        raise InputError("earlier= takes a posterior, such as a solution's or a policy's")
     rows, loss, params = Rows.of_batch(batch), as_loss(loss), jax.device_get(params)
     model, log_seen = params if isinstance(params, Positioned) else (params, ())
     fit = Likelihood(loss.rewards == (0, 1), 0.0)
@@ -95,6 +97,10 @@ def _prior(model: Any, rows: Rows, fit: Likelihood, log_seen: Any) -> Posterior:
     if not isinstance(model, Linear):
         raise InputError(f"newton takes no {type(model).__name__} without earlier=; use minimise")
     n_inputs, n_items = model.weights.shape
+    if n_inputs != rows.inputs[0].shape[1] or n_items <= rows.action.max():
+        raise InputError(
+            f"a model of {n_inputs} features and {n_items} items does not fit the batch"
+        )
     if n_items * n_inputs**2 > MAX_HESSIAN_VALUES:
         raise InputError(f"items x inputs^2 is past newton's limit of {MAX_HESSIAN_VALUES:,}")
     features = Projection.with_constant((None,), np.eye(n_inputs), np.zeros(n_inputs))

@@ -131,12 +131,8 @@ def _plain(hparams: HParams) -> dict[str, float | str]:
 def _check_rewards(log: Log, method: Method) -> None:
     if not (log.reward * log.count).any():
         raise InputError("the log has no clicks (every reward is 0), so there is nothing to learn")
-    (lowest, highest), low, high = method.rewards, log.reward.min(), log.reward.max()
-    if low < lowest or high > highest:
-        raise InputError(
-            f"{method.name} takes rewards from {lowest:g} to {highest:g}, and the log's run from "
-            f"{low:g} to {high:g}; use auto, cb, snips or doubly_robust, which take any"
-        )
+    if method.loss is not None:
+        as_loss(method.loss).check_rewards(log.reward)
 
 
 def _check_settings(method: Method, members: Sequence[HParams], options: Options) -> None:
