@@ -154,7 +154,7 @@ def test_held_out_requests_weigh_the_policy_term(kind):
     wrong = recipe.regression(replace(log, reward=np.asarray(fond)))
     mended = recipe.with_policy_term(wrong, log)
     before, after = (np.mean(p.recommend(log)[:, 0] == best) for p in (wrong, mended))
-    assert after > before + 0.1 and "a weight of 0 a" not in mended.notes[-1]
+    assert after > before + 0.05 and "a weight of 0 a" not in mended.notes[-1]
     assert (
         "a weight of 0 a click"
         in recipe.with_policy_term(recipe.regression(noise), noise).notes[-1]

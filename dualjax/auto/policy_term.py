@@ -21,7 +21,7 @@ from dualjax.losses import Loss, log_cb
 from dualjax.losses.given_scores import TableScores
 from dualjax.models.protocol import predict
 from dualjax.packing.batch import Batch, to_rows
-from dualjax.packing.padding import pad_alike
+from dualjax.packing.padding import longest, pad_alike
 from dualjax.policy import Policy
 from dualjax.serving.requests import aligned_log
 from dualjax.solve.block_newton import BlockNewton
@@ -128,7 +128,10 @@ def _newton_step(posterior: Posterior, clicks: Examples, loss: Loss, seed: int) 
     """JAX gives the loss's slope along the candidates' scores, and the solver's blocks the rest."""
     item, [table] = _candidate_scores(clicks, unscaled(posterior.model))
     bare = replace(clicks, inputs=table[:, :0], source=None, by_candidates=True)
-    [batch] = pad_alike([to_rows(bare, one := np.float32(1))._replace(total=one)])
+    batch = to_rows(bare, one := np.float32(1))._replace(total=one)
+    # To the longest that a sample can be, so that all logs of one shop share a program.
+    most = min(MAX_SCORES // clicks.n_columns + 1, 2 ** max(12, len(clicks).bit_length()))
+    [batch] = pad_alike([batch], [most * (n > 0) for n in longest([batch])])
     shape = len(batch.contexts.block), batch.offers.is_open.shape[1]  # type: ignore[union-attr]
     padded = np.pad(table, [(0, n - own) for n, own in zip(shape, table.shape, strict=True)])
     slope = np.asarray(_table_slope(loss, padded, batch))[: len(table), : table.shape[1]]

@@ -5,9 +5,8 @@ it goes, and compiles nothing but the loss of a row.
 """
 
 from collections.abc import Collection
-from copy import copy
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 import jax
@@ -17,7 +16,7 @@ from scipy import sparse
 from dualjax.models.terms import Bias, Cross, Factors, Main, Slopes, Term
 from dualjax.solve.diagonal_blocks import DiagonalBlocks, FactorBlocks, SlotBlock, TableBlock
 from dualjax.solve.item_block import ItemBlock
-from dualjax.solve.likelihood import RowLoss
+from dualjax.solve.likelihood import Expansion, RowLoss
 from dualjax.solve.line import Line
 from dualjax.solve.pieces import LazyBlock, Piece, cells, crossed, one_hot, pieces_of
 from dualjax.solve.posterior import SLOTS, ItemGaussian, Posterior
@@ -40,12 +39,8 @@ class BlockNewton:
         self, start: Posterior, rows: Rows, kept: float = 1.0, loss: RowLoss | None = None
     ) -> None:
         self.start, self.rows = start, rows.in_units(start.likelihood.reward_scale)
-        xp, earlier = rows.xp, start.times(kept).gaussians
-        reward, count = (xp.asarray(c, np.float32) for c in (self.rows.reward, rows.count))
-        loss = loss or RowLoss.of(start.likelihood, reward, count)
-        position = np.minimum(rows.position, n - 1) if (n := len(start.log_seen)) else None
-        score = xp.asarray(rows.scores(unscaled(start.model)))
-        self.line = Line(loss, score, start.log_seen, position)
+        xp, earlier, self.loss = rows.xp, start.times(kept).gaussians, loss
+        self.position = np.minimum(rows.position, n - 1) if (n := len(start.log_seen)) else None
         self.pieces = cache(lambda side: pieces_of(rows.inputs[side], start.fields[side], xp))
         terms = sorted(start.model.terms.items(), key=lambda named: _rank(*named))
         self.blocks: dict[str, Any] = {
@@ -54,9 +49,17 @@ class BlockNewton:
             if name in earlier
         }
         self.slots = None
-        if position is not None:
-            slots = one_hot(position, len(start.log_seen), xp)
+        if self.position is not None:
+            slots = one_hot(self.position, len(start.log_seen), xp)
             self.slots = SlotBlock(start.gaussians[SLOTS], earlier[SLOTS], slots)
+
+    @cached_property
+    def line(self) -> Line:
+        start, rows = self.start, self.rows
+        reward, count = (rows.xp.asarray(each, np.float32) for each in (rows.reward, rows.count))
+        score = rows.xp.asarray(rows.scores(unscaled(start.model)))
+        loss = self.loss or RowLoss.of(start.likelihood, reward, count)
+        return Line(loss, score, start.log_seen, self.position)
 
     @property
     def posterior(self) -> Posterior:
@@ -92,8 +95,8 @@ class BlockNewton:
 
     def pull_back(self, slope: np.ndarray) -> dict[str, np.ndarray]:
         """The gradient along each term's weights, of whatever has this slope along the rows."""
-        line = copy(self.line)
-        line.slope, line.curvature = self.rows.xp.asarray(slope), 0 * line.curvature
+        along = self.rows.xp.asarray(slope, np.float32)
+        line = Expansion(0.0, along, 0 * along)
         return {name: blocks.gradient(line) for name, blocks in self.blocks.items()}
 
     def restart(self, weights: dict[str, np.ndarray]) -> None:

@@ -13,7 +13,7 @@ from dualjax.base.backend import brief_jit
 from dualjax.losses import Loss, Scores, likelihood, squared_error, term
 from dualjax.losses.given_scores import RowScores
 
-CHUNK_ROWS = (2048, 32_768)  # few sizes, so that few programs are compiled
+CHUNK_ROWS = 8192  # whatever the log, so that a loss is compiled once
 
 
 class Likelihood(NamedTuple):
@@ -88,7 +88,7 @@ class RowLoss:
     ) -> None:
         self.loss, self.hparams, self.n_rows = loss, dict(hparams), len(reward)
         self.n_events, self.xp = float(np.sum(count, dtype=np.float32)), count.__array_namespace__()
-        self.size = CHUNK_ROWS[self.n_rows > 4 * CHUNK_ROWS[0]] if self.xp is np else self.n_rows
+        self.size = CHUNK_ROWS if self.xp is np else self.n_rows
         columns = self._chunks(reward), self._chunks(count, "constant"), self._chunks(propensity)
         self.rows = jax.device_put(list(zip(*columns, strict=True)))
 
@@ -101,7 +101,7 @@ class RowLoss:
         """The derivatives are along the first argument, or with `along=1` along the second."""
         points = zip(self._chunks(score), self._chunks(log_seen), strict=True)
         found = [
-            _expand(self.loss, along, self.hparams, point, *rows)
+            _expand(self.loss, np.float32(along), self.hparams, point, *rows)
             for point, rows in zip(points, self.rows, strict=True)
         ]
         values, *columns = zip(*found, strict=True)
@@ -118,10 +118,10 @@ class RowLoss:
         return [*full, self.xp.pad(last, (0, self.size - len(last)), padding)]
 
 
-@partial(brief_jit, n_static=2)
+@partial(brief_jit, n_static=1)
 def _expand(
     loss: Loss,
-    along: int,
+    along: Scalar,
     hparams: HParams,
     point: tuple[Array, Array | None],
     reward: Array,
@@ -129,13 +129,13 @@ def _expand(
     propensity: Array | None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     def total(x: Array, reward: Scalar, count: Scalar) -> jax.Array:
-        logit, log_seen = (x, point[1]) if along == 0 else (point[0], x)
+        logit, log_seen = point[0] + (1 - along) * x, point[1]
         # Just under 1, where the likelihood still has its slope along the rate.
-        seen = None if log_seen is None else 0.9999 * jnp.exp(log_seen)
+        seen = None if log_seen is None else 0.9999 * jnp.exp(log_seen + along * x)
         scores = RowScores(logit, seen, reward=reward, count=count, propensity=propensity)
         return loss.of(scores, hparams)
 
-    x = jnp.asarray(point[along])
+    x = jnp.zeros_like(point[0])
     value, slope = jax.value_and_grad(total)(x, reward, count)
     if loss in (likelihood, capped_likelihood):
         # The expected curvature is never negative. It is minus the product of these two slopes.

@@ -76,9 +76,9 @@ def newton(
     on_device = (None if each is None else rows.xp.asarray(each) for each in columns)
     try:
         solver = BlockNewton(start, rows, loss=RowLoss(loss, hparams or {}, *on_device))  # type: ignore[arg-type]
+        n_steps = solver.settle(most=max_iterations)
     except MissingHParam as error:
         raise InputError(f"{loss.name} needs the hyperparameter {error}") from None
-    n_steps = solver.settle(most=max_iterations)
     found = solver.posterior
     model = _shaped_like(model, found.model)
     value = solver.line.value * found.likelihood.reward_scale**2 / solver.line.loss.n_events
