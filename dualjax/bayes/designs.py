@@ -1,5 +1,6 @@
 """The features along which each item gets slopes, and the shape of their prior."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from dualjax.data.arrays import HostMatrix
 from dualjax.data.encoder import Encoder
 from dualjax.data.examples import Examples
 from dualjax.data.log import Log
-from dualjax.data.scaling import learn_scaling
+from dualjax.data.scaling import Scaling, learn_scaling
 from dualjax.models.feature_maps import Hinges, Projection
 from dualjax.solve import priors
 from dualjax.solve.likelihood import Likelihood
@@ -16,6 +17,7 @@ from dualjax.solve.posterior import ItemGaussian, Posterior
 
 HESSIAN_BUDGET = 20_000_000  # items x features^2
 PASS_BUDGET = 1e11  # events x features^2
+LAZY_FROM = 20_000_000  # contexts x features
 
 
 class Embedding(NamedTuple):
@@ -37,10 +39,29 @@ class Design(NamedTuple):
         return priors.of_slopes(self.features, self.n_inputs, gaussian, fit)
 
 
+@dataclass(frozen=True)
+class _LazyInputs:
+    """Rows are scaled as they are asked for, which spares a copy of a large log."""
+
+    raw: np.ndarray
+    scaling: Scaling
+    width: int
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.raw), self.width
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        return self.scaling(self.raw[rows])
+
+
 def scaled(log: Log, decay: float = 1.0) -> tuple[Encoder, Examples]:
     """Square roots of shares of views, which tame heavy users and popular items; else z-scores."""
     scaling = learn_scaling(log, "sqrt" if log.schema.kind == "views" else "standard", decay)
-    return (encoder := Encoder.of(log, scaling)), Examples.encoded(log, encoder)
+    encoder, is_dense = Encoder.of(log, scaling), isinstance(log.contexts, np.ndarray)
+    if is_dense and log.contexts.size > LAZY_FROM and log.views is None:
+        return encoder, Examples.of(log, _LazyInputs(log.contexts, scaling, encoder.widths[0]))
+    return encoder, Examples.encoded(log, encoder)
 
 
 def affordable_width(log: Log) -> int:
@@ -67,7 +88,7 @@ def embedded_design(
     The prior mean of its intercept follows its popularity, and that of its slopes its factors.
     `n_counts` adds the most viewed items' own counts, tied by the effect of seeing an item again.
     """
-    rank, usage = embedding.encoder.shape[1], np.asarray(inputs.mean(axis=0))
+    rank, usage = embedding.encoder.shape[1], np.asarray(_sample(inputs).mean(axis=0))
     top = np.argsort(-usage, kind="stable")[:n_counts]
     picks = np.zeros((inputs.shape[1], len(top)), np.float32)
     picks[top, np.arange(len(top))] = 1
@@ -119,7 +140,7 @@ def unit_variance(basis: np.ndarray, x: HostMatrix) -> np.ndarray:
 def _design(
     inputs: HostMatrix, basis: np.ndarray, group: np.ndarray, mean_basis: np.ndarray
 ) -> Design:
-    centre = np.asarray(inputs.mean(axis=0, dtype=float)) @ basis
+    centre = np.asarray(_sample(inputs).mean(axis=0, dtype=float)) @ basis
     features = Projection.with_constant((None,), basis, centre)
     return Design(features, inputs.shape[1], np.append(0, group), mean_basis)
 

@@ -13,6 +13,7 @@ from dualjax.data.examples import Examples
 from dualjax.data.log import Log
 from dualjax.models.additive import Additive, Fixed
 from dualjax.models.protocol import Inputs, hidden, predict
+from dualjax.models.terms import Slopes
 from dualjax.packing.batch import Batch, logged_pairs
 from dualjax.packing.matrix import Matrix
 
@@ -71,12 +72,15 @@ class Rows(NamedTuple):
             return found
         if hasattr(model, "embed") and not np.any(model.head):
             return found + np.broadcast_to(model.bias, model.head.shape[1])[self.action]
+        if _reads_as_is(model, self.inputs[0]):
+            return _logged(model, self.inputs[0], self.context, self.action).astype(np.float32)
         order = np.argsort(self.context, kind="stable")
         starts = np.arange(0, self.inputs[0].shape[0], CONTEXTS_PER_BLOCK)
         blocks = np.split(order, np.searchsorted(self.context[order], starts[1:]))
         for first, rows in zip(starts, blocks, strict=True):
-            x = self.inputs[0][first : first + CONTEXTS_PER_BLOCK]
-            found[rows] = _logged(model, x, self.context[rows] - first, self.action[rows])
+            if len(rows):
+                x = self.inputs[0][first : first + CONTEXTS_PER_BLOCK]
+                found[rows] = _logged(model, x, self.context[rows] - first, self.action[rows])
         return found
 
     def in_units(self, unit: float) -> "Rows":
@@ -90,11 +94,20 @@ def unscaled(model: Additive) -> Additive:
 
 def embedded(model: Any, inputs: Inputs) -> np.ndarray:
     """[contexts, hidden], a block at a time."""
+    if _reads_as_is(model, inputs):
+        return inputs
     found = np.empty((inputs.shape[0], len(model.head)), np.float32)
     for first in range(0, len(found), CONTEXTS_PER_BLOCK):
         rows = slice(first, first + CONTEXTS_PER_BLOCK)
         found[rows] = hidden(model, inputs[rows])
     return found
+
+
+def _reads_as_is(model: Any, inputs: Inputs) -> bool:
+    is_plain = (
+        isinstance(model, Slopes) and model.features is None and isinstance(inputs, np.ndarray)
+    )
+    return is_plain and len(model.head) == inputs.shape[1]
 
 
 def _or_top(position: Any, action: Any) -> np.ndarray:

@@ -213,3 +213,12 @@ def test_passing_over_a_few_items_at_a_time_changes_nothing(monkeypatch):
     found, expected = (each.posterior.weights["slopes"] for each in (pieces, whole))
     np.testing.assert_allclose(found, expected, atol=1e-4)
     assert pieces.evidence == pytest.approx(whole.evidence, rel=1e-5)
+
+
+@pytest.mark.parametrize("method", ["auto", "blob", "doubly_robust"])
+def test_scaling_a_large_log_a_few_rows_at_a_time_changes_nothing(method, monkeypatch):
+    log = table_log(lambda x, a, r: x[:, 0] * a + r.normal(size=len(a)), 400, width=3)
+    log = replace(log, propensity=np.full(400, 1 / 3))
+    whole = dualjax.fit(log, method).scores(log)
+    monkeypatch.setattr(designs, "LAZY_FROM", 0)
+    np.testing.assert_allclose(dualjax.fit(log, method).scores(log), whole, atol=1e-3)
