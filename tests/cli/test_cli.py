@@ -120,6 +120,7 @@ def test_a_table_of_probabilities_from_a_file(run):
         assert found["estimates"]["ips"]["value"] == pytest.approx(table().click.mean())
 
 
+@pytest.mark.slow
 def test_simulate_then_log_with_a_learnt_policy(run):
     run("simulate --out a.parquet --n-users 50 --n_items 4 --world-seed 1 --distributions")
     facts = json.loads(run("inspect a.parquet --json").out)
@@ -206,6 +207,7 @@ def test_a_report_on_a_single_row(run):
         ("inspect cut", "cut"),
     ],
 )
+@pytest.mark.slow
 def test_bad_input_gets_one_line_and_changes_no_file(run, line, message):
     Path("zero.csv").write_text("item,click,propensity\na,1,0.5\nb,0,0\n")
     Path("words.csv").write_text("item,click,x\n" + "a,1,1\nb,0,2\n" * 20 + "b,0,big\n")

@@ -193,6 +193,7 @@ SAMPLES = [
 
 @pytest.mark.parametrize("content", SAMPLES, ids=range(len(SAMPLES)))
 @given(at=st.floats(0, 1), cut=st.sampled_from([0, 1, 5, 9999]), junk=st.binary(max_size=2))
+@pytest.mark.slow
 def test_damage_raises_nothing_else(tmp_path_factory, content, at, cut, junk):
     at = int(at * len(content))
     path = tmp_path_factory.getbasetemp() / "damaged"

@@ -74,6 +74,7 @@ def plain(params, batch, hparams):
         (losses.compose.as_loss(jax.jit(plain)), {"l2": 0.3}),
     ],
 )
+@pytest.mark.slow
 def test_a_penalty_is_applied_exactly_once(loss, settings):
     assert value(loss, **settings) == pytest.approx(value(losses.likelihood) + 0.3 * SQUARES, 1e-5)
     policy = fit(LOG, loss, **settings)

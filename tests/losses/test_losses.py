@@ -167,6 +167,7 @@ BOTH_HALVES = jax.jit(jax.value_and_grad(losses.log_dual_bandit + losses.banditn
 
 @pytest.mark.parametrize("n_items", [60, 300])
 @pytest.mark.parametrize("model", ["linear", "low_rank", "mlp"])
+@pytest.mark.slow
 def test_sparse_layouts_give_the_dense_result(model, n_items):
     logs = [random_log(3, n_items, 70, as_sparse) for as_sparse in (False, True)]
 

@@ -83,6 +83,7 @@ def log():
     return sim.simulate(sim.World(ITEMS), "uniform", 200)
 
 
+@pytest.mark.slow
 def test_it_reaches_the_optimum_of_the_same_model_built_in(log):
     mine = dualjax.fit_grid([log, log], "log_cb", model=starts()["damped"], l2=[10, 30])
     ours = dualjax.fit_grid([log, log], "log_cb", scale="log", l2=[10, 30])
@@ -92,6 +93,7 @@ def test_it_reaches_the_optimum_of_the_same_model_built_in(log):
 
 @pytest.mark.parametrize("solver", [{"max_iterations": 15}, {"solver": "minibatch", "epochs": 2}])
 @pytest.mark.parametrize("name", ["damped", "picky", "network"])
+@pytest.mark.slow
 def test_it_learns_serves_and_survives_its_file(name, solver, log, tmp_path):
     start = starts()[name]
     policy = fit(log, "log_cb", model=start, l2=0.1, **solver)

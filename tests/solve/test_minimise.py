@@ -18,6 +18,7 @@ def logs(request):
     return [replace(log, contexts=log.contexts.sqrt() / 4) for log in raw]  # well conditioned
 
 
+@pytest.mark.slow
 def test_nested_vmaps_over_logs_and_hyperparameters_match_fit_grid(logs):
     n_items, alphas = logs[0].n_items, np.array([0.9, np.nan, 0.99])
 
@@ -39,6 +40,7 @@ def test_nested_vmaps_over_logs_and_hyperparameters_match_fit_grid(logs):
 
 
 @pytest.mark.parametrize("form", [{}, {"pad": False}, {"merge": False}, {"reward_model": True}])
+@pytest.mark.slow
 def test_stacking_changes_no_loss(logs, form):
     loss = (
         losses.dual_bandit

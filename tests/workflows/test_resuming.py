@@ -27,6 +27,7 @@ def nothing(scores, hparams):
 
 @pytest.mark.parametrize("start", ["policy", "loaded"])
 @pytest.mark.parametrize("source", ["views", "table"])
+@pytest.mark.slow
 def test_a_start_from_a_policy_keeps_its_inputs(source, start, recogym_log, tmp_path):
     first = recogym_log if source == "views" else shop()
     # Other users, other means, and the columns in another order.
