@@ -2,6 +2,7 @@
 
 from dualjax.sim import recogym
 from dualjax.sim.abtest import ABResult, ABTest, ab_test
+from dualjax.sim.choices import Choices, Headlines
 from dualjax.sim.coat import Coat
 from dualjax.sim.environment import Environment
 from dualjax.sim.logs import simulate
@@ -13,8 +14,10 @@ from dualjax.sim.world import World
 __all__ = [
     "ABResult",
     "ABTest",
+    "Choices",
     "Coat",
     "Environment",
+    "Headlines",
     "Observed",
     "Shop",
     "World",

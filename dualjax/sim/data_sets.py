@@ -81,7 +81,7 @@ def _ratings(folder: Path) -> np.ndarray:
 
 def _jokes(path: Path, n_jokes: int, has_header: bool) -> np.ndarray:
     """[people, jokes] from a table whose first column is no rating. Headed ones are j1, j2, ..."""
-    with reading(_existing(path)):
+    with reading(existing(path)):
         sheet = open_table(path, ["user", "j5"], lambda _: has_header)
         sheet.require_rows()
         if has_header:
@@ -205,7 +205,7 @@ def find_file(path: Path) -> Path:
     return packed if packed.exists() and not path.exists() else path
 
 
-def _existing(path: Path) -> Path:
+def existing(path: Path) -> Path:
     if not path.exists():
         cause = "No such file, gzipped or not; docs/real-data.md says where to get it"
         raise InputError(f"{path}: {cause}")
@@ -214,7 +214,7 @@ def _existing(path: Path) -> Path:
 
 def read_lines(path: Path) -> Lines:
     """Those that are not blank."""
-    with reading(_existing(path)):
+    with reading(existing(path)):
         text = decode(str(path), content(str(path), lambda: path.open("rb")))
     return [(number, line.strip()) for number, line in enumerate(text.lines(), 1) if line.strip()]
 

@@ -141,14 +141,14 @@ class Observed:
 
     def _weak(self, seed: int) -> Linear:
         few = np.random.default_rng([seed, 1]).permutation(len(self.train_rewards))[:WEAK_PEOPLE]
-        return _ridge(self.train_contexts[few], self.train_rewards[few], WEAK_PENALTY)
+        return ridge(self.train_contexts[few], self.train_rewards[few], WEAK_PENALTY)
 
     @cached_property
     def _skyline(self) -> Linear:
-        return _ridge(self.train_contexts, self.train_rewards, SKYLINE_PENALTY)
+        return ridge(self.train_contexts, self.train_rewards, SKYLINE_PENALTY)
 
 
-def _ridge(contexts: HostMatrix, rewards: np.ndarray, penalty: float) -> Linear:
+def ridge(contexts: HostMatrix, rewards: np.ndarray, penalty: float) -> Linear:
     """With free intercepts. The penalty follows the features' variance, so units do not matter."""
     contexts, level = contexts.astype(float), rewards.mean(axis=0, dtype=float)
     mean, gram = contexts.mean(axis=0), contexts.T @ contexts
