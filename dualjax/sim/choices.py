@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from dualjax.base.aliases import FilePath
-from dualjax.base.errors import check_choice, check_count
+from dualjax.base.errors import InputError, check_choice, check_count
 from dualjax.data.log import MAX_EVENTS, Log
 from dualjax.io import read_log
 from dualjax.policy import Policy
@@ -37,13 +37,14 @@ class Choices:
         dualjax.base.errors.InputError: data set must be one of yeast_rows, scene_rows, \
 jester_rows, search, not 'nothing'
 
-    Internal: `test`, `train`.
+    Internal: `n_items`, `test`, `train`.
     """
 
     train: Things
     test: Things
 
     n_events: ClassVar[int] = 20_000
+    n_items: ClassVar[int] = N_CANDIDATES
     policies: ClassVar[tuple[str, ...]] = ("uniform", "skewed", "skyline")
 
     @classmethod
@@ -109,8 +110,10 @@ jester_rows, search, not 'nothing'
 
 
 def _offers(things: Things, n_requests: int, random: np.random.Generator) -> np.ndarray:
-    """[requests, candidates] different rows of one group, which is drawn among those large enough."""
+    """[requests, candidates] different rows of one group, drawn among those large enough."""
     order, size = np.argsort(things.group, kind="stable"), np.bincount(things.group)
+    if size.max() < N_CANDIDATES:
+        raise InputError(f"a request offers {N_CANDIDATES} rows, and the files have too few")
     group = random.choice(np.flatnonzero(size >= N_CANDIDATES), n_requests)
     # Sorted draws from a shorter range, each moved on by its place, never coincide.
     draws = random.integers(size[group, None] - N_CANDIDATES + 1, size=(n_requests, N_CANDIDATES))
@@ -142,7 +145,7 @@ class Headlines:
         dualjax.base.errors.InputError: nowhere/upworthy/headlines.csv: No such file, gzipped or \
 not; docs/real-data.md says where to get it
 
-    Internal: `test`, `text_model`, `train`.
+    Internal: `n_items`, `test`, `text_model`, `train`.
     """
 
     train: pd.DataFrame  # request_id, item_id, headline, impressions, clicks
@@ -160,6 +163,10 @@ not; docs/real-data.md says where to get it
             text_model: As in `read_log`.
         """
         return cls(*read_headlines(folder), text_model)
+
+    @property
+    def n_items(self) -> int:
+        return len(self.train)
 
     @property
     def n_events(self) -> int:

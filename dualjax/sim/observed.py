@@ -77,6 +77,7 @@ class Observed:
             object.__setattr__(self, f"{part}_rewards", rewards)
         _check_same("features", "train", self.train_contexts, "test", self.test_contexts, 1)
         _check_same("items", "train", self.train_rewards, "test", self.test_rewards, 1)
+        object.__setattr__(self, "n_events", self.n_events or len(self.train_rewards))
 
     @property
     def n_items(self) -> int:

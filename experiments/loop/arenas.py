@@ -63,11 +63,8 @@ class Arena:
         return getattr(result, "ctr", result)
 
     def serve(self, agent: Agent, seed: int, test_seed: int) -> Served:
-        if "uniform" not in self.environment.policies or isinstance(self.environment, sim.Coat):
-            raise InputError("a loop needs an environment that can log the policy `uniform`")
-        n_items = self.environment.simulate("uniform", self.n_users, seed=seed).n_items
-        log = self.environment.simulate("uniform", self.n_users * n_items, seed=seed)
-        log = self._renamed(log)
+        n_items = self._uniform(self.n_users, seed).n_items
+        log = self._renamed(self._uniform(self.n_users * n_items, seed))
         chance = agent.chances(log.contexts)[log.context, log.action]
         kept = np.random.default_rng([seed, 1]).random(len(log)) < chance
         return Served(
@@ -76,6 +73,18 @@ class Arena:
 
     def joined(self, logs: Sequence[Log]) -> Log:
         return _stacked(logs)
+
+    def _uniform(self, n_users: int, seed: int) -> Log:
+        need = "a loop needs an environment that can log the policy `uniform` over all of its items"
+        if "uniform" not in self.environment.policies:
+            raise InputError(need)
+        try:
+            log = self.environment.simulate("uniform", n_users, seed=seed)
+        except InputError as error:
+            raise InputError(f"{need}: {error}") from error
+        if log.allowed is not None:  # a replay would draw items that were not on offer
+            raise InputError(f"{need}, and this one's requests have candidates")
+        return log
 
     def _renamed(self, log: Log) -> Log:
         return log if self.role is None else replace(log, action=np.argsort(self.role)[log.action])

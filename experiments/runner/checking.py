@@ -14,8 +14,7 @@ from dualjax.data.log import MAX_EVENTS
 from dualjax.fitting import starts
 from dualjax.fitting.method import Method, check_range
 from dualjax.losses.shrinkage import PENALTY_RANGES
-from dualjax.sim import Observed, recogym
-from dualjax.sim.coat import Coat
+from dualjax.sim import recogym
 from dualjax.sim.data_sets import TASKS
 from dualjax.sim.environment import Environment, Simulator
 from dualjax.sim.users import MAX_USERS
@@ -150,13 +149,11 @@ def _environments(values: flags.FlagValues, study: Study) -> dict[tuple[int, str
 
 
 def _sizes(values: flags.FlagValues, environment: Environment) -> list[int]:
-    """Of the training logs. Observed people may come with a size of their own."""
+    """Of the training logs. An environment with `n_events` comes with a size of its own."""
     most = _most_users(environment) if isinstance(environment, Simulator) else MAX_USERS
     check_count("--tune_users", values.tune_users, 1, most)
-    if isinstance(environment, Coat) and not values["train_users"].present:
-        return [environment.n_events]
-    if isinstance(environment, Observed) and not values["train_users"].present:
-        return [environment.n_events or len(environment.train_rewards)]
+    if (n_events := getattr(environment, "n_events", None)) and not values["train_users"].present:
+        return [n_events]
     for n_users in values.train_users:
         check_count("--train_users", n_users, 1, most)
     return values.train_users

@@ -9,6 +9,8 @@ from typing import Any
 from dualjax import sim
 from dualjax.base.errors import InputError, check_choice
 from dualjax.fitting.method import Method
+from dualjax.sim.choice_files import CHOICE_TASKS
+from dualjax.sim.data_sets import TASKS
 from dualjax.sim.environment import Environment, Simulator
 from dualjax.workflows.built_in import METHODS
 from dualjax.workflows.probing import Shape, as_method
@@ -18,6 +20,12 @@ from experiments.studies.rivals import RIVALS
 
 REFERENCES = ("logging", "skyline", "random")  # rows of a result table that need no learning
 KNOWN_METHODS = METHODS | RIVALS
+REAL_TASKS: dict[str, Callable[[str], Any]] = {  # each reads its files from a folder
+    **{task: partial(sim.Observed.read, task) for task in TASKS},
+    **{task: partial(sim.Choices.read, task) for task in CHOICE_TASKS},
+    "coat": sim.Coat.read,
+    "headlines": sim.Headlines.read,
+}
 
 
 def _jax(**world: Any) -> Simulator:
@@ -28,12 +36,13 @@ def _recogym(**world: Any) -> Simulator:
     return Simulator(sim.World(**world), in_recogym=True)
 
 
-def _real(task: str, data_dir: str | None) -> sim.Observed | sim.Coat:
+def _real(task: str, data_dir: str | None) -> Environment:
     if data_dir is None:
         raise InputError(
             "--environment=real needs --data_dir; docs/real-data.md says what it holds"
         )
-    return sim.Coat.read(data_dir) if task == "coat" else sim.Observed.read(task, data_dir)
+    check_choice("data set", task, REAL_TASKS)
+    return REAL_TASKS[task](data_dir)
 
 
 def _shop(n_items: int = 2000, seed: int = 42, *, pages: dict[str, Any] | None = None) -> sim.Shop:

@@ -18,7 +18,7 @@ from dualjax.sim.policies import LOGGERS
 from dualjax.workflows.built_in import PAPER_METHODS
 from experiments.runner.cards import DEVICES
 from experiments.runner.plan import GRIDS, Value
-from experiments.runner.study import ENVIRONMENTS, KNOWN_METHODS
+from experiments.runner.study import ENVIRONMENTS, KNOWN_METHODS, REAL_TASKS
 
 WORLD_FIELDS = [field for field in fields(World) if field.name not in ("n_items", "seed")]
 OPTION_FLAGS = {
@@ -101,7 +101,8 @@ def define() -> flags.FlagValues:
     add("tune_seeds", int, 2, "how many such logs")
     about = f"where logs and A/B tests come from: {', '.join(ENVIRONMENTS)}, or module:name"
     add("environment", str, "jax", about)
-    about = f"the data sets of --environment=real (default: {', '.join(TASKS)}), or coat"
+    others = ", ".join(task for task in REAL_TASKS if task not in TASKS)
+    about = f"the data sets of --environment=real (default: {', '.join(TASKS)}), or {others}"
     add("tasks", [str], None, about)
     add("data_dir", str, None, "the folder of their files")
     add("world_seed", [int], "42", "seeds of the items' factors: one for each world")

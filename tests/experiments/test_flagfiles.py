@@ -3,9 +3,10 @@ import pandas as pd
 import pytest
 
 from dualjax import InputError, sim
+from dualjax.sim.choice_files import Things
 from dualjax.sim.coat_files import CoatData
 from experiments import rounds
-from experiments.runner import checking, flagfiles, sweep_flags
+from experiments.runner import checking, flagfiles, study, sweep_flags
 
 
 def parse(*argv):
@@ -92,12 +93,14 @@ def test_the_flagfiles_for_rounds_are_valid(name):
 def test_packaged_flagfiles_survive_a_round_trip(name, tmp_path, monkeypatch):
     monkeypatch.setattr("experiments.studies.rivals.check_installed", lambda method: None)
     monkeypatch.chdir(tmp_path)
-    people = sim.Observed(*[np.eye(3)] * 4)
-    monkeypatch.setattr(sim.Observed, "read", lambda task, folder: people)
+    things = Things(np.eye(8), np.linspace(0, 1, 8), np.zeros(8, int))
     users, items = (pd.DataFrame({name: range(3)}) for name in ("user_id", "item_id"))
     coats = CoatData(5 * np.eye(3), 5 - 5 * np.eye(3), np.ones((3, 3)), users, items)
-    monkeypatch.setattr("dualjax.sim.coat.read_coat", lambda folder: coats)
-    values = parse(f"--flagfile={name}", *["--data_dir=data"] * (name in ("real", "coat")))
+    people, rows = sim.Observed(*[np.eye(3)] * 4), sim.Choices(things, things)
+    stand_in = {"real": people, "coat": sim.Coat(coats), "pairs": rows, "headlines": rows}.get(name)
+    for task in study.REAL_TASKS:  # and each case has a --data_dir of its own, as reads are cached
+        monkeypatch.setitem(study.REAL_TASKS, task, lambda folder: stand_in)
+    values = parse(f"--flagfile={name}", *[f"--data_dir={name}"] * (stand_in is not None))
     (tmp_path / "flags.cfg").write_text(
         flagfiles.serialise(values, sweep_flags.not_recorded(values))
     )
