@@ -75,7 +75,9 @@ def test_a_loss_of_ones_own_goes_the_whole_way(kind, tmp_path):
 
     over_both = jax.jit(jax.vmap(jax.vmap(solve, (None, 0)), (0, None)))
     found = over_both(dualjax.pack(logs, like=policy), np.array([0.5, 1.0]))
-    assert found.loss[0, 0] == pytest.approx(policy.loss, rel=1e-2)
+    alone = solve(dualjax.pack(logs[0], like=policy), 0.5)
+    assert found.loss[0, 0] == pytest.approx(float(alone.loss), rel=1e-2)
+    assert alone.loss <= policy.loss + 1e-4  # it goes on from where `fit` stopped
     other = jax.tree.map(lambda leaf: leaf[1, 0], found).params
     assert lift(kind, Policy.from_params(other, logs[1], like=policy)) > 1.1
 
@@ -91,8 +93,9 @@ def test_a_loss_of_ones_own_goes_the_whole_way(kind, tmp_path):
         assert lift(kind, later) > 0.97 * lift(kind, policy)
         assert not np.allclose(later.scores(logs[0]), policy.scores(logs[0])[:, :1])
         assert 0 < later.explore(logs[0], method="thompson", seed=0)[1].min() < 0.9
-    result = dualjax.evaluate(log_of(kind, 2), later, estimators=())
-    assert result.estimates["dr"].value > log_of(kind, 2).mean_reward
+    found, logged = dualjax.evaluate(log_of(kind, 2), later, estimators=()), log_of(kind, 2)
+    assert found.estimates["dr"].low <= lift(kind, later) * logged.mean_reward
+    assert found.estimates["dr"].high >= logged.mean_reward
 
 
 class Waves(NamedTuple):

@@ -15,6 +15,7 @@ from dualjax.base.trees import Parts, is_array
 
 # An array; or, for a model that accepts them, a sparse matrix that offers nothing but `@`.
 Inputs: TypeAlias = Any
+TERM_MODULES = ("additive", "feature_maps", "terms")
 
 
 class Model(Protocol):
@@ -134,8 +135,9 @@ def predict(model: Any, *inputs: Any) -> Array:
 
 
 def hidden(model: Model, inputs: Inputs) -> Inputs:
-    """`embed`, of a JAX, NumPy or SciPy matrix. Our own models take all three."""
-    if not (is_ours(model) or accepts_sparse(model)):
+    """`embed`, of a JAX, NumPy or SciPy matrix. Sums and their terms take all three."""
+    is_term = type(model).__module__.removeprefix(f"{__package__}.") in TERM_MODULES
+    if not (is_term or accepts_sparse(model)):
         inputs = jnp.asarray(inputs.toarray() if sparse.issparse(inputs) else inputs)
     return model.embed(inputs)
 
