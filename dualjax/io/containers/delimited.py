@@ -16,6 +16,7 @@ import pyarrow.csv
 
 from dualjax.base.errors import InputError
 from dualjax.io.cells import decimal_mark
+from dualjax.io.containers.quoting import with_plain_quotes
 from dualjax.io.sheet import Sheet, Text, key
 
 HEADERLESS = "CSV without a header"
@@ -33,6 +34,9 @@ def read_delimited(
     text: Text, known: frozenset[str], is_header: Callable[[list[str]], bool]
 ) -> Sheet:
     delimiter, top = _layout(text, known)
+    plain = with_plain_quotes(text, delimiter, _offset(text, top.first - 1), len(top.cells))
+    if plain is not text:  # the quotes may have hidden the header
+        text, (delimiter, top) = plain, _layout(plain, known)
     has_header = is_header(top.cells)
     skip = top.last if has_header else top.first - 1
 
@@ -48,7 +52,7 @@ def read_delimited(
     cells = _fast(text, delimiter, skip, len(columns))
     if cells is None:
         cells = _careful(text, delimiter, skip, top.cells)
-    notes = text.notes
+    notes: tuple[str, ...] = ()
     above = islice(text.lines(), top.first - 1)
     if titles := sum(bool(line.strip(" \r\n\t;,|")) for line in above):
         notes += (f"skipped {titles} line(s) above the header",)
@@ -62,10 +66,14 @@ def count_known(cells: list[str], known: frozenset[str]) -> int:
     return len(known & {key(cell) for cell in cells[:1000] if any(map(str.isalpha, cell))})
 
 
-def _records(text: Text, delimiter: str, skip: int = 0, strict: bool = False) -> Iterator[Record]:
+def _offset(text: Text, n_lines: int) -> int:
+    return sum(len(line.encode()) for line in islice(text.lines(), n_lines))
+
+
+def _records(text: Text, delimiter: str, skip: int = 0) -> Iterator[Record]:
     """The records after line `skip` that are not blank."""
     lines = islice(text.lines(), skip, None)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=strict)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     last = skip
     try:
         for cells in reader:
@@ -107,17 +115,16 @@ def _score(cells: list[str], known: frozenset[str], width: int) -> tuple[int, bo
 
 def _fast(text: Text, delimiter: str, skip: int, width: int) -> list[pa.ChunkedArray] | None:
     """Arrow's reading, or None if the rows are irregular."""
-    data = text.data
-    start = sum(len(line.encode()) for line in islice(text.lines(), skip))
-    quotes = data.count(b'"', start) if data.find(b'"', start) >= 0 else 0  # finding is faster
-    if quotes % 2 or (quotes and data.find(f'{delimiter} "'.encode(), start) >= 0):
+    data, start = text.data, _offset(text, skip)
+    has_quotes = data.find(b'"', start) >= 0
+    if has_quotes and data.find(f'{delimiter} "'.encode(), start) >= 0:
         return None
     names = [str(j) for j in range(width)]
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(pa.py_buffer(data)[start:]),
             pyarrow.csv.ReadOptions(column_names=names, block_size=2**24),
-            pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=quotes > 0),
+            pyarrow.csv.ParseOptions(delimiter=delimiter, newlines_in_values=has_quotes),
             pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(names, pa.string()),
                 null_values=[""],
@@ -127,10 +134,6 @@ def _fast(text: Text, delimiter: str, skip: int, width: int) -> list[pa.ChunkedA
         )
     except pa.ArrowInvalid:
         return None
-    if quotes and data.count(b"\n", start) > table.num_rows:
-        # Cells span lines. Arrow would not notice two stray quotes swallowing the rows between.
-        for _ in _records(text, delimiter, skip, strict=True):
-            pass
     columns = table.columns
     del table
     blank = np.ones(len(columns[0]), bool)
@@ -156,7 +159,7 @@ def _careful(text: Text, delimiter: str, skip: int, header: list[str]) -> list[p
     needed = max(j for j, name in enumerate(header) if name) + 1
     short: list[Record] = []
     last, ends_empty = None, False
-    for last in _records(text, delimiter, skip, strict=True):
+    for last in _records(text, delimiter, skip):
         if any(last.cells[width:]):
             cause = f"{len(last.cells)} cells, but the header has {width}"
             raise text.error(f"{cause}; a cell that holds {delimiter!r} needs quotes", last.first)

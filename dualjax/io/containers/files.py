@@ -1,6 +1,7 @@
 """Opens one file, and tells from its content what it is."""
 
 import io
+import json
 import lzma
 import re
 import zipfile
@@ -10,20 +11,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-import chardet
 import pandas as pd
 import pyarrow as pa
 
 from dualjax.base.errors import InputError
-from dualjax.io.containers.columnar import read_parquet
+from dualjax.io.containers.columnar import is_columnar, read_columnar
 from dualjax.io.containers.delimited import count_known, read_delimited
+from dualjax.io.containers.lakes import refuse_packed_lake
 from dualjax.io.containers.records import is_dsjson, read_json
 from dualjax.io.sheet import Sheet, Text, listing, refusing, short_message
 
 MAX_TEXT_BYTES = 2_000_000_000  # text is held in memory whole; Parquet has no such limit
 FILE_FORMATS = ("csv", "tsv", "json", "parquet", "excel")
-# With more code pages to choose from, a little Windows-1252 gets mistaken for one of them.
-ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252", "cp932")
 _PACKED = {
     b"\x1f\x8b": "gzip",
     b"BZh": "bz2",
@@ -32,7 +31,15 @@ _PACKED = {
     b'\x04"M\x18': "lz4",
 }
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError)
-_PICKLE = rb"\x80[\x02-\x05]|\(dp0\n|ccopy_reg\n"
+_UNREAD = {  # by how they begin
+    rb"\x80[\x02-\x05]|\(dp0\n|ccopy_reg\n": "a pickle, which can run code",
+    rb"Obj\x01": "an Avro file",
+    rb"ORC(?s:.{0,200})\x00": "an ORC file",
+    rb"SQLite format 3\x00": "an SQLite database",
+    rb"\x89HDF": "an HDF5 file",
+    rb"\x93NUMPY": "a NumPy file",
+    rb"FEA1(?s:.{0,200})\x00": "a file of Feather's first version",
+}
 _VW_START = rb"\s*((shared\b|ccb |slates |ca )[^|\n,;]*|\d+[: ][^|\n;]*|'\S* *)?\|[^\r\n]*"
 _VW_BELOW = rb"([^|\n]*\n){1,5}(shared|\d+:\S+:\S+) \|"
 
@@ -49,13 +56,13 @@ class Hints(NamedTuple):
 def open_file(name: str, reopen: Callable[[], Any], hints: Hints) -> Iterator[Sheet | Text]:
     """Its tables, or its Vowpal Wabbit text. `reopen` gives the file, in binary."""
     with reopen() as file:
-        head = file.read(4)
-    if head == b"PAR1" or hints.format == "parquet":
-        yield from read_parquet(name, reopen)
-    elif head in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0") or hints.format == "excel":
+        head = file.read(8)
+    if is_columnar(head) or hints.format == "parquet":
+        yield from read_columnar(name, head, reopen)
+    elif head[:4] in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0") or hints.format == "excel":
         yield from _archive(name, reopen, hints)
-    elif (data := content(name, reopen)).startswith(b"PAR1"):
-        yield from read_parquet(name, lambda: io.BytesIO(data))
+    elif is_columnar(data := content(name, reopen)):
+        yield from read_columnar(name, data[:8], lambda: io.BytesIO(data))
     else:
         text, data = decode(name, data, hints.encoding), b""
         yield _by_content(text, hints)
@@ -80,11 +87,12 @@ def content(name: str, reopen: Callable[[], Any]) -> bytes:
 
 
 def decode(name: str, data: bytes, encoding: str | None = None) -> Text:
-    if re.match(_PICKLE, data):
-        raise InputError(f"{name}: this is a pickle, which can run code; save it as CSV or Parquet")
-    text = Text(name, data.removesuffix(b"\x1a"))  # DOS tools end a file with Ctrl-Z
+    """Bytes do not say which code page they are in, so only Unicode is read unasked."""
+    for what in (what for start, what in _UNREAD.items() if re.match(start, data)):
+        raise InputError(f"{name}: this is {what}; save it as CSV or Parquet")
     if encoding or not data.isascii():  # ASCII is UTF-8 already
-        text = _in_utf8(text, encoding)
+        data = _in_utf8(Text(name, data), encoding or json.detect_encoding(data))
+    text = Text(name, data.removesuffix(b"\x1a"))  # DOS tools end a file with Ctrl-Z
     if not re.search(rb"[^\s,;]", text.data):
         raise text.error("the file is empty")
     if (zero := text.data.find(b"\0")) >= 0:
@@ -93,23 +101,20 @@ def decode(name: str, data: bytes, encoding: str | None = None) -> Text:
     return text
 
 
-def _in_utf8(text: Text, encoding: str | None) -> Text:
-    among: dict[str, Any] = {"include_encodings": ENCODINGS, "no_match_encoding": "utf-8"}
-    codec = encoding or chardet.detect(text.data, max_bytes=len(text.data), **among)["encoding"]
-    if codec is None:  # chardet takes it for binary, mostly because of control characters
-        control = re.search(rb"[\x00-\x08\x0e-\x1f]", text.data)
-        line = text.data.count(b"\n", 0, control.start() if control else 0) + 1
-        raise text.error("not text: the file is binary or damaged, or needs encoding=", line)
+def _in_utf8(text: Text, codec: str) -> bytes:
     try:
-        data = text.data.decode(codec).removeprefix("\ufeff").encode()
+        return text.data.decode(codec).removeprefix("\ufeff").encode()
     except LookupError:
         raise text.error(f"encoding={codec!r} is not the name of one") from None
     except UnicodeDecodeError as error:
-        line = text.data[: error.start].decode(codec, "replace").count("\n") + 1
-        cause = f"not {codec}: the file is binary, cut off or damaged, or needs another encoding="
-        raise text.error(cause, line) from None
-    is_sure = encoding or codec.lower().startswith("utf")
-    return Text(text.name, data, () if is_sure else (f"read as {codec}; encoding= names another",))
+        line = len(
+            (error.object[: error.start].decode(codec, "replace") + ".").encode().splitlines()
+        )
+        raise text.error(
+            f"not {codec}. If all of the file is in another encoding, name it with encoding=, such "
+            "as cp1252 or gbk; if not, this line is damaged, or the file is binary or cut off",
+            line,
+        ) from None
 
 
 def _by_content(text: Text, hints: Hints) -> Sheet | Text:
@@ -138,6 +143,7 @@ def _archive(name: str, reopen: Callable[[], Any], hints: Hints) -> Iterator[She
         if archive is None or {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
             yield _workbook(name, file, hints)
             return
+        refuse_packed_lake(name, archive.namelist())
         if not (members := sorted(filter(is_data_file, archive.namelist()), key=natural_order)):
             raise InputError(f"{name}: the zip file holds no data file")
         for member in members:
@@ -171,8 +177,9 @@ def _has_header(frame: pd.DataFrame, known: frozenset[str]) -> bool:
 
 
 def is_data_file(path: str) -> bool:
-    """Spark's markers, checksums and hidden files are not."""
-    return not re.search(r"(^|/)[._]|/$|(^|/)(?i:readme[^/]*|thumbs\.db)$", path)
+    """Spark's markers, checksums, hidden files, backups and files being written are not."""
+    spare = r"~|\.(bak|tmp|part|crdownload|inprogress|_copying_)|/|(^|/)(readme[^/]*|thumbs\.db)"
+    return not re.search(rf"(^|/)([._]|~\$)|({spare})$", path, re.IGNORECASE)
 
 
 def natural_order(path: object) -> str:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
+from dualjax.io.cells import is_text, labels
 from dualjax.io.sheet import Sheet, Text, is_unnamed, listing
 
 
@@ -59,5 +60,14 @@ def stacked(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
         tables = [pa.table({"cells": cells}) for cells in columns]
         return pa.concat_tables(tables, promote_options="permissive")["cells"]
     except pa.ArrowException:
-        chunks = [chunk for cells in columns for chunk in cells.cast(pa.large_string()).chunks]
+        chunks = [chunk for cells in columns for chunk in _as_text(cells).chunks]
         return pa.chunked_array(chunks, pa.large_string())
+
+
+def _as_text(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Spelt as ids are. Arrow would write a long one that is held as a float with an exponent."""
+    if is_text(cells):
+        return cells.cast(pa.large_string())
+    codes, names = labels(cells)
+    text = pa.array(names, pa.large_string())
+    return pa.chunked_array([text.take(pa.array(codes, mask=codes < 0))])

@@ -20,6 +20,7 @@ from dualjax.io.containers import files
 from dualjax.io.containers.columnar import from_frame
 from dualjax.io.containers.files import Hints
 from dualjax.io.containers.joining import joined
+from dualjax.io.containers.lakes import live_files
 from dualjax.io.roles import usual_names
 from dualjax.io.sheet import Sheet, Text, key, refusing
 
@@ -29,10 +30,14 @@ def hints_for(wanted: Iterable[str], *rest: Any) -> Hints:
 
 
 def open_table(
-    source: Any, wanted: Iterable[str], is_header: Callable[[list[str]], bool] = bool
+    source: Any,
+    wanted: Iterable[str],
+    is_header: Callable[[list[str]], bool] = bool,
+    encoding: str | None = None,
 ) -> Sheet:
     """`wanted` names help to find a header below a title."""
-    return joined(list(open_parts(source, hints_for(wanted, is_header))), source_name(source))
+    parts = open_parts(source, hints_for(wanted, is_header, encoding))
+    return joined(list(parts), source_name(source))
 
 
 def open_parts(source: Any, hints: Hints) -> Iterator[Sheet | Text]:
@@ -43,7 +48,7 @@ def open_parts(source: Any, hints: Hints) -> Iterator[Sheet | Text]:
         yield from_frame(source)
     elif isinstance(source, Mapping):
         with refusing("dict", "not columns of one length", ValueError):
-            yield from_frame(pd.DataFrame(dict(source)), "dict")
+            yield from_frame(pd.DataFrame({n: _as_given(c) for n, c in source.items()}), "dict")
     elif not isinstance(source, str | os.PathLike):
         kinds = "a path, a frame, or a list of those"
         raise InputError(f"expected {kinds}, not {source_name(source)}")
@@ -57,6 +62,11 @@ def open_parts(source: Any, hints: Hints) -> Iterator[Sheet | Text]:
         with reading(source), open(place, "rb", closefd=source != "-") as file:
             data = file.read(files.MAX_TEXT_BYTES + 1)
         yield from files.open_file(source_name(source), lambda: io.BytesIO(data), hints)
+
+
+def _as_given(column: Any) -> Any:
+    """pandas would round a list's long ids to floats, if a gap or a float is among them."""
+    return pd.Series(column, dtype=object).to_numpy() if type(column) in (list, tuple) else column
 
 
 def is_frame(source: Any) -> bool:
@@ -86,14 +96,16 @@ def reading(source: Any) -> Iterator[None]:
 
 def _folder(name: str, path: Path, hints: Hints) -> Iterator[Sheet | Text]:
     """The files in or under a folder, or those that match. A subfolder `day=3` is a column."""
+    n_fixed = len(list(takewhile(lambda part: not glob.has_magic(part), path.parts)))
     if path.is_dir():
         inner = {f: f.relative_to(path).as_posix() for f in path.rglob("*") if f.is_file()}
-    else:
-        inner = {f: f.name for f in map(Path, glob.glob(str(path), recursive=True))}
-    if not (found := [file for file in inner if files.is_data_file(inner[file])]):
+    else:  # what a pattern spells out is wanted, whatever its name
+        matches = map(Path, glob.glob(str(path), recursive=True))
+        inner = {f: "/".join(part for part in f.parts if part not in path.parts) for f in matches}
+    named = (file for file in inner if files.is_data_file(inner[file]))
+    if not (found := live_files(sorted(named, key=files.natural_order))):
         raise InputError(f"{name}: no data file is in this directory, or matches this pattern")
-    n_fixed = len(list(takewhile(lambda part: not glob.has_magic(part), path.parts)))
-    for file in sorted(found, key=files.natural_order):
+    for file in found:
         folders = file.parent.parts[max(n_fixed - 1, 0) :]
         values = dict(unquote(folder).split("=", 1) for folder in folders if "=" in folder)
         for part in open_parts(file, hints):

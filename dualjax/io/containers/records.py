@@ -1,10 +1,12 @@
 """JSON: an object on each line, an array of objects, or one object of columns."""
 
+import io
 import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from decimal import Decimal
 from itertools import islice
 from typing import Any
 
@@ -13,17 +15,17 @@ import pyarrow as pa
 import pyarrow.json
 
 from dualjax.base.errors import InputError
-from dualjax.io.containers.columnar import from_frame
+from dualjax.io.containers.columnar import from_frame, may_be_rounded
 from dualjax.io.sheet import Sheet, Text, short_message, show
 
-_HUGE_INTEGER = re.compile(rb"[:\[,] ?-?\d{19}")  # Arrow would round such an id to a float
 _VISIBLE = re.compile(r"\S")
 
 
 def is_dsjson(text: Text) -> bool:
-    """Vowpal Wabbit's: each line has a context `c`, with the actions in its `_multi`."""
-    line = re.match(rb"\s*\{[^\r\n]*", text.data)
-    return bool(line and re.search(rb'"c"\s*:\s*\{', line[0]) and b'"_multi"' in line[0])
+    """Vowpal Wabbit's: a decision has a context `c`. Lines that are no decisions may come first."""
+    lines = islice(io.BytesIO(text.data), 1000 if re.match(rb'\s*\{ *"', text.data) else 0)
+    marked = (line for line in lines if b'"_multi"' in line or b'"_label_ca"' in line)
+    return any(re.search(rb'"c"\s*:\s*\{', line) for line in marked)
 
 
 def read_json(text: Text) -> Sheet:
@@ -45,13 +47,13 @@ def read_json(text: Text) -> Sheet:
         frame = pd.DataFrame(values, dtype=object)
     if {"_label_cost", "_multi", "_outcomes"} & set(from_frame(frame).columns):
         raise text.error("this is Vowpal Wabbit's --json, of which only --dsjson is supported")
-    return replace(from_frame(frame), name=text.name, format="JSON", place=place, notes=text.notes)
+    return replace(from_frame(frame), name=text.name, format="JSON", place=place)
 
 
 def _regular(data: bytes) -> pa.Table | None:
-    """Arrow's reading, unless it finds a fault or a column of mixed types."""
+    """Arrow's reading, unless it finds a fault or mixed types, or may have rounded an id."""
     with suppress(pa.ArrowException, UnicodeError):
-        if data.lstrip().startswith(b"{") and not _HUGE_INTEGER.search(data):
+        if data.lstrip().startswith(b"{"):
             table = pyarrow.json.read_json(pa.BufferReader(data))
             # Arrow takes strings that look like dates for dates, but they may be ids.
             if dates := [f.name for f in table.schema if pa.types.is_timestamp(f.type)]:
@@ -60,13 +62,14 @@ def _regular(data: bytes) -> pa.Table | None:
                 again = pyarrow.json.read_json(pa.BufferReader(data), parse_options=options)
                 table = again.select(table.column_names)
             table.validate(full=True)
-            return table
+            return None if any(map(may_be_rounded, table.columns)) else table
     return None
 
 
 def json_values(text: Text) -> Iterator[tuple[int, Any]]:
     """Each value at the top level, with its first line."""
-    content, decoder = text.data.decode(), json.JSONDecoder(object_pairs_hook=_distinct)
+    content = text.data.decode()
+    decoder = json.JSONDecoder(object_pairs_hook=_distinct, parse_float=_number)
     line, start, end = 1, 0, 0
     while found := _VISIBLE.search(content, end):
         line, start = line + content.count("\n", start, found.start()), found.start()
@@ -77,6 +80,12 @@ def json_values(text: Text) -> Iterator[tuple[int, Any]]:
             cut = "" if content.endswith("\n") else "; is the file cut off?"
             raise text.error(cause + cut, line) from None
         yield line, value
+
+
+def _number(written: str) -> float | int:
+    """JSON has one kind of number, so `5.0` is 5; and a whole one keeps all its digits."""
+    value = float(written)
+    return int(Decimal(written)) if value.is_integer() and abs(value) < 1e20 else value
 
 
 def _distinct(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

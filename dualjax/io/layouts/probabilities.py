@@ -8,10 +8,10 @@ from dualjax.io.containers.opening import open_table, reading
 from dualjax.io.sheet import is_unnamed
 
 
-def read_probabilities(path: str) -> pd.DataFrame:
+def read_probabilities(path: str, encoding: str | None = None) -> pd.DataFrame:
     """A row for each event, and a column for each item. A column without a name is no item."""
     with reading(path):
-        sheet = open_table(path, ())
+        sheet = open_table(path, (), encoding=encoding)
         sheet.require_rows()
         columns = {name: numbers(sheet, name) for name in sheet.columns if not is_unnamed(name)}
         for name, values in columns.items():
@@ -21,10 +21,10 @@ def read_probabilities(path: str) -> pd.DataFrame:
     return pd.DataFrame(columns)
 
 
-def read_groups(path: str) -> pd.Series:
+def read_groups(path: str, encoding: str | None = None) -> pd.Series:
     """Each item's group, from the column `group` or the only other one."""
     with reading(path):
-        sheet = open_table(path, ["group"])
+        sheet = open_table(path, ["group"], encoding=encoding)
         if (item := sheet.find(*roles.NAMES["action"])) is None:
             raise sheet.error("not a table with the columns item_id and group")
         others = [name for name in sheet.columns if name != item and not is_unnamed(name)]
