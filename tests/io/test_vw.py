@@ -118,7 +118,8 @@ def generated_line(random, label):
         "|" + pick(" ", " ", "u ", "Item ", "n:2 ") + pick(" ", "  ", "\t").join(features)
         for features in ([feature() for _ in range(pick(0, 1, 4))] for _ in range(pick(1, 2, 3)))
     )
-    return f"{label} {pick('', '', 'tag', '100', '2:1:0.5', chr(39) + 'id7 ')}" + " ".join(spaces)
+    tag = pick("", "", "tag", "100", "12:30:45", "'id7 ")
+    return f"{label} {tag}" + " ".join(spaces)
 
 
 def generated_example(random, mode):

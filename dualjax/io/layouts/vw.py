@@ -15,7 +15,6 @@ from dualjax.data.declared import Declared
 from dualjax.data.log import MAX_ITEMS, Log
 from dualjax.data.schema import Schema
 from dualjax.io.cells import lookup
-from dualjax.io.containers.records import is_dsjson
 from dualjax.io.items import MAX_ALLOWED, check_catalogue
 from dualjax.io.layouts.dsjson import as_blocks
 from dualjax.io.layouts.lists import with_pages
@@ -34,10 +33,24 @@ def all_text(parts: Sequence[Sheet | Text]) -> list[Text]:
 
 def read_examples(texts: Sequence[Text], mode: str | None) -> tuple[list[Example], str]:
     """The examples and their mode, which is told from the labels if it is not given."""
-    if is_dsjson(texts[0]):
-        return examples_of([block for text in texts for block in as_blocks(text)], "cb_adf")
-    blocks = [block for text in texts for block in text_blocks(text, mode == "cb_eval")]
-    return examples_of(blocks, mode)
+    return _examples(texts, mode)[:2]
+
+
+def _examples(texts: Sequence[Text], mode: str | None) -> tuple[list[Example], str, int]:
+    """And the number of lines of dsjson that offer no actions, such as rewards that came late."""
+    if not _is_json(texts[0]):
+        blocks = [block for text in texts for block in text_blocks(text, mode == "cb_eval")]
+        return *examples_of(blocks, mode), 0
+    blocks = [block for text in texts for block in as_blocks(text)]
+    idle = [block[0] for block in blocks if len(block) == 1]
+    # Among requests, a line that was passed over would shift the answers to the later ones.
+    if idle and not any(line.outcome for block in blocks for line in block):
+        raise idle[0].error("this line of dsjson offers no actions, and no line has a label")
+    return *examples_of([block for block in blocks if len(block) > 1], "cb_adf"), len(idle)
+
+
+def _is_json(text: Text) -> bool:
+    return text.data[:1000].lstrip().startswith(b"{")
 
 
 def _matrix(
@@ -116,9 +129,9 @@ def _numbered_items(examples: list[Example], n_items: int | None) -> np.ndarray:
 
 
 def read_vw(texts: Sequence[Text], name: str, options: ReadOptions) -> Log:
-    everything, mode = read_examples(texts, VW_MODES.get(options.format or ""))
+    everything, mode, n_idle = _examples(texts, VW_MODES.get(options.format or ""))
     what = f"Vowpal Wabbit --{mode}".replace("_eval", " --eval").replace("ccb", "ccb_explore_adf")
-    what, has_actions = what + " --dsjson" * is_dsjson(texts[0]), mode in ("cb_adf", "ccb")
+    what, has_actions = what + " --dsjson" * _is_json(texts[0]), mode in ("cb_adf", "ccb")
     options.accept_only(name, what, "item_labels", *["n_items"] * (not has_actions))
     if not (examples := [example for example in everything if example.item]):
         cause = "no example has a label action:cost:probability, with a space before the bar"
@@ -138,7 +151,8 @@ def read_vw(texts: Sequence[Text], name: str, options: ReadOptions) -> Log:
     notes = [f"format: {what}", "reward = -cost", f"features: {len(tokens):,} tokens"]
     if catalogue is not None:
         notes.append(f"features of the actions: {catalogue.items.schema.width:,} tokens")
-    notes += texts[0].notes
+    if n_idle:
+        notes.append(f"skipped {n_idle:,} line{'s' * (n_idle > 1)} without actions")
     if skipped := len(everything) - len(examples):
         notes.append(f"skipped {skipped:,} unlabelled example{'s' * (skipped > 1)}")
     columns: dict[str, Any] = {"allowed": allowed, "items": items}

@@ -39,6 +39,7 @@ class Line(NamedTuple):
     features: str  # from the first bar on
     is_slot: bool = False  # of a page; its `actions` are those that it is restricted to
     weight: float = 1.0
+    needs_slots: bool = False
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.place}: {cause}")
@@ -67,10 +68,12 @@ def known_format(name: str | None) -> str | None:
 
 def examples_of(blocks: list[list[Line]], mode: str | None) -> tuple[list[Example], str]:
     """And the mode. Under ccb there is an example for each slot."""
-    if mode == "ccb" or any(line.is_slot for block in blocks for line in block):
-        return [slot for block in blocks for slot in _ccb_examples(block)], "ccb"
-    if (mode := mode or _mode(blocks)) == "cb_adf":
-        return [_adf_example(block) for block in blocks], mode
+    is_paged = mode == "ccb" or any(line.is_slot for block in blocks for line in block)
+    if (mode := "ccb" if is_paged else mode or _mode(blocks)) in ("ccb", "cb_adf"):
+        names = _action_names(blocks)
+        if is_paged:
+            return [slot for block in blocks for slot in _ccb_examples(block, names)], mode
+        return [_adf_example(block, names) for block in blocks], mode
     return [_cb_example(line) for block in blocks for line in block], mode
 
 
@@ -96,11 +99,14 @@ def _parse(place: str, line: str, has_choice: bool) -> Line:
         raise found.error("this line has no '|', so it is no VW example, or is cut off")
     # The last word is a tag if it is quoted or touches the bar.
     if words and (words[-1][0] == "'" or not label[-1].isspace()):
-        words.pop()
+        tag = words.pop()
+        if _is_label(tag, words):
+            cause = "touches the bar, so Vowpal Wabbit takes it for a tag and not for the label"
+            raise found.error(f"{show(tag)} {cause}; put a space before the bar")
     if words[:1] == ["shared"] or words[:2] == ["ccb", "shared"]:
         return found._replace(shared=True)
     if words[:2] == ["ccb", "action"]:
-        return found
+        return found._replace(needs_slots=True)
     if words[:2] == ["ccb", "slot"]:
         return _slot(found, words[2:])
     for word in words[has_choice:]:
@@ -113,6 +119,19 @@ def _parse(place: str, line: str, has_choice: bool) -> Line:
                 raise found.error("more than one action has a probability")
             found = found._replace(outcome=(int(entry[1]), float(entry[2]), float(entry[3])))
     return found
+
+
+def _is_label(tag: str, before: list[str]) -> bool:
+    """Whether the tag is what the words before it lack: an outcome, or the kind of line."""
+    if before in ([], ["ccb"]) and tag in ("shared", *["action", "slot"] * len(before)):
+        return True
+    return _is_outcome(tag) and not any(map(_is_outcome, before))
+
+
+def _is_outcome(word: str) -> bool:
+    entry = _LABEL.fullmatch(word.partition(",")[0])
+    is_whole = entry and all(_VALUE.fullmatch(part or "") for part in entry.groups())
+    return bool(entry and is_whole and 0 < float(entry[3]) <= 1)
 
 
 def _slot(line: Line, words: list[str]) -> Line:
@@ -149,13 +168,29 @@ def _cb_example(line: Line) -> Example:
     return Example(line, [line], [*map(str, listed)], line.outcome and str(line.outcome[0]))
 
 
-def _adf_example(block: list[Line]) -> Example:
+def _action_names(blocks: list[list[Line]]) -> dict[str, str]:
+    """Each action's id by its text. Lines that mean the same take the first one's spelling."""
+    lines = {n.features: n for block in blocks for n in block if not (n.shared or n.is_slot)}
+    first: dict[str, str] = {}
+    return {
+        text: first.setdefault(_meaning(line), " ".join(_WORD.findall(text)) or "|")
+        for text, line in lines.items()
+    }
+
+
+def _meaning(line: Line) -> str:
+    """Its features; and what they lose: namespaces that are empty, and long numbers' digits."""
+    rest = re.findall(r"\|[^\s:|]+|:\d{16,}", line.features)
+    return repr((sorted(tokens_of(line)), sorted(set(rest))))
+
+
+def _adf_example(block: list[Line], names: dict[str, str]) -> Example:
     shared, lines = block[: block[0].shared], block[block[0].shared :]
     if not lines:
         raise block[0].error("a shared line without actions; is the file cut off?")
     for line in (line for line in lines if line.shared):
         raise line.error("a shared line must follow a blank line")
-    ids = [" ".join(_WORD.findall(line.features)) or "|" for line in lines]
+    ids = [names[line.features] for line in lines]
     turns = Counter[str]()
     for j, name in enumerate(ids):  # equal lines stay apart, as each has its own probability
         turns[name] += 1
@@ -167,10 +202,13 @@ def _adf_example(block: list[Line]) -> Example:
     return Example(line, shared, ids, item, lines)
 
 
-def _ccb_examples(block: list[Line]) -> Iterator[Example]:
-    page = _adf_example([line for line in block if not line.is_slot] or block[:1])
-    if not (slots := [line for line in block if line.is_slot]) or block[0].is_slot:
+def _ccb_examples(block: list[Line], names: dict[str, str]) -> Iterator[Example]:
+    slots = [line for line in block if line.is_slot]
+    if block[0].is_slot or (block[-1].needs_slots and not slots):
         raise block[-1].error("a page needs ccb action lines, and then ccb slot lines")
+    page = _adf_example([line for line in block if not line.is_slot], names)
+    if not slots:  # a plain decision among pages is a page of one slot
+        yield page._replace(slot=0)
     for number, line in enumerate(slots):
         if line.actions and set(line.actions) != set(range(len(page.candidates))):
             raise line.error("a slot that is restricted to some of the actions is not supported")
