@@ -45,6 +45,7 @@ def rows_of(path):
         {5: '"Weird Al', 9: 'Disk 4"'},
         {5: '"Weird Al', 6: 'Disk 4"', 20: '"Heroes"'},
         {0: '"Never closed'},
+        {1: '"a', 2: 'b\\"', 3: 'c"'},
         {3: '"Best" coffee', 39: 'a \\"b\\" c'},
         {3: '{"a": "x\\"y"}', 4: '5" by 7"'},
     ],
@@ -57,7 +58,7 @@ def test_a_tsv_without_quoting_keeps_its_rows_and_quotes(tmp_path, odd, end):
 
 def test_stray_quotes_in_one_line_or_one_column(tmp_path):
     assert rows_of(saved(tmp_path, 'item\ttitle\n"a\t4"\n"b\t5"\n')) == [('"a', '4"'), ('"b', '5"')]
-    assert rows_of(saved(tmp_path, 'item\n"a\nb\nc"\n')) == [('"a',), ("b",), ('c"',)]
+    assert rows_of(saved(tmp_path, '"item"\n"a\nb"\n')) == [("a\nb",)]
     assert rows_of(saved(tmp_path, 'v\n"[1 2\n 3]"\n')) == [("[1 2\n 3]",)]
 
 
@@ -65,6 +66,7 @@ def test_stray_quotes_in_one_line_or_one_column(tmp_path):
     "text",
     [
         'item,title\na,x\nb,"Weird\nc,y\nd,Disk 4"\ne,"p, q"\n',
+        'item\na\n"b\nc\nd"\n',
         'item;title\na;x\nb;"Best" coffee\n',
         '"item"\t"title"\n"a"\t"x"\n"b"\t"cut of',
     ],
@@ -72,6 +74,11 @@ def test_stray_quotes_in_one_line_or_one_column(tmp_path):
 def test_other_stray_quotes_are_refused_at_their_line(tmp_path, text):
     with pytest.raises(InputError, match="line 3: a quote is not closed"):
         rows_of(saved(tmp_path, text))
+
+
+def test_a_workbooks_line_breaks_are_no_stray_quotes(tmp_path):
+    pd.DataFrame({"item": ["a"], "title": ["b\nc, d"]}).to_excel(tmp_path / "t.xlsx", index=False)
+    assert rows_of(tmp_path / "t.xlsx") == [("a", "b\nc, d")]
 
 
 TITLES = ['24" screen', 'say "hi", twice', '"', 'a",b', '{"a": 1, "b": "x"}', "C:\\a,\\", "x\ny"]

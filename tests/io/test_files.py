@@ -132,6 +132,8 @@ REFUSED = {
     "JSON line": ("\n\n" + JSONL.replace("0.125", "0"), "line 4: propensity 0"),
     "JSON comment": ("# export\n" + JSONL, "line 1: not a whole JSON object"),
     "JSON array": ('[{"action": 1}, 3]', "record 2: not a JSON object"),
+    "fenced JSON": ('```\n[\n  {\n "item": 1}\n]\n```\n', "line 1: not a whole JSON object"),
+    "deep in JSON": ('[\n{"item": 1},\n{"item" 2}\n]\n', "line 3: not a whole JSON object"),
     "cut zstd": (pa.compress(CLEAN.encode(), "zstd", asbytes=True)[:-9], "zstd file is cut off"),
     "two sheets": (workbook(a=FRAME, b=FRAME), r"2 sheets could be the table \(a, b\)"),
     "event types": ("action,item_id\nclick,1\nimpression,2\n", "'action' holds .* 'item_id'"),

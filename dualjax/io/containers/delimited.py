@@ -54,7 +54,7 @@ def read_delimited(
         cells = _careful(text, delimiter, skip, top.cells)
     notes: tuple[str, ...] = ()
     above = islice(text.lines(), top.first - 1)
-    if titles := sum(bool(line.strip(" \r\n\t;,|")) for line in above):
+    if titles := sum(bool(line.strip(' \r\n\t;,|"')) for line in above):
         notes += (f"skipped {titles} line(s) above the header",)
     if not text.data.endswith((b"\n", b"\r")):
         notes += ("the last line has no line end: check that the file is not cut off",)

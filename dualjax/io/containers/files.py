@@ -1,5 +1,6 @@
 """Opens one file, and tells from its content what it is."""
 
+import csv
 import io
 import json
 import lzma
@@ -121,7 +122,7 @@ def _by_content(text: Text, hints: Hints) -> Sheet | Text:
     if is_dsjson(text):
         return text
     # A stray line at the top should be named by the reader of the rest, not hide the format.
-    is_json = re.match(rb'\s*(\[\s*)?\{|([^"\n]*\n){1,5}\{"', text.data)
+    is_json = re.match(rb'\s*(\[\s*)?\{|([^"\n]*\n){1,5}(\[\s*)?\{\s*"', text.data)
     if hints.format == "json" or (is_json and hints.format is None):
         return read_json(text)
     first = re.match(_VW_START, text.data)
@@ -168,7 +169,9 @@ def _workbook(name: str, file: Any, hints: Hints) -> Sheet:
     if len(titles) != 1:
         cause = f"{len(titles)} sheets could be the table ({listing(titles)}); keep one"
         raise InputError(f"{name}: {cause}")
-    text = Text(name, filled[titles[0]].to_csv(header=False, index=False).encode())
+    text = Text(
+        name, filled[titles[0]].to_csv(header=False, index=False, quoting=csv.QUOTE_ALL).encode()
+    )
     return replace(read_delimited(text, hints.known, hints.is_header), format="Excel")
 
 

@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from dualjax.io.sheet import Text
 
+Cell = re.Match[bytes]
 _DOUBLED, _BACKSLASHED = r'(?:[^"]|"")*', r'(?:[^"\\]|\\[\s\S])*'  # what stands between quotes
 
 
@@ -20,18 +21,25 @@ def with_plain_quotes(text: Text, delimiter: str, start: int, width: int) -> Tex
     has_backslashes = b'\\"' in body and not _is_made_of(body, ends, _DOUBLED, f"{bare}*")
     if has_backslashes and _is_made_of(body, ends, _BACKSLASHED, rf'(?:\\"|{bare})*'):
         cell = rf'(?<![^{ends}])(?: *"({_BACKSLASHED})"|({bare}*"[^{ends}]*))'.encode()
-        return text._replace(data=head + re.sub(cell, _unescaped, body))
-    if _is_made_of(body, ends, r'(?:[^"\t\r\n]|"")*', rf' *(?:[^ "{ends}][^{ends}]*)?'):
+        if not _swallowing(re.finditer(cell, body), delimiter, width):
+            return text._replace(data=head + re.sub(cell, _unescaped, body))
+    unquoted = rf' *(?:[^ "{ends}][^{ends}]*)?'
+    if _is_made_of(body, ends, r'(?:[^"\t\r\n]|"")*', unquoted):
         return text
-    if (stray := _stray_quote(body, delimiter, width)) is None:
+    cells = re.finditer(rf'(?<![^{ends}]) *("(?:[^"]++|"")*+)(" *(?![^{ends}]))?'.encode(), body)
+    if not _is_made_of(body, ends, _DOUBLED, unquoted):
+        stray = next(cell for cell in cells if cell[2] is None)
+        cause = "a quote is not closed in its cell; is the file cut off?"
+    elif swallowing := _swallowing(cells, delimiter, width):
+        stray, cause = swallowing, "a quote is not closed in its line, and would swallow rows."
+    else:
         return text
     # TSV is often written with no quoting at all. A writer that does quote leaves these marks.
-    if delimiter == "\t" and not re.search(rb'\A"|[\t\r\n]"[^"\t\r\n]*""', body):
+    if delimiter == "\t" and width > 1 and not re.search(rb'\A"|[\t\r\n]"[^"\t\r\n]*""', body):
         cell = rb'(?<![^\t\r\n]) *("[^\t\r\n]*)'
         return text._replace(data=head + re.sub(cell, lambda found: _quoted(found[1]), body))
-    cause = "a quote is not closed in its cell; is the file cut off? If the quote is part of "
-    cause += "the text, write it twice and put the cell in quotes"
-    raise text.error(cause, len(text.data[: start + stray + 1].splitlines()))
+    cause += " Save the file with every cell in quotes, and the quotes within them doubled"
+    raise text.error(cause, len(text.data[: start + stray.start(1) + 1].splitlines()))
 
 
 def _is_made_of(data: bytes, ends: str, quoted: str, unquoted: str) -> bool:
@@ -45,25 +53,26 @@ def _quoted(cell: bytes) -> bytes:
     return b'"' + cell.replace(b'"', b'""') + b'"'
 
 
-def _unescaped(cell: re.Match[bytes]) -> bytes:
+def _unescaped(cell: Cell) -> bytes:
     return _quoted(re.sub(rb'\\(["\\])', rb"\1", cell[1] or cell[2] or b""))
 
 
-def _stray_quote(data: bytes, delimiter: str, width: int) -> int | None:
-    """Where a quote is never closed; or opens a cell of several lines, if all such hold rows."""
-    ends, first, is_meant = rf"{delimiter}\r\n", None, False
-    cell = rf'(?<![^{ends}]) *("(?:[^"]++|"")*+)(" *(?![^{ends}]))?'
-    for found in re.finditer(cell.encode(), data):
-        if found[2] is None:
-            return found.start(1)
-        if not is_meant and re.search(rb"[\t\r\n]" if delimiter == "\t" else rb"[\r\n]", found[1]):
-            first = found.start(1) if first is None else first
-            is_meant = not all(_are_rows(data, found, delimiter, width))
-    return None if is_meant else first
+def _swallowing(cells: Iterator[Cell], delimiter: str, width: int) -> Cell | None:
+    """The first quoted cell that spans lines or tabs, if all such look like rows and not text."""
+    first, spans = None, re.compile(rb"[\t\r\n]" if delimiter == "\t" else rb"[\r\n]")
+    for cell in cells:
+        if cell.start() == 0:  # a writer that quotes the header quotes all text
+            return None
+        if spans.search(cell[1] or b""):
+            if not all(_are_rows(cell, delimiter, width)):
+                return None
+            first = first or cell
+    return first
 
 
-def _are_rows(data: bytes, cell: re.Match[bytes], delimiter: str, width: int) -> Iterator[bool]:
+def _are_rows(cell: Cell, delimiter: str, width: int) -> Iterator[bool]:
     """For each line that the cell touches, whether it would be a row if quotes meant nothing."""
+    data = cell.string
     start = data.rfind(b"\n", 0, cell.start()) + 1
     start = max(start, data.rfind(b"\r", start, cell.start()) + 1)
     end = re.compile(rb"[\r\n]|\Z").search(data, cell.end())

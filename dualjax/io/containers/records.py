@@ -46,7 +46,9 @@ def read_json(text: Text) -> Sheet:
                 raise InputError(f"{place(row)}: not a JSON object")
         frame = pd.DataFrame(values, dtype=object)
     if {"_label_cost", "_multi", "_outcomes"} & set(from_frame(frame).columns):
-        raise text.error("this is Vowpal Wabbit's --json, of which only --dsjson is supported")
+        raise text.error(
+            "of Vowpal Wabbit's --json, only --dsjson is read: a decision on each line"
+        )
     return replace(from_frame(frame), name=text.name, format="JSON", place=place)
 
 
@@ -78,7 +80,10 @@ def json_values(text: Text) -> Iterator[tuple[int, Any]]:
         except (ValueError, RecursionError) as error:
             cause = f"not a whole JSON object ({getattr(error, 'msg', short_message(error))})"
             cut = "" if content.endswith("\n") else "; is the file cut off?"
-            raise text.error(cause + cut, line) from None
+            is_long = re.match(r"\[|\{\s*\n", content[start : start + 9])  # and not one of lines
+            raise text.error(
+                cause + cut, getattr(error, "lineno", line) if is_long else line
+            ) from None
         yield line, value
 
 

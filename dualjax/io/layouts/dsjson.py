@@ -56,7 +56,9 @@ def _outcome(record: dict[str, Any], actions: list[Any]) -> tuple[int, float, fl
     if "cost" not in label:
         return None
     # `a` ranks the actions, counted from 1, and `p` has their probabilities in that order.
-    place = label["index"] if "index" in label else int(label.get("action") or record["a"][0]) - 1
+    if "index" not in label:
+        label["index"] = int(label.get("action") or record["a"][0]) - 1
+    place = int(label["index"])
     if place not in range(len(actions)):
         raise ValueError(f"there is no action {place} in _multi")
     if "probability" not in label:
