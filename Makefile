@@ -48,6 +48,6 @@ $(VENV)/.core: pyproject.toml constraints.txt
 
 # RecoGym declares TensorFlow and PyTorch, which the parts in use here do not need.
 $(VENV)/.dev: $(VENV)/.core
-	$(INSTALL) -e '.[dev,bench,dask,excel,recogym]'
+	$(INSTALL) -e '.[dev,bench,dask,excel,recogym,text]'
 	$(INSTALL) --no-deps recogym==0.1.3.0
 	touch $@

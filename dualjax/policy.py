@@ -15,6 +15,7 @@ from dualjax.base.options import OPTION_NAMES
 from dualjax.bayes import update
 from dualjax.bayes.notes import pair_notes
 from dualjax.bayes.own_loss import by_loss
+from dualjax.bayes.stages import update_stages
 from dualjax.checks.examination import examine
 from dualjax.checks.overlap import overlap_with
 from dualjax.data.encoder import Encoder
@@ -36,6 +37,7 @@ from dualjax.serving.one_request import Unusual, is_record
 from dualjax.serving.requests import ContextSource, Mask, as_requests
 from dualjax.solve.likelihood import Likelihood
 from dualjax.solve.posterior import Posterior
+from dualjax.solve.staged_posterior import Stages
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -68,8 +70,8 @@ class Policy:
         >>> dualjax.fit(log, "best_item").recommend(log).shape == (len(log), 1)
         True
 
-    Internal: `encoder`, `engine`, `likelihood`, `of_posterior`, `posterior`, `schema`,
-    `trained_on`, `training_hashes`.
+    Internal: `encoder`, `engine`, `likelihood`, `of_posterior`, `plain_posterior`, `posterior`,
+    `schema`, `trained_on`, `training_hashes`.
     """
 
     encoder: Encoder
@@ -81,7 +83,7 @@ class Policy:
     iterations: int = 0
     notes: tuple[str, ...] = ()
     trained_on: str = ""  # the log's fingerprint
-    posterior: Posterior | None = None
+    posterior: Posterior | Stages | None = None
     training_hashes: Sketch | None = None
     position_bias: np.ndarray | None = None
     likelihood: Likelihood | None = None  # of the log's rewards, for an update without a posterior
@@ -142,6 +144,11 @@ class Policy:
     @property
     def schema(self) -> Schema:
         return self.encoder.schema
+
+    @property
+    def plain_posterior(self) -> Posterior | None:
+        """To add to a policy of several stages, it is taken as one without a posterior."""
+        return self.posterior if isinstance(self.posterior, Posterior) else None
 
     @property
     def n_items(self) -> int:
@@ -375,9 +382,14 @@ def provenance(log: Log, schema: Schema) -> dict[str, Any]:
     return known | {"likelihood": Likelihood.of(log.reward, log.count)}
 
 
-def _updated(policy: Policy, log: Log, kept: float, loss: LossFunction | None) -> Policy:
+def _learnt(
+    policy: Policy, log: Log, kept: float, loss: LossFunction | None
+) -> tuple[Encoder, Posterior | Stages, Log]:
+    """Also a sample of the log, in the new encoder's columns."""
+    if isinstance(policy.posterior, Stages) and loss is None:
+        return update_stages(policy.encoder, policy.posterior, log, kept)
     n_earlier = _n_events(policy) if policy.training_hashes else len(log)
-    old = policy.posterior or update.stand_in(
+    old = policy.plain_posterior or update.stand_in(
         policy.encoder, policy.params, policy.position_bias, log, n_earlier, policy.likelihood
     )
     encoder, old, sample = update.extend(policy.encoder, old, log)
@@ -387,10 +399,16 @@ def _updated(policy: Policy, log: Log, kept: float, loss: LossFunction | None) -
         # The posterior takes the place of the penalties.
         own = {n: v for n, v in recorded.items() if n not in (*OPTION_NAMES, *PENALTIES)}
         new = by_loss(encoder, old.times(kept), new, sample, loss, own)
+    return encoder, new, sample
+
+
+def _updated(policy: Policy, log: Log, kept: float, loss: LossFunction | None) -> Policy:
+    encoder, new, sample = _learnt(policy, log, kept, loss)
+    first = new.parts[0] if isinstance(new, Stages) else new
     seen = extended(policy.training_hashes, event_hashes(log, encoder.schema))
     warn_of((of_slots := slot_notes(sample, new.position_bias))[1:], depth=3)
     last = f"updates: {seen.n_logs - 1:,}, the last with {np.sum(log.count):,.0f} events"
-    notes = [*policy.notes, *pair_notes(encoder, new), *of_slots[:1]]
+    notes = [*policy.notes, *pair_notes(encoder, first), *of_slots[:1]]
     latest = {note.partition(":")[0]: note for note in notes if not note.startswith("updates: ")}
     return replace(
         policy,

@@ -1,10 +1,13 @@
 """A Bayesian regression of the reward on a visitor's, an item's and a pair's fields."""
 
+from typing import Any
+
 import numpy as np
 
 from dualjax.base.errors import warn_of
 from dualjax.bayes.notes import pair_notes
-from dualjax.data.encoder import learn_pair_encoder
+from dualjax.bayes.shaping import with_shapes
+from dualjax.data.encoder import Encoder, learn_pair_encoder
 from dualjax.data.identities import MIN_USER_VISITS, has_new_user_field, ids_of, with_user_feature
 from dualjax.data.log import Log
 from dualjax.data.slots import slot_notes, slot_start, without_position
@@ -13,6 +16,7 @@ from dualjax.policy import Policy, provenance
 from dualjax.solve import priors
 from dualjax.solve.block_newton import BlockNewton
 from dualjax.solve.likelihood import Likelihood
+from dualjax.solve.posterior import Posterior
 from dualjax.solve.priors import MAINS
 from dualjax.solve.rows import Rows
 
@@ -22,30 +26,35 @@ FEW_CELLS = 1000
 
 
 def fit_crosses(log: Log, seed: int) -> Policy:
-    """Crosses come before factors, which could not grow from 0."""
     sample, has_bias = without_position(_with_visitors(subsample(log, seed)))
     encoder, fit = learn_pair_encoder(sample), Likelihood.of(sample.reward, sample.count)
-    terms = priors.pair_terms(encoder, fit.level, RANK)
-    slots = slot_start(sample) if has_bias else ()
-    start = priors.of_terms(terms, fit, encoder.fields, slots)
-    solver = BlockNewton(start, Rows.of_log(sample, encoder))
-    solver.step(MAINS)
-    solver.step(set(terms) - {"factors"})
-    if solver.blocks["crossed"].mean.any():
-        _move_crosses_to_factors(solver)
-        solver.settle([*MAINS, "factors"])
-    solver.settle()
-    found = solver.posterior
+    found, loss = solve_crosses(encoder, sample, fit, slot_start(sample) if has_bias else (), seed)
     warn_of((of_slots := slot_notes(sample, found.position_bias))[1:])
     chosen = f"chose a {fit.name} regression on pairs of a visitor and an item, by its evidence"
     return Policy.of_posterior(
         encoder,
         found,
         method="regression",
-        loss=solver.line.value / sample.count.sum(),
+        loss=loss,
         notes=(chosen, *pair_notes(encoder, found), *of_slots),
         **provenance(log, encoder.schema),
     )
+
+
+def solve_crosses(
+    encoder: Encoder, log: Log, fit: Likelihood, log_seen: Any, seed: int
+) -> tuple[Posterior, float]:
+    """Also the loss. Crosses come before factors, which could not grow from 0."""
+    terms, rows = priors.pair_terms(encoder, fit.level, RANK), Rows.of_log(log, encoder)
+    solver = BlockNewton(priors.of_terms(terms, fit, encoder.fields, log_seen), rows)
+    solver.step(MAINS)
+    solver.step(set(terms) - {"factors"})
+    if solver.blocks["crossed"].mean.any():
+        _move_crosses_to_factors(solver)
+        solver.settle([*MAINS, "factors"])
+    solver.settle()
+    found = with_shapes(solver.posterior, encoder, log, rows, seed)
+    return found, solver.line.value / log.count.sum()
 
 
 def _move_crosses_to_factors(solver: BlockNewton) -> None:

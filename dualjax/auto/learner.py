@@ -1,13 +1,17 @@
 """The default learner: a plan, carried out by the parts in `dualjax.recipe`."""
 
+from functools import partial
+
 from dualjax.auto.blending import blend
 from dualjax.auto.features import kernel_features
 from dualjax.auto.folds import make_folds
+from dualjax.auto.funnel import in_stages
 from dualjax.auto.paths import WIDTHS, fit_path
-from dualjax.auto.plan import Plan, plan
+from dualjax.auto.plan import Plan, plan, stages_of
 from dualjax.auto.policy_term import with_policy_term, with_posterior
 from dualjax.auto.regression import regression
 from dualjax.auto.users import with_users
+from dualjax.bayes.enriching import enriched
 from dualjax.data.log import Log
 from dualjax.fitting.method import learner
 from dualjax.policy import Policy
@@ -15,7 +19,13 @@ from dualjax.policy import Policy
 
 @learner()
 def auto(log: Log, *, seed: int) -> Policy:
-    how = plan(log)
+    if stages := stages_of(log):
+        return in_stages(log, stages, partial(_one_stage, seed=seed), seed)
+    return _one_stage(log, seed)
+
+
+def _one_stage(log: Log, seed: int) -> Policy:
+    how = plan(log := enriched(log))
     if how.widths == "folds":
         return with_users(with_posterior(_by_folds(log, how, seed), log), log, seed)
     policy = regression(log, seed)

@@ -2,11 +2,14 @@
 
 from typing import NamedTuple
 
+import numpy as np
+
 from dualjax.auto.features import is_mostly_empty
 from dualjax.data.log import Log
 from dualjax.data.merge import equal_rows, row_hashes
 from dualjax.data.pages import has_slots
 from dualjax.io import LogSource, read_log
+from dualjax.solve.staged_posterior import ANY, SIZE
 
 POLICY_WEIGHT = 0.3  # per click, where a path of fits has a policy term
 MIN_POLICY_CLICKS = 200  # below which held-out requests could not tell what a policy term is worth
@@ -18,6 +21,8 @@ MIN_WIDE = 64  # features, from which the evidence is the slower even on a small
 MAX_FOLDED_CONTEXTS = 150_000
 MAX_FOLDED_SCORES = 12_000_000  # contexts x items
 MAX_FOLDED_WEIGHTS = 5_000_000  # features x items
+MIN_STAGE = 20  # events with a reward, for it to be learnt in stages
+MAX_REFUNDS = 0.05  # of the rewards' sum, up to which negative ones count as none
 
 
 class Plan(NamedTuple):
@@ -64,6 +69,24 @@ def plan(log: LogSource) -> Plan:
     has_rank = min(n_contexts, log.n_features, log.n_items) > 2 and not is_words
     terms = ["linear"] + ["low-rank"] * has_rank + ["curved"] * (n_contexts >= MIN_CURVED)
     return Plan(tuple(terms), "folds", weight)
+
+
+def stages_of(log: Log) -> tuple[str, ...]:
+    """The earlier outcomes that nearly every reward comes with, whether there is a reward, and its
+    size. Nothing, if the reward is a plain click, or is seldom 0."""
+    is_won, count = log.reward > 0, log.count
+    refunds, sizes = -log.reward.clip(max=0) @ count, log.reward[is_won]
+    if is_won.sum() < MIN_STAGE or is_won.all() or refunds > MAX_REFUNDS * (sizes @ count[is_won]):
+        return ()
+    names, reached = [ANY], is_won
+    for name in sorted(log.outcomes, key=lambda name: log.outcomes[name] @ count):
+        wider = reached | log.outcomes[name]
+        is_before = log.outcomes[name][reached].mean() >= 0.9
+        if is_before and 1.2 * (reached @ count) < wider @ count < 0.9 * count.sum():
+            names, reached = [name, *names], wider
+    if np.ptp(sizes) > 0:
+        return (*names, SIZE) if np.average(is_won, weights=count) <= 0.5 else ()
+    return tuple(names) if len(names) > 1 or sizes[0] != 1 else ()
 
 
 def has_item_inputs(log: Log) -> bool:

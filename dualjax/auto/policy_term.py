@@ -88,7 +88,8 @@ def with_policy_term(
     log = read_log(log)
     if log.propensity is None or not weight > 0:
         raise InputError("a policy term needs a log with propensities, and a weight above 0")
-    whole, encoder = with_posterior(policy, log).posterior, policy.encoder
+    policy = replace(policy, posterior=policy.plain_posterior)
+    whole, encoder = with_posterior(policy, log).plain_posterior, policy.encoder
     assert whole is not None
     log = aligned_log(subsample(log, seed), encoder)
     held, examples = log.folds(4, seed) == 0, Examples.encoded(log, encoder).as_lists(log)

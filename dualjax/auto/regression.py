@@ -12,6 +12,7 @@ from dualjax.auto.plan import has_item_inputs
 from dualjax.base.errors import check_choice
 from dualjax.bayes import designs
 from dualjax.bayes.designs import Design
+from dualjax.bayes.enriching import enriched
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.encoder import Encoder
 from dualjax.data.log import Log
@@ -60,7 +61,7 @@ def regression(log: LogSource, seed: int = 0, terms: str | None = None) -> Polic
         >>> "factors learnt from the views" in recipe.regression(log).notes[0]
         True
     """
-    log = read_log(log)
+    log = enriched(read_log(log))
     terms = terms or ("crosses" if has_item_inputs(log) else "slopes")
     check_choice("terms", terms, ("slopes", "crosses"))
     if terms == "crosses":

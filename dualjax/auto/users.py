@@ -78,7 +78,7 @@ def with_users(policy: Policy, log: LogSource, seed: int = 0) -> Policy:
     def with_term(model: Additive) -> Additive:
         return replace(model, terms=model.terms | {"users": term.times(1 / model.scale)})
 
-    if (posterior := policy.posterior) is not None:
+    if (posterior := policy.plain_posterior) is not None:
         posterior = grown(posterior, encoder)
         posterior = replace(posterior, model=with_term(posterior.model))
     params = with_term(grown_model(Additive.of(policy.params, old.widths), encoder))

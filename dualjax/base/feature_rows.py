@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 
 import jax
+import numpy as np
+from scipy import sparse
 
 from dualjax.base.aliases import Array
 from dualjax.base.backend import take
@@ -26,8 +28,8 @@ class FeatureRows:
         >>> (visitors @ learnt.params.left).shape[1], visitors.dense().shape[1] == visitors.width
         (3, True)
 
-    Internal: `at`, `block`, `column`, `entries`, `entries_times`, `first`, `numbers`, `row`,
-    `squared`, `value`.
+    Internal: `at`, `block`, `column`, `entries`, `entries_times`, `first`, `matrix`, `numbers`,
+    `picked`, `row`, `some`, `squared`, `table`, `value`.
     """
 
     block: Array  # [table..., numbers] the first columns
@@ -67,6 +69,27 @@ class FeatureRows:
         block, column, value = (take(part, row) for part in (self.block, self.column, self.value))
         return FeatureRows(block, column, value, self.width)
 
+    @property
+    def table(self) -> "FeatureRows":
+        return replace(self, row=None)
+
+    def some(self, rows: np.ndarray) -> "FeatureRows":
+        """Along the first leading axis."""
+        return self.table.at(rows if self.row is None else self.row[rows])
+
+    def picked(self, numbers: Array, levels: Array) -> Array:
+        """[..., numbers + levels] those of its dense columns, and those of its entries'."""
+        xp, hits = self.block.__array_namespace__(), self.column[..., None] == levels
+        parts = [self.block[..., numbers], (hits * self.value[..., None]).sum(-2)]
+        return self._spread(xp.concat(parts, axis=-1))
+
+    def matrix(self) -> sparse.csr_array:
+        """[rows, width] on the host."""
+        numbers = sparse.csr_array(self.numbers.reshape(-1, self.block.shape[-1] or 1))
+        found = _compressed(*self.entries, self.width)
+        numbers.resize(found.shape)
+        return found + numbers
+
     def first(self, width: int) -> "FeatureRows":
         """Without the entries from this column on."""
         column, value = within(self.column, self.value, width)
@@ -78,6 +101,11 @@ class FeatureRows:
     def _sum(self, weights: Array) -> Array:
         """XLA fuses a sum of a few gathers into one loop, but not a reduction over an axis."""
         column, value = within(self.column, self.value, len(weights))
+        is_host = isinstance(column, np.ndarray) and isinstance(weights, np.ndarray)
+        if is_host and column.shape[-1] > 8 and column.size * weights.shape[1] > 100_000:
+            value = value * np.any(weights, axis=1).take(column)  # most fields are pruned
+            found = _compressed(column, value, len(weights)) @ weights
+            return found.reshape(*column.shape[:-1], weights.shape[1])
         if not 0 < column.shape[-1] <= 8 or column.size < 1000:
             return (take(weights, column) * value[..., None]).sum(-2)
         places = range(column.shape[-1])
@@ -85,6 +113,12 @@ class FeatureRows:
 
     def _spread(self, table: Array) -> Array:
         return table if self.row is None else take(table, self.row)
+
+
+def _compressed(column: Array, value: Array, width: int) -> sparse.csr_array:
+    n_rows, is_entry = int(np.prod(column.shape[:-1])), np.asarray(value != 0)
+    bounds = np.append(0, np.cumsum(is_entry.sum(-1)))
+    return sparse.csr_array((value[is_entry], column[is_entry], bounds), (n_rows, width))
 
 
 def within(column: Array, value: Array, limit: int) -> tuple[Array, Array]:

@@ -22,10 +22,11 @@ from dualjax.data.encoder import (
 )
 from dualjax.data.field_map import FieldMap, field_names
 from dualjax.data.identities import MIN_USER_EVENTS, MIN_USER_VISITS, ids_of
+from dualjax.data.implied import MOMENT, with_implied
 from dualjax.data.log import Log
 from dualjax.data.matches import find_matches
 from dualjax.data.scaling import Scaling
-from dualjax.data.schema import Schema
+from dualjax.data.schema import BAGS, Schema
 from dualjax.io.cells import lookup
 from dualjax.serving.alignment import as_ids
 from dualjax.serving.assortment import appended
@@ -37,8 +38,8 @@ MAX_DISTANCE = 5.0  # in typical ones, as the first log in which a column varies
 
 def extended(encoder: Encoder, log: Log, room: int) -> tuple[Encoder, Log]:
     """Also the log in its columns. A model of items' ids has `room` for so many more inputs."""
-    known, (items, pairs) = (encoder.schema, *encoder.side_schemas), catalogue_of(log)[:2]
-    given = log.schema, items.schema, pairs.schema
+    known, (items, pairs) = encoder.schemas, catalogue_of(log)[:2]
+    given = with_implied(log.schema, items.schema, None), items.schema, pairs.schema
     if encoder.reads_items:
         users = _users(log, known[0], MIN_USER_VISITS)
         rooms = [MAX_COLUMNS_OF_SIDE - s.width for s in known]
@@ -154,6 +155,9 @@ def _wider(side: FieldMap, old: Schema, new: Schema) -> FieldMap:
     moved = _places(old, new)[0]
     place, factor = np.full(new.width, -1, np.int32), np.ones(new.width, np.float32)
     place[moved], factor[moved] = side.place, np.where(side.place < 0, 1, side.factor)
+    for name in new.named(*BAGS):  # a new word is as rare as the rarest
+        own = slice(new.starts[name], new.starts[name] + len(new.categorical.get(name, ())))
+        factor[own][place[own] < 0] = factor[own][place[own] >= 0].max(initial=0) or 1
     names = *side.names, *(name for name in new.categorical if name not in old.categorical)
     field = pd.Index(names).get_indexer(field_names(new))
     is_entry = np.isin(field, side.field[side.curves.width :]) | (field >= len(side.names))
@@ -170,13 +174,14 @@ def _with_varying(encoder: Encoder, log: Log, room: int) -> Encoder:
     That was 0 in all earlier events, so they rightly say nothing of its weights.
     """
     raws = log.contexts, *(side.values for side in catalogue_of(log)[:2])
-    schemas, maps, constants = (encoder.schema, *encoder.side_schemas), dict[str, Any](), []
+    schemas, maps, constants = encoder.schemas, dict[str, Any](), []
     for name, raw, schema, value in zip(
         ("visitor", "item", "pair"), raws, schemas, encoder.constants, strict=False
     ):
         side, idle = getattr(encoder, name), np.flatnonzero(~np.isnan(value))
         if isinstance(side, FieldMap):  # which gives levels and words their inputs by itself
             idle = idle[(idle < len(schema.numeric)) & (side.place[idle] < 0)]
+            idle = np.setdiff1d(idle, [schema.starts.get(name, -1) for name in MOMENT])
         spread = _spreads(raw, idle, value[idle])
         columns, factor = idle[spread > 0][: max(room, 0)], 1 / spread[spread > 0][: max(room, 0)]
         constants.append(np.where(np.isin(np.arange(len(value)), columns), np.nan, value))

@@ -1,8 +1,12 @@
 """What a posterior of pairs has found, in words."""
 
+from collections import Counter
+from collections.abc import Iterator
+
 import numpy as np
 
 from dualjax.data.encoder import Encoder
+from dualjax.models.shapes import Shapes, Trees
 from dualjax.models.terms import Cross, Factors, Main
 from dualjax.solve.block_newton import groups_of
 from dualjax.solve.diagonal_blocks import log_evidence
@@ -28,7 +32,20 @@ def pair_notes(encoder: Encoder, posterior: Posterior) -> list[str]:
             elif isinstance(term, Factors) and place[0] < term.n_left:
                 factors.add(place[1])
     listed = [_listing("effects", effects), _listing("crosses", crosses)]
+    listed += [f"{title}: {said}" for title, said in _shape_notes(encoder, posterior) if said]
     return [*listed, f"factors in the towers: {len(factors)}"] if posterior.fields else []
+
+
+def _shape_notes(encoder: Encoder, posterior: Posterior) -> Iterator[tuple[str, str]]:
+    """Which kinds of curves there are, and the fields that their trees split on most."""
+    for name, term in posterior.model.terms.items():
+        if isinstance(shapes := getattr(term, "model", None), Shapes):
+            own = enumerate(map(np.append, shapes.numbers, shapes.levels))
+            fields = np.array([_field(encoder, side, j) for side, columns in own for j in columns])
+            splits = (fields[c.column.ravel()] for c in shapes.curves if isinstance(c, Trees))
+            most = ", ".join(name for name, _ in Counter(next(splits, [])).most_common(5))
+            kinds = ", ".join(type(curve).__name__.lower() for curve in shapes.curves)
+            yield name, kinds + f"; mostly of {most}" * bool(most)
 
 
 def _field(encoder: Encoder, side: int, column: np.integer) -> str:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dualjax.bayes.designs import plain_design, scaled
+from dualjax.bayes.enriching import enriched
 from dualjax.data.catalogue import candidate_table
 from dualjax.data.encoder import calls_for_pairs, learn_pair_encoder
 from dualjax.data.examples import Examples, Predicted
@@ -109,7 +110,7 @@ def with_predictions(examples: Examples, log: Log, seed: int = 0) -> Examples:
 
 
 def _problem(log: Log, seed: int, by_pairs: bool, width: int = 512) -> tuple[Examples, Posterior]:
-    fit = Likelihood.of(log.reward, log.count)
+    fit, log = Likelihood.of(log.reward, log.count), enriched(log)
     if by_pairs:
         encoder = learn_pair_encoder(subsample(log, seed))
         prior = priors.of_terms(priors.pair_terms(encoder, fit.level), fit, encoder.fields)

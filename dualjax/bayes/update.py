@@ -10,12 +10,12 @@ from dualjax.base.errors import DualjaxWarning, InputError, warn_of
 from dualjax.bayes.extension import extended
 from dualjax.bayes.growth import grown
 from dualjax.bayes.laplace import TABLE, laplace
+from dualjax.bayes.shaping import with_new_things
 from dualjax.checks.overlap import Overlap
 from dualjax.data.encoder import Encoder
 from dualjax.data.log import Log
 from dualjax.data.subsampling import subsample
 from dualjax.io.cells import lookup
-from dualjax.models.additive import Fixed
 from dualjax.models.terms import Slopes
 from dualjax.serving.alignment import as_ids
 from dualjax.solve.block_newton import BlockNewton
@@ -42,13 +42,13 @@ def extend(encoder: Encoder, old: Posterior, log: Log) -> tuple[Encoder, Posteri
 
 def update(encoder: Encoder, old: Posterior, log: Log, kept: float) -> Posterior:
     """Of what `extend` gave. `kept` is the share of the earlier logs' weight that remains."""
-    solver = BlockNewton(old, Rows.of_log(log, encoder), kept)
+    solver = BlockNewton(old, rows := Rows.of_log(log, encoder), kept)
     before = solver.posterior.gaussians.get("item")
     if TABLE in old.gaussians:  # it has many weights, and should fit only what the others miss
         solver.settle(set(old.gaussians) - {TABLE}, most=2)
     solver.settle(most=DENSE_STEPS if TABLE in old.gaussians else None)
-    found = solver.posterior
-    if before is not None and any(isinstance(term, Fixed) for term in old.model.parts):
+    found = with_new_things(old.times(kept), solver.posterior, encoder, log, rows)
+    if before is not None and "fixed" in old.model.terms:
         # A fixed term's own doubt is not known, so the items' stays even where they need no change.
         variance = np.maximum(found.gaussians["item"].prior_variance, before.prior_variance)
         found = found.with_gaussians(

@@ -21,7 +21,8 @@ def is_in_time_order(sample: Sample) -> bool:
     log = sample.log
     if log.time is not None:
         return bool(log.time.min() < log.time.max())
-    levels = [column_values(log, name).codes for name in list(log.schema.categorical)[:20]]  # type: ignore[union-attr]
+    names = [name for name in log.schema.categorical if name not in log.schema.forms]
+    levels = [column_values(log, name).codes for name in names[:20]]  # type: ignore[union-attr]
     is_merged = sample.is_counted and log.count.max() > 1
     return not is_merged and not any(map(_is_sorted, [log.action, sample.rewarded, *levels]))
 

@@ -41,6 +41,7 @@ def suspects(sample: Sample) -> Suspects:
         return Suspects({}, {}, None)
     subsets, varies = _feature_subsets(sample), 0 < sample.rewarded.mean() < 1
     outcomes = _outcomes(sample, subsets) | _pair_outcomes(sample) if varies else {}
+    outcomes |= _late_histories(sample) if varies else {}
     facts = _item_facts(sample)
     if sample.log.position is not None:  # a slot is chosen first, even if one item always fills it
         facts.pop("position", None)
@@ -82,6 +83,20 @@ def _pair_outcomes(sample: Sample) -> dict[str, str]:
     shown = values[log.pair[log.context, log.action] - 1]
     sample = sample.with_log(contexts=shown, context=np.arange(len(log)), schema=schema)
     return _outcomes(sample, _feature_subsets(sample))
+
+
+def _late_histories(sample: Sample) -> dict[str, str]:
+    """One that was taken after the event holds the item that was clicked in it."""
+    log, rewarded, found = sample.log, sample.rewarded, {}
+    for name in log.schema.named("history"):
+        level = pd.Index(log.schema.categorical[name]).get_indexer(log.items.astype(str))[
+            log.action
+        ]
+        holds = (log.contexts[log.context, log.schema.starts[name] + level] != 0) & (level >= 0)
+        share = holds[rewarded].mean()
+        if rewarded.sum() >= 10 and share >= 0.9 and holds[~rewarded].mean() < 0.5:
+            found[name] = f"it holds the shown item in {share:.0%} of the events with a reward"
+    return found
 
 
 def _feature_subsets(sample: Sample) -> Subsets:

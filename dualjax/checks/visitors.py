@@ -121,7 +121,7 @@ class _Pairs(NamedTuple):
 def _features(sample: Sample) -> Iterator[str]:
     """The categories, the time, and a few numbers whose values repeat."""
     log = sample.log
-    yield from log.schema.categorical
+    yield from (name for name in log.schema.categorical if name not in log.schema.forms)
     if log.time is not None:
         yield log.declared.time_column
     n_values = np.array([len(pd.unique(values)) for values in sample.numbers.T])

@@ -73,10 +73,10 @@ def audit(flags: Namespace) -> None:
 def evaluate(flags: Namespace) -> None:
     if len(set(flags.policy)) < len(flags.policy):
         raise InputError("--policy names the same policy twice")
-    policies = {name: _read_target(name, flags.model) for name in flags.policy}
+    policies = {name: _read_target(name, flags.model, flags.encoding) for name in flags.policy}
     log, options = _read(flags, *policies.values()), given(flags, VERDICT)
     if flags.groups and Path(flags.groups).is_file():
-        options["groups"] = read_groups(flags.groups)
+        options["groups"] = read_groups(flags.groups, flags.encoding)
     with _naming(flags.log):
         if len(policies) > 1:
             result: Any = dualjax.compare(log, policies, **options)
@@ -166,14 +166,14 @@ def _naming(path: str) -> Iterator[None]:
         raise InputError(f"{path}: {error}" if "the log" in str(error) else str(error)) from None
 
 
-def _read_target(name: str, model: str | None) -> TargetSource:
+def _read_target(name: str, model: str | None, encoding: str | None) -> TargetSource:
     if name == "uniform":
         return name
     if _start(name).startswith(b"\x93NUMPY"):
         return _read_numbers(name)
     if _is_policy_file(name) or not set(Path(name.lower()).suffixes) & set(TABLES):
         return _load(name, model)
-    return read_probabilities(name)
+    return read_probabilities(name, encoding)
 
 
 def _read_numbers(path: str) -> np.ndarray:

@@ -21,7 +21,7 @@ Flag: TypeAlias = tuple[Callable[[str], object], str]  # its type and its help
 
 VW_FORMATS = "cb, cb_eval, cb_adf or ccb"
 FILE: dict[str, Flag] = {
-    "encoding": (str, "of a text file, where it cannot be told from the bytes"),
+    "encoding": (str, "of text files that are not UTF-8"),
     "format": (str, f"csv, tsv, json, parquet or excel; or Vowpal Wabbit's {VW_FORMATS}"),
 }
 SIDE_TABLES: dict[str, Flag] = {
@@ -42,9 +42,12 @@ READER: dict[str, Flag] = {
     "position": (str, "the column of slots on a page"),
     "page_reward": (str, "the column of a page's one reward, in place of each slot's"),
     "propensity_kind": (str, "on pages: marginal (the default), conditional or list"),
-    "features": (list, "the feature columns (default: all others but ids and timestamps)"),
+    "features": (list, "the feature columns (default: all others but ids and the time)"),
     "ignore": (list, "columns to leave out"),
     "categorical": (list, "features whose values are names, even if they look like numbers"),
+    "sets": (list, "features whose cells list tags or ids"),
+    "text": (list, "features whose cells are words"),
+    "text_model": (str, "a sentence model for texts: a name on Hugging Face, or a folder"),
     "n_items": (int, "item ids are positions in a catalogue of this size"),
     "item_labels": (bool, "item ids are only labels, however large or far apart"),
     "time": (str, "the column that orders the events"),

@@ -55,6 +55,17 @@ def pick(array: Any, rows: ArrayLike | slice) -> Any:
     return None if array is None else array[rows]
 
 
+def dense(matrix: HostMatrix) -> np.ndarray:
+    return matrix.toarray() if sparse.issparse(matrix) else matrix
+
+
+def stacked(matrices: list[HostMatrix]) -> HostMatrix:
+    """One above the other; sparse if any is."""
+    if any(map(sparse.issparse, matrices)):
+        return sparse.vstack([*map(sparse.csr_array, matrices)], format="csr")
+    return np.vstack(matrices)
+
+
 def gaps_apart(codes: np.ndarray) -> np.ndarray:
     """Each -1, which marks a gap, gets a new code of its own."""
     return np.where(codes < 0, codes.max() + np.cumsum(codes < 0), codes)

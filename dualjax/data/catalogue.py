@@ -26,11 +26,20 @@ class Keys(NamedTuple):
     item: str = "item_id"
 
 
+class Changes(NamedTuple):
+    """The dated rows of items that change. Each item's first is blank, and has always held."""
+
+    ids: np.ndarray  # [rows] strings
+    since: np.ndarray  # [rows] seconds
+    features: FeatureTable
+
+
 class Catalogue(NamedTuple):
     items: FeatureTable  # a row for each of the log's items
     pairs: FeatureTable  # the rows that `Log.pair` refers to
     keys: Keys = Keys()
     is_implied: bool = False  # by the log's format, and not asked for with tables
+    changes: Changes | None = None
 
 
 class Offered(NamedTuple):
@@ -40,6 +49,7 @@ class Offered(NamedTuple):
     features: FeatureTable | None = None  # of the first so many
     pair: HostMatrix | None = None  # [requests, ids] 1 + a candidate's row of `pairs`; None for all
     pairs: FeatureTable | None = None
+    changes: Changes | None = None
 
 
 def no_features(n_rows: int) -> FeatureTable:

@@ -16,5 +16,6 @@ class Declared:
     time_column: str = "time"
     trusted: tuple[str, ...] = ()  # columns and checks on which the user overrules the audit
     screened: bool = False  # the audit has been applied already, so a nested fit need not
+    enriched: bool = False  # likewise, it has the implied features that are of any use
     propensity_kind: str = "marginal"  # of the item in its slot; given the slots above; of the list
     reward_per_page: bool = False  # each row then holds an equal share of its page's one reward

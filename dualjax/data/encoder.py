@@ -9,13 +9,16 @@ import pandas as pd
 from scipy import sparse
 
 from dualjax.base.feature_rows import FeatureRows
-from dualjax.data.arrays import HostMatrix
+from dualjax.data.ages import Ages, learn_ages
+from dualjax.data.arrays import HostMatrix, dense, pick
 from dualjax.data.catalogue import Catalogue, FeatureTable, Keys, no_features
 from dualjax.data.field_map import learn_fields
+from dualjax.data.implied import moments
 from dualjax.data.log import Log
 from dualjax.data.matches import Match, find_matches
 from dualjax.data.scaling import Scaling
 from dualjax.data.schema import Schema
+from dualjax.data.versions import Versions
 
 OWN_TERM = "the item itself"
 MAX_OWN_TERMS = 200_000  # only the most shown items get one
@@ -42,6 +45,7 @@ class Encoder:
     keys: Keys = Keys()  # noqa: RUF009 (it is immutable)
     # For each side [raw columns] the value of one that has never varied, and else NaN.
     constants: tuple[np.ndarray, ...] = ()
+    ages: Ages | None = None
 
     @classmethod
     def of(cls, log: Log, visitor: Scaling | None = None) -> "Encoder":
@@ -54,6 +58,10 @@ class Encoder:
         return self.item is not None
 
     @property
+    def schemas(self) -> tuple[Schema, Schema, Schema]:
+        return self.schema, self.item_schema, self.pair_schema
+
+    @property
     def side_schemas(self) -> tuple[Schema, Schema]:
         return self.item_schema, self.pair_schema
 
@@ -62,42 +70,42 @@ class Encoder:
         """Of the inputs of a visitor, of an item and of a pair."""
         if not self.reads_items:
             return self.visitor.width(self.schema.width), len(self.items), 0
-        return self.visitor.width, self.item.width, len(self.matches) + self.pair.width
+        return self.visitor.width, self.item.width, len(self.implied_names) + self.pair.width
 
     @property
     def n_numbers(self) -> tuple[int, int, int]:
         """How many of each side's columns are dense."""
         x, z, p = (side.curves.width for side in (self.visitor, self.item, self.pair))
-        return x, z, len(self.matches) + p
+        return x, z, len(self.implied_names) + p
+
+    @cached_property
+    def implied_names(self) -> list[str]:
+        """The field of each of a pair's first inputs, which its two sides and the time imply."""
+        return [match.name for match in self.matches] + (self.ages.names if self.ages else [])
 
     @property
     def fields(self) -> tuple[np.ndarray, ...]:
-        """For each side that has fields, [inputs] the field of each. The matches come first."""
+        """For each side that has fields, [inputs] the field of each."""
         if not self.reads_items:
             return ()
-        of_pair = np.append(np.arange(len(self.matches)), len(self.matches) + self.pair.field)
+        codes, names = pd.factorize(np.array(self.implied_names, object))
+        of_pair = np.append(codes, len(names) + self.pair.field)
         return self.visitor.field, self.item.field, of_pair
 
     @property
     def field_names(self) -> tuple[tuple[str, ...], ...]:
-        of_pair = *(match.name for match in self.matches), *self.pair.names
+        of_pair = *dict.fromkeys(self.implied_names), *self.pair.names
         return self.visitor.names, self.item.names, of_pair
 
     def of_items(self, raw: HostMatrix, ids: np.ndarray) -> FeatureRows:
         own = self._index.get_indexer(ids.astype(str))
         return self.item(_with_own(raw, own, len(self.ids)))
 
-    def of_pairs(
-        self, visitors: FeatureRows, items: FeatureRows, raw: HostMatrix, shape: tuple[int, ...]
-    ) -> FeatureRows:
-        """`raw` has a row for each pair of the other two, which broadcast to `shape`."""
-        rows, n_matches = self.pair(raw), len(self.matches)
-        block, column, value = (
-            part.reshape(*shape, part.shape[-1]) for part in (rows.block, rows.column, rows.value)
-        )
-        matched = [match(visitors, items)[..., None] for match in self.matches]
-        block = np.concatenate([*matched, block], axis=-1, dtype=np.float32)
-        return FeatureRows(block, column + n_matches, value, n_matches + rows.width)
+    @cached_property
+    def versions(self) -> Versions:
+        """Of the items that it has stored."""
+        values = self.item_features if self.reads_items else no_features(len(self.items)).values
+        return Versions.of(self.items, values)
 
     @cached_property
     def _index(self) -> pd.Index:
@@ -108,23 +116,49 @@ class PairSource(NamedTuple):
     """What turns contexts and their candidates into a pair model's inputs."""
 
     encoder: Encoder
-    items: FeatureRows  # the whole catalogue
+    versions: Versions
+    items: FeatureRows  # for each row of `versions`
+    dates: np.ndarray  # [those rows, dates]
     pairs: HostMatrix  # raw, for `Log.pair` to refer to
 
     @classmethod
-    def of(cls, encoder: Encoder, log: Log) -> "PairSource":
-        """The log must be in the encoder's own columns."""
-        items, pairs = catalogue_of(log)[:2]
-        return cls(encoder, encoder.of_items(items.values, log.items), pairs.values)
+    def of(cls, encoder: Encoder, versions: Versions, pairs: HostMatrix = None) -> "PairSource":
+        """Both must be in the encoder's own columns."""
+        items = encoder.of_items(versions.values, versions.ids[versions.item])
+        return cls(encoder, versions, items, _dates(versions.values, encoder.item_schema), pairs)
+
+    def rows(self, contexts: HostMatrix, item: np.ndarray) -> np.ndarray:
+        """[contexts, candidates] each item's row of `items`, as of its request."""
+        time = moments(contexts, self.encoder.schema) if len(self.versions.since) else None
+        return self.versions.rows(np.maximum(item, 0), None if time is None else time[:, None])
 
     def inputs(
         self, contexts: HostMatrix, item: np.ndarray, pair: np.ndarray | None
     ) -> tuple[FeatureRows, FeatureRows, FeatureRows]:
         """For [contexts, candidates] items, and their rows of `pairs`."""
-        visitors = self.encoder.visitor(contexts).at(np.arange(len(item))[:, None])
-        items = self.items.at(np.maximum(item, 0))
+        encoder, row = self.encoder, self.rows(contexts, item)
+        visitors = encoder.visitor(contexts).at(np.arange(len(item))[:, None])
+        items = self.items.at(row)
         raw = np.zeros((item.size, 0), np.float32) if pair is None else self.pairs[pair.ravel()]
-        return visitors, items, self.encoder.of_pairs(visitors, items, raw, item.shape)
+        own, first = encoder.pair(raw), len(encoder.implied_names)
+        numbers = [match(visitors, items).reshape(-1, 1) for match in encoder.matches]
+        if encoder.ages is not None:
+            days = np.hstack([self.dates[row.ravel()], _dates(raw, encoder.pair_schema)])
+            time = np.repeat(moments(contexts, encoder.schema), item.shape[1])  # type: ignore[arg-type]
+            numbers.append(encoder.ages(days, time))
+        parts = np.hstack([*numbers, own.block], dtype=np.float32), own.column + first, own.value
+        block, column, value = (part.reshape(*item.shape, part.shape[-1]) for part in parts)
+        return visitors, items, FeatureRows(block, column, value, first + own.width)
+
+
+def _dates(raw: HostMatrix, schema: Schema) -> np.ndarray:
+    columns = [schema.starts[name] for name in schema.named("date")]
+    return dense(raw[:, columns]) if columns else np.zeros((raw.shape[0], 0), np.float32)
+
+
+def versions_of(log: Log) -> Versions:
+    catalogue = catalogue_of(log)
+    return Versions.of(log.items, catalogue.items.values, catalogue.changes)
 
 
 def catalogue_of(log: Log) -> Catalogue:
@@ -149,18 +183,20 @@ def calls_for_pairs(log: Log) -> bool:
 
 def learn_pair_encoder(log: Log, *, matches: bool = True) -> Encoder:
     """From the shown items alone, so that the cost does not follow the catalogue."""
-    (items, pairs, keys, _), count = catalogue_of(log), log.count
-    usage = np.bincount(log.action, count, log.n_items)
+    (items, pairs, keys), count = catalogue_of(log)[:3], log.count
+    usage, versions = np.bincount(log.action, count, log.n_items), versions_of(log)
     shown = np.flatnonzero(usage)
     is_recurring = items_recur(log) or not items.schema.width
     named = np.argsort(-usage[shown], kind="stable")[: MAX_OWN_TERMS * is_recurring]
-    own = np.full(len(shown), -1)
-    own[named] = np.arange(len(named))
+    own = np.full(log.n_items, -1)
+    own[shown[named]] = np.arange(len(named))
     ids = log.items[shown[named]].astype(str)
     schema = with_own_field(items.schema, ids)
-    item = learn_fields(
-        FeatureTable(_with_own(items.values[shown], own, len(ids)), schema), usage[shown]
-    )
+    time = pick(moments(log.contexts, log.schema), log.context)
+    row = versions.rows(log.action, time)
+    used = np.flatnonzero(row_usage := np.bincount(row, count))
+    raw = _with_own(versions.values[used], own[versions.item[used]], len(ids))
+    item = learn_fields(FeatureTable(raw, schema), row_usage[used])
     contexts = FeatureTable(log.contexts, log.schema)
     visitor = learn_fields(contexts, np.bincount(log.context, count, log.contexts.shape[0]))
     logged = no_features(len(log))
@@ -168,9 +204,13 @@ def learn_pair_encoder(log: Log, *, matches: bool = True) -> Encoder:
         logged = pairs._replace(values=pairs.values[log.pair[log.context, log.action] - 1])
     found = tuple(find_matches(visitor, log.schema, item, schema)) if matches else ()
     maps = visitor, item, learn_fields(logged, count), found, ids
-    constants = tuple(map(constants_of, (log.contexts, items.values[shown], logged.values)))
+    constants = tuple(map(constants_of, (log.contexts, versions.values[used], logged.values)))
+    ages, dates = None, (*items.schema.named("date"), *pairs.schema.named("date"))
+    if dates and time is not None:
+        days = _dates(versions.values, items.schema)[row], _dates(logged.values, pairs.schema)
+        ages = learn_ages(dates, np.hstack(days), time)
     tables = items.values, items.schema, pairs.schema, keys
-    return Encoder(log.schema, log.items, *maps, *tables, constants)
+    return Encoder(log.schema, log.items, *maps, *tables, constants, ages)
 
 
 def with_own_field(of_items: Schema, ids: np.ndarray) -> Schema:

@@ -7,7 +7,7 @@ import numpy as np
 
 from dualjax.base.aliases import Array
 from dualjax.data.arrays import HostMatrix, pick
-from dualjax.data.encoder import Encoder, PairSource
+from dualjax.data.encoder import Encoder, PairSource, catalogue_of, versions_of
 from dualjax.data.log import Log, deal_users
 from dualjax.data.pages import covered_events, joint_propensity
 from dualjax.data.scaling import recent_counts
@@ -65,7 +65,7 @@ class Examples:
         """Of a log that is in the encoder's own columns."""
         if not encoder.reads_items:
             return cls.of(log, encoder.visitor(recent_counts(log, encoder.visitor.decay)))
-        source = PairSource.of(encoder, log)
+        source = PairSource.of(encoder, versions_of(log), catalogue_of(log).pairs.values)
         return replace(cls.of(log), by_candidates=True, source=source, pair=log.pair)
 
     def as_lists(self, log: Log) -> "Examples":

@@ -9,14 +9,16 @@ import pandas as pd
 from scipy import sparse
 
 from dualjax.base.feature_rows import FeatureRows
-from dualjax.data.arrays import HostMatrix, own_random
+from dualjax.data.arrays import HostMatrix, dense, own_random
 from dualjax.data.catalogue import FeatureTable, padded
 from dualjax.data.curves import HINGES, Curves, learn_curves
+from dualjax.data.implied import MOMENT
 from dualjax.data.scaling import Scaling
-from dualjax.data.schema import Schema
+from dualjax.data.schema import BAGS, Schema
 
 SAMPLED_EVENTS = 20_000
 FEW_NUMBERS = 32  # up to which each number has a prior of its own, and half of which get curves
+LEADING_WORDS = 256  # the others come after all levels, of which only the first are crossed
 MAX_CODED, MAX_CODES = 6, 2000  # columns of whole numbers that may be categories; values of one
 
 
@@ -57,7 +59,7 @@ class FieldMap(NamedTuple):
         )
 
     def __call__(self, raw: HostMatrix) -> FeatureRows:
-        numbers = _dense(raw[:, self.numeric])
+        numbers = dense(raw[:, self.numeric])
         column, value = _entries(raw, self.place >= 0)
         columns, values = [self.place[column]], [np.nan_to_num(value) * self.factor[column]]
         for j in np.unique(self.codes[:, 0]):
@@ -66,7 +68,7 @@ class FieldMap(NamedTuple):
             columns.append(place[nearest])
             values.append(known[nearest] == numbers[:, j, None])
         if self.tail is not None and self.tail_place is not None:
-            values.append(_dense(self.tail(raw)))
+            values.append(dense(self.tail(raw)))
             columns.append(np.broadcast_to(self.tail_place, values[-1].shape))
         value = np.concatenate(values, axis=1, dtype=np.float32)
         column = np.concatenate(columns, axis=1, dtype=np.int32) * (value != 0)
@@ -79,19 +81,25 @@ def learn_fields(described: FeatureTable, usage: np.ndarray) -> FieldMap:
     drawn = own_random().choice(len(usage), SAMPLED_EVENTS, p=usage / usage.sum())
     is_present = sparse.csr_array(raw != 0)
     frequency = usage @ is_present
-    n_numeric = len(schema.numeric)
+    n_numeric, n_holders = len(schema.numeric), (usage > 0) @ is_present.astype(np.int32)
+    form = np.array([schema.forms.get(name, "") for name, _ in schema.columns], str)
+    frequency[(form == "text") & (n_holders < 2)] = 0  # it would only be another id
+    frequency[[schema.starts[name] for name in MOMENT if name in schema.forms]] = 0
     is_few = schema.kind == "table" and n_numeric <= FEW_NUMBERS
     numeric = np.flatnonzero(frequency[:n_numeric] > (0 if is_few else 0.5 * usage.sum()))
     stems = field_names(schema)
     is_lone = np.array([stems[j] == schema.numeric[j] for j in numeric], bool)
-    sample = _dense(raw[:, numeric][drawn])
+    sample = dense(raw[:, numeric][drawn])
     curves = learn_curves(sample, is_lone & (is_lone.sum() <= FEW_NUMBERS // 2))
     names = [stems[j] for j in numeric]
     names += [f"curves of {names[j]}" for j in curves.curved for _ in HINGES]
     names += [f"gaps in {names[j]}" for j in curves.gaps]
 
-    codes, code_frequency = _codes(_dense(raw[:, numeric[is_lone]]), usage, np.flatnonzero(is_lone))
+    plain = np.flatnonzero(is_lone & (form[numeric] == ""))
+    codes, code_frequency = _codes(dense(raw[:, numeric[plain]]), usage, plain)
     frequency[numeric] = 0
+    words = np.flatnonzero(np.isin(form, ["text", "profile"]))
+    frequency[words[np.argsort(-frequency[words], kind="stable")[LEADING_WORDS:]]] *= 1e-9
     frequency = np.append(frequency, code_frequency)
     order = np.argsort(-frequency, kind="stable")[: np.count_nonzero(frequency)]
     place = np.full(len(frequency), -1, np.int32)
@@ -99,7 +107,10 @@ def learn_fields(described: FeatureTable, usage: np.ndarray) -> FieldMap:
     every = [*stems, *(f"{names[j]} as a category" for j in codes[:, 0])]
     field, distinct = pd.factorize(np.array([*names, *(every[j] for j in order)], object))
     codes = np.column_stack([codes, place[len(stems) :]])
-    factor = _factors(raw, is_present)
+    # A bag's levels share one scale, in which rare words count for more.
+    group = np.where(np.isin(form, BAGS), len(stems) + pd.factorize(np.array(stems))[0], -1)
+    rarity = np.log((np.count_nonzero(usage) + 2) / np.maximum(n_holders, 2)) ** (form == "text")
+    factor = _factors(raw, np.where(group < 0, np.arange(len(stems)), group), rarity)
     return FieldMap(numeric, curves, place[: len(stems)], factor, codes, field, tuple(distinct))
 
 
@@ -116,7 +127,8 @@ def field_names(schema: Schema) -> list[str]:
     if len(set(stems)) > FEW_NUMBERS:
         stems = [re.sub(r"\d+$", "", stem) for stem in stems]
     if len(set(stems)) > 2 * FEW_NUMBERS:
-        stems = ["numbers"] * len(stems)
+        named = zip(stems, schema.numeric, strict=True)
+        stems = [stem if name in schema.forms else "numbers" for stem, name in named]
     sizes = Counter(stems)
     stems = [s if sizes[s] >= 4 else name for s, name in zip(stems, schema.numeric, strict=True)]
     return stems + levels
@@ -143,11 +155,14 @@ def _codes(
     return table[:, :2].astype(np.int32), table[:, 2]
 
 
-def _factors(raw: HostMatrix, is_present: sparse.csr_array) -> np.ndarray:
-    """[raw columns] what brings the values that are not 0 to a mean square of 1."""
+def _factors(raw: HostMatrix, group: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """[raw columns] in proportion to `weight`, what brings each group's values that are not 0 to a
+    mean square of 1."""
     entries = sparse.coo_array(raw)
-    squares = np.bincount(entries.col, np.nan_to_num(entries.data.astype(float)) ** 2, raw.shape[1])
-    return np.sqrt(is_present.sum(axis=0) / np.maximum(squares, 1e-30)).astype(np.float32)
+    own, size = group[entries.col], group.max(initial=0) + 1
+    squares = np.bincount(own, (np.nan_to_num(entries.data) * weight[entries.col]) ** 2, size)
+    scale = np.sqrt(np.bincount(own, minlength=size) / np.maximum(squares, 1e-30))
+    return (weight * scale[group]).astype(np.float32)
 
 
 def _entries(raw: HostMatrix, is_kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -159,7 +174,3 @@ def _entries(raw: HostMatrix, is_kept: np.ndarray) -> tuple[np.ndarray, np.ndarr
         return np.zeros((raw.shape[0], 0), int), np.zeros((raw.shape[0], 0), np.float32)
     column, value = padded(sparse.csr_array(raw[:, kept]))
     return kept[column], value
-
-
-def _dense(matrix: HostMatrix) -> np.ndarray:
-    return matrix.toarray() if sparse.issparse(matrix) else matrix

@@ -60,8 +60,8 @@ class Log:
         >>> log.n_items, log.contexts[log.context].shape == (len(log), log.n_features)
         (10, True)
 
-    Internal: `catalogue`, `count`, `declared`, `fingerprint`, `ids`, `pair`, `schema`, `time`,
-    `cluster`, `user_column`, `user_ids`, `views`.
+    Internal: `catalogue`, `count`, `declared`, `fingerprint`, `ids`, `outcomes`, `pair`, `schema`,
+    `time`, `cluster`, `user_column`, `user_ids`, `views`.
     """
 
     contexts: HostMatrix  # [contexts, features] float32, raw
@@ -86,6 +86,7 @@ class Log:
     catalogue: Catalogue | None = None  # if features of items, or candidates, were given
     pair: HostMatrix | None = None  # as `allowed`, with 1 + each pair's row of features
     page: np.ndarray | None = None
+    outcomes: Mapping[str, np.ndarray] = field(default_factory=dict)  # [events] besides the reward
 
     @classmethod
     def from_arrays(
@@ -240,6 +241,7 @@ class Log:
             context=context.astype(np.int32),
             views=views,
             ids={name: pick(values, events) for name, values in self.ids.items()},
+            outcomes={name: pick(values, events) for name, values in self.outcomes.items()},
             **{name: pick(getattr(self, name), events) for name in per_event},
             **{n: pick(getattr(self, n), rows) for n in CONTEXT_TABLES},
         )

@@ -11,7 +11,7 @@ from dualjax.base.feature_rows import FeatureRows
 from dualjax.data.field_map import FieldMap
 from dualjax.data.schema import Schema
 
-MAX_MATCHES = 4
+MAX_MATCHES = 8
 
 
 class Match(NamedTuple):
@@ -33,8 +33,15 @@ class Match(NamedTuple):
             theirs = replace(items, block=items.block[..., own]).numbers
             return (ours * theirs).sum(-1) / np.float32(len(own) ** 0.5)
         (ours, present), (theirs, value) = visitors.entries, items.entries
-        is_same = ours[..., :, None] == self.twin[theirs][..., None, :]
-        return (is_same * present[..., :, None] * value[..., None, :]).sum((-2, -1))
+        # Each visitor's entries go into one sorted list, in which the items' are looked up.
+        first = visitors.width * np.arange(len(ours)).reshape(-1, *[1] * (ours.ndim - 1))
+        keys, twin = np.append(np.where(present == 0, -1, first + ours), -1), self.twin[theirs]
+        order, wanted = np.argsort(keys), first + twin
+        is_asked = np.broadcast_to((twin >= 0) & (value != 0), wanted.shape)
+        wanted, found = wanted[is_asked], np.zeros(wanted.shape, np.float32)
+        place = order[np.searchsorted(keys[order], wanted, "right") - 1]
+        found[is_asked] = np.append(present, 0)[place] * (keys[place] == wanted)
+        return (found * value).sum(-1)
 
 
 def find_matches(visitor: FieldMap, ours: Schema, item: FieldMap, theirs: Schema) -> list[Match]:

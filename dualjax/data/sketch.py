@@ -81,7 +81,8 @@ def sketch(log: Log, schema: Schema) -> Sketch:
 def event_hashes(log: Log, schema: Schema) -> np.ndarray:
     """[events] 40 bits of the features that `schema` has, by name; 16 of the item, the reward and
     the weight; and 8 of the reward alone."""
-    known = {(name.casefold(), level) for name, level in schema.columns if name != schema.user}
+    plain = (c for c in schema.columns if c[0] != schema.user and c[0] not in schema.forms)
+    known = {(name.casefold(), level) for name, level in plain}
     columns = [(name.casefold(), level) for name, level in log.schema.columns]
     factors = np.array([_name_hash(c) if c in known else 0 for c in columns], np.uint64)
     context = scramble(_weighted_bits(log.contexts, factors))[log.context]

@@ -26,15 +26,10 @@ def without_features(log: Log, names: Collection[str]) -> Log:
 
 def _without(described: FeatureTable, names: Collection[str]) -> FeatureTable:
     values, schema = described
-    gone = np.array([name in names for name, _ in schema.columns], bool)
-    if not gone.any():
+    if not any(name in schema.starts for name in names):
         return described
-    schema = replace(
-        schema,
-        numeric=tuple(name for name in schema.numeric if name not in names),
-        categorical={n: levels for n, levels in schema.categorical.items() if n not in names},
-    )
-    return FeatureTable(values[:, ~gone], schema)
+    kept = np.array([name not in names for name, _ in schema.columns], bool)
+    return FeatureTable(values[:, kept], schema.without(names))
 
 
 class Dealt(NamedTuple):

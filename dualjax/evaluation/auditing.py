@@ -1,10 +1,14 @@
 """The audit of a log, on its own and before a fit."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
+from dataclasses import replace
+
+import numpy as np
 
 from dualjax.base.errors import warn_of
 from dualjax.checks.examination import examine
 from dualjax.checks.findings import Audit
+from dualjax.data.columns import column_values
 from dualjax.data.log import Log
 from dualjax.data.splitting import without_features
 from dualjax.evaluation.judged_log import fresh_rows
@@ -43,4 +47,14 @@ def screened(logs: Sequence[Log]) -> list[Log]:
     warn_of(map(str, findings), depth=2)
     unused = {name for each in found if each for name in each.unasked_leaks}
     settled = [each.for_fitting() if each else log for each, log in zip(found, logs, strict=True)]
-    return [without_features(log, unused) for log in settled]
+    outcomes = {f.column for each in found if each for f in each.findings if f.check == "outcome"}
+    return [without_features(_as_outcomes(log, outcomes & unused), unused) for log in settled]
+
+
+def _as_outcomes(log: Log, names: Set[str | None]) -> Log:
+    """What must not be a feature may still be a target."""
+    numbers = (
+        name for name in log.schema.numeric if name in names and name not in log.schema.forms
+    )
+    found = {name: np.nan_to_num(column_values(log, name)) != 0 for name in numbers}
+    return replace(log, outcomes={**log.outcomes, **found}) if found else log

@@ -26,6 +26,8 @@ def item_groups(log: Log, groups: Groups) -> np.ndarray:
     """[items] codes from 0. An item of unknown group has one of its own."""
     items = catalogue_of(log).items
     if isinstance(groups, str) and groups in items.schema.categorical:
+        if groups in items.schema.forms:
+            raise InputError(f"groups={groups!r}: an item has several of these, and needs one")
         is_level = [name == groups for name, _ in items.schema.columns]
         labels = pd.Series(items.values[:, np.flatnonzero(is_level)] @ np.arange(sum(is_level)))
     elif isinstance(groups, str):

@@ -7,6 +7,7 @@ from dualjax.base.errors import InputError, check_choice
 from dualjax.checks.drift import in_time_order
 from dualjax.data.columns import column_values
 from dualjax.data.log import Log
+from dualjax.data.schema import BAGS
 from dualjax.io.sheet import key
 from dualjax.ope.gains import lift
 from dualjax.ope.result import Part
@@ -37,6 +38,7 @@ def named_column(log: Log, name: str, option: str) -> tuple[str, np.ndarray | pd
     schema = log.schema
     names = [*schema.categorical, *(schema.numeric * (schema.kind == "table")), *log.ids]
     column = name if name in names else {key(n): n for n in names}.get(key(str(name)), name)
+    names = [each for each in names if schema.forms.get(each) not in BAGS]  # a row has several
     check_choice(f"column for {option}=", column, names)
     return column, column_values(log, column)
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from dualjax.base.aliases import PyTree
 from dualjax.base.options import Options
+from dualjax.bayes.enriching import enriched
 from dualjax.bayes.reward_model import with_predictions
 from dualjax.data.encoder import Encoder, in_catalogue_of, learn_pair_encoder
 from dualjax.data.examples import Examples
@@ -26,6 +27,8 @@ def prepare(log: Log, options: Options, reward_model: bool) -> tuple[Problem, En
         log = with_estimated_propensity(log, options.seed)
     if log.page is not None and (kept is None or "position" not in kept.schema.categorical):
         log, has_bias = without_position(log)
+    if kept is None and (starts.scores_pairs(options) or options.scale != "raw"):
+        log = enriched(log)
     if kept is not None:
         log = aligned_log(log, kept)
         kept.visitor.check(log.contexts)

@@ -9,6 +9,7 @@ from dualjax.base.aliases import FilePath
 from dualjax.base.archive import read_archive, write_archive
 from dualjax.base.errors import InputError, check_choice, check_fraction
 from dualjax.base.options import SCALES
+from dualjax.data.ages import Ages
 from dualjax.data.catalogue import Keys
 from dualjax.data.curves import Curves
 from dualjax.data.encoder import Encoder, PairSource
@@ -17,12 +18,14 @@ from dualjax.data.matches import Match
 from dualjax.data.scaling import Scaling
 from dualjax.data.schema import Schema
 from dualjax.data.sketch import N_DIGESTS, Sketch, capacity_for
+from dualjax.data.versions import Versions
 from dualjax.formats import version_3
 from dualjax.formats.tree import ADVICE, Reader, Writer
-from dualjax.models import additive, feature_maps, terms
+from dualjax.models import additive, feature_maps, funnel, shapes, terms
 from dualjax.models.protocol import is_model, is_ours, predict
 from dualjax.solve.likelihood import Likelihood
 from dualjax.solve.posterior import Gaussian, ItemGaussian, Posterior
+from dualjax.solve.staged_posterior import Stages
 
 POLICY_VERSION = 4
 DETAILS = ("method", "hparams", "status", "loss", "iterations", "notes", "trained_on")
@@ -35,9 +38,10 @@ MAY_HAVE_GAPS = (
 CLASSES: dict[str, type] = models.STORED | {
     models.snake_case(kind.__name__): kind
     for kinds in (
-        (Encoder, Schema, Keys, Scaling, FieldMap, Curves, Match),
+        (Encoder, Schema, Keys, Scaling, FieldMap, Curves, Match, Ages),
         (additive.Additive, additive.Fixed, terms.Bias, terms.Main, terms.Cross, terms.Factors),
         (terms.Slopes, feature_maps.Hidden, feature_maps.Projection, feature_maps.Hinges),
+        (shapes.Shapes, shapes.Trees, shapes.Ramps, shapes.Bumps, funnel.Funnel, Stages),
         (Posterior, Gaussian, ItemGaussian, Likelihood),
     )
     for kind in kinds
@@ -110,9 +114,8 @@ def _probe(encoder: Encoder, model: Any) -> np.ndarray:
 
     if encoder.item_features is None:
         return np.asarray(predict(model, fixed(2, encoder.widths[0])))
-    items = encoder.of_items(encoder.item_features[:1], encoder.items[:1])
-    width = encoder.schema.width
-    source = PairSource(encoder, items, fixed(1, encoder.pair_schema.width))
+    item, width = Versions.of(encoder.items[:1], encoder.item_features[:1]), encoder.schema.width
+    source = PairSource.of(encoder, item, fixed(1, encoder.pair_schema.width))
     first, contexts = np.zeros((2, 1), np.int32), fixed(2, width) * (np.arange(width) < 64)
     return np.broadcast_to(predict(model, *source.inputs(contexts, first, first)), (2, 1))
 

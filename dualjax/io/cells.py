@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pandas.tseries.api import guess_datetime_format
 
+from dualjax.data.times import as_seconds
 from dualjax.io.sheet import Sheet, show
 
 _MISSING = ["", "na", "n/a", "nan", "null", "none", "<na>", "#n/a", "-", "?", r"\n"]
@@ -129,6 +130,17 @@ def decimal_mark(text: pd.Series) -> str:
     return "" if found["."] == found[","] else max(found, key=lambda mark: found[mark])
 
 
+def are_numbers(names: pd.Index) -> bool:
+    """Whether each is written as a number in some locale, or is missing."""
+    text = filled(names).str.strip().str.lower()
+    return bool(np.all(text.str.fullmatch(f"({'|'.join([_NUMBER, *_WRITTEN.values()])})")))
+
+
+def filled(names: pd.Index) -> pd.Index:
+    """Without the ways to write that a value is missing."""
+    return names[~names.str.strip().str.lower().isin(_MISSING)]
+
+
 def try_numbers(
     sheet: Sheet, column: str, truth: dict[str, float] = _TRUTH
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -195,24 +207,43 @@ def times(sheet: Sheet, column: str) -> np.ndarray:
     return values
 
 
-def _dates(sheet: Sheet, column: str, names: pd.Index) -> np.ndarray:
+def seconds(sheet: Sheet, column: str) -> np.ndarray:
+    """[rows] since 1970; NaN where the cell is empty."""
+    cells = sheet[column]
+    if pa.types.is_timestamp(cells.type) or pa.types.is_date(cells.type):
+        return as_seconds(cells.cast(pa.timestamp("us"), safe=False).to_numpy())
+    values, other = try_numbers(sheet, column)
+    if other.sum() <= np.count_nonzero(~np.isnan(values)):
+        sheet.refuse(other, "is not a date like the rest", column)
+        return as_seconds(values)
+    found = labels(sheet.take(rows := np.flatnonzero(other))[column])
+    values[:] = np.nan
+    values[rows] = as_seconds(_dates(sheet, column, found.names, order_will_do=False))[found.codes]
+    sheet.refuse(other & np.isnan(values), "is not a date like the rest", column)
+    return values
+
+
+def _dates(sheet: Sheet, column: str, names: pd.Index, order_will_do: bool = True) -> np.ndarray:
     """Written dates, NaT for what is none. 01/02/2024 is read both ways."""
+    text = names.to_series().str.strip().str.replace(r" ?(UTC|GMT)$", "", regex=True)
 
     def read(form: str) -> pd.Series:
-        return pd.to_datetime(names.to_series(), format=form, utc=True, errors="coerce")
+        return pd.to_datetime(text, format=form, utc=True, errors="coerce")
 
     readings = [read("ISO8601")]
     if pd.isna(readings[0].iloc[0]):
         with warnings.catch_warnings(action="ignore"):  # that a date can only be read one way
-            forms = {guess_datetime_format(names[0], dayfirst=first) for first in (True, False)}
+            forms = {guess_datetime_format(text.iloc[0], dayfirst=f) for f in (True, False)}
         readings += map(read, sorted(filter(None, forms)))
-    orders = [reading.rank() for reading in readings if reading.notna().all()]
-    if len(orders) > 1 and not orders[0].equals(orders[1]):
+    whole = [r.rank() if order_will_do else r for r in readings if r.notna().all()]
+    if len(whole) > 1 and not whole[0].equals(whole[1]):
         raise sheet.error(
             f"dates like {show(names[0])} in {show(column)} could have the day or the month first; "
             "write them as 2024-01-31"
         )
-    return max(readings, key=pd.Series.count).dt.tz_localize(None).to_numpy()
+    # Of two readings in one order, a log is of the days in one month, not of one day in each.
+    best = max(readings, key=lambda r: (r.count(), r.min() - r.max() if r.count() else 0))
+    return best.dt.tz_localize(None).to_numpy()
 
 
 def is_list(cells: pa.ChunkedArray) -> bool:

@@ -2,7 +2,8 @@
 
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,13 +12,14 @@ import pandas as pd
 import pyarrow as pa
 from scipy import sparse
 
-from dualjax.base.errors import DualjaxWarning
+from dualjax.base.errors import DualjaxWarning, warn_of
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.catalogue import FeatureTable, Offered
 from dualjax.data.encoder import Encoder
 from dualjax.data.schema import Schema
 from dualjax.data.views import Views
 from dualjax.io import cells, features, joins, roles
+from dualjax.io.bags import Bag
 from dualjax.io.cells import Labels
 from dualjax.io.containers.delimited import HEADERLESS
 from dualjax.io.containers.joining import joined
@@ -41,6 +43,8 @@ class Contexts(NamedTuple):
     views: Views | None  # the views behind `matrix`, where the source was a stream
     offered: Offered | None = None  # where items or candidates came with them
     sheet: Sheet | None = None  # the table behind `matrix`, if there is one
+    time: np.ndarray | None = None  # [rows] seconds, where the policy reads them
+    histories: Mapping[str, Bag] = {}  # with all of their ids, as today's items may be new
 
 
 Unknown = dict[str, Sequence[str]]  # what the policy never saw in training, by where it stood
@@ -74,16 +78,20 @@ def read_contexts(
             sheet = unnamed_requests(contexts.matrix.shape[0])
         else:
             (sheet := joined(parts, name)).require_rows()
-            read = _from_table if schema.kind == "table" else _from_views
+            is_stream = stream.VIEWS in schema.forms and not sheet.find(stream.VIEWS)
+            read = _from_table if schema.kind == "table" and not is_stream else _from_views
             contexts, unknown = read(sheet, schema, items)
-            if contexts.views is None:
+            if is_stream:
+                contexts = _as_history(contexts, schema)
+                sheet = unnamed_requests(contexts.matrix.shape[0])
+            elif contexts.views is None:
                 _warn_of_totals(sheet, schema)
         contexts = contexts._replace(sheet=sheet if schema.kind == "table" else None)
     _warn_of_unknown(name, unknown)
     if sides[0] is None and sides[1] is None:
         return contexts
     sheet = sheet if contexts.views is None else unnamed_requests(contexts.matrix.shape[0])
-    return contexts._replace(offered=read_sides(sheet, *sides, encoder))
+    return contexts._replace(offered=read_sides(sheet, *sides, encoder, encoding))
 
 
 def unnamed_requests(n_rows: int) -> Sheet:
@@ -91,19 +99,21 @@ def unnamed_requests(n_rows: int) -> Sheet:
     return Sheet("contexts", "array", (), n_rows, pa.chunked_array, lambda r: f"contexts, row {r}")
 
 
-def read_sides(requests: Sheet, items: Any, candidates: Any, encoder: Encoder) -> Offered:
+def read_sides(
+    requests: Sheet, items: Any, candidates: Any, encoder: Encoder, encoding: str | None = None
+) -> Offered:
     """The tables of items and of candidates, in the columns that the encoder reads."""
 
     def read_like(schema: Schema, sheet: Sheet, _: list[str]) -> FeatureTable:
-        matrix, unknown = _features_like(sheet, schema)
+        matrix, unknown, _histories = _features_like(sheet, schema)
         _warn_of_unknown(sheet.name, unknown)
         return FeatureTable(matrix, schema)
 
     schemas = encoder.side_schemas
     names, keys = [name for schema in schemas for name, _ in schema.columns[:100]], encoder.keys
     tables = (
-        joins.open_side(items, "items", names),
-        joins.open_side(candidates, "candidates", names),
+        joins.open_side(items, "items", names, encoding),
+        joins.open_side(candidates, "candidates", names, encoding),
     )
     readers = (partial(read_like, schema) for schema in schemas)
     with reading("items" if candidates is None else "candidates"):
@@ -158,14 +168,34 @@ def _from_table(sheet: Sheet, schema: Schema, items: np.ndarray) -> tuple[Contex
     if unnamed and len(unnamed) == len(sheet.columns) and not sheet.find(*unnamed):
         sheet = sheet.renamed(unnamed)  # the policy was trained on this frame as an array
     allowed, unlisted = _allowed(sheet, schema, items)
-    matrix, unknown = _features_like(sheet, schema)
-    return Contexts(matrix, allowed, None), unlisted | unknown
+    matrix, unknown, histories = _features_like(sheet, schema)
+    clock = schema.clock and sheet.find(schema.clock, *roles.STREAM_NAMES["time"])
+    time = cells.seconds(sheet, clock) if clock else None
+    return Contexts(matrix, allowed, None, time=time, histories=histories), unlisted | unknown
 
 
-def _features_like(sheet: Sheet, schema: Schema) -> tuple[HostMatrix, Unknown]:
+def _rich_features(sheet: Sheet, schema: Schema) -> dict[str, Feature]:
+    """Dates, sets and text. A table may lack them, as a new visitor lacks a history."""
     found: dict[str, Feature] = {}
-    unknown: Unknown = {}
-    leaves = _feature_columns(sheet, [*schema.numeric, *schema.categorical])
+    names = schema.named("date", "set", "history", "text")
+    columns = _feature_columns(sheet, names)
+    if absent := [name for name in names if name not in columns]:
+        warn_of([f"{sheet.name}: there is no column {listing(absent)}; it counts as empty"], 5)
+    empty = replace(sheet, columns=("",), fetch=lambda _: pa.chunked_array([[""] * sheet.n_rows]))
+    for name in names:
+        leaf, column = columns.get(name, (empty, ""))
+        alone = replace(leaf, columns=(name,), fetch=lambda _, cells=leaf[column]: cells)  # type: ignore[misc]
+        known = set(schema.categorical.get(name, ()))
+        found |= features.rich(alone, name, schema.forms[name], schema.text_model, known)
+    return found
+
+
+def _features_like(sheet: Sheet, schema: Schema) -> tuple[HostMatrix, Unknown, dict[str, Any]]:
+    """Also the histories. Implied columns are left at 0."""
+    rich, unknown = _rich_features(sheet, schema), Unknown()
+    found = {n: f.over(schema.categorical[n]) if isinstance(f, Bag) else f for n, f in rich.items()}
+    plain = [name for name in (*schema.numeric, *schema.categorical) if name not in schema.forms]
+    leaves = _feature_columns(sheet, plain)
     if schema.user and schema.user not in leaves:  # it may go by another of its usual names
         spelt = sheet.find(*roles.NAMES["user"])
         leaves |= {} if spelt is None else {schema.user: (sheet, spelt)}
@@ -173,7 +203,7 @@ def _features_like(sheet: Sheet, schema: Schema) -> tuple[HostMatrix, Unknown]:
         if name in schema.categorical and name not in leaves:
             levels = pd.Index(schema.categorical[name])
             found[name] = Labels(np.full(sheet.n_rows, code, np.int32), levels)
-    if missing := [n for n in (*schema.numeric, *schema.categorical) if n not in leaves | found]:
+    if missing := [name for name in plain if name not in leaves | found]:
         there = listing(sheet.columns)
         raise sheet.error(
             f"the policy needs the column {listing(missing)}, but there is only {there}"
@@ -190,7 +220,8 @@ def _features_like(sheet: Sheet, schema: Schema) -> tuple[HostMatrix, Unknown]:
         found[name] = Labels(codes, levels)
         empty = ["(empty)"] if (codes[given.codes < 0] < 0).any() else []
         unknown[f"{name} ="] = [] if name == schema.user else [*given.names[level < 0], *empty]
-    return features.to_matrix(found, schema, sheet.n_rows), unknown
+    histories = {name: rich[name] for name in schema.named("history")}
+    return features.to_matrix(found, schema, sheet.n_rows), unknown, histories
 
 
 def _feature_columns(sheet: Sheet, names: list[str]) -> dict[str, tuple[Sheet, str]]:
@@ -225,13 +256,13 @@ def _is_header(row: list[str], ids: Sequence[str]) -> bool:
 
 
 def _from_views(sheet: Sheet, schema: Schema, items: np.ndarray) -> tuple[Contexts, Unknown]:
-    ids = list(schema.numeric)
+    ids = list(schema.categorical.get(stream.VIEWS, schema.numeric))
     if sheet.format == HEADERLESS and len(sheet.columns) == len(ids):
         sheet = sheet.renamed(ids)
     elif set(ids) <= set(sheet.columns):
         _refuse_doubtful_header(sheet, ids)
     elif (parts := _stream_roles(sheet)) is not None:
-        return _from_stream(sheet, parts, np.array(ids))
+        return _from_stream(sheet, parts, np.array(ids), takes_new=bool(schema.forms))
     else:
         sheet = sheet.renamed(_without_prefix(sheet, ids))
     columns = []
@@ -283,11 +314,24 @@ def _stream_roles(sheet: Sheet) -> Roles | None:
     return parts if "user" in parts and ("view" in parts or "action" in parts) else None
 
 
-def _from_stream(sheet: Sheet, parts: Roles, ids: np.ndarray) -> tuple[Contexts, Unknown]:
+def _as_history(counts: Contexts, schema: Schema) -> Contexts:
+    """For a policy that was learnt from a stream beside a table of items."""
+    ids = schema.categorical[stream.VIEWS]
+    seen = counts.histories.get(stream.VIEWS) or Bag(counts.matrix, pd.Index(ids), "history")
+    matrix = features.to_matrix({stream.VIEWS: seen.over(ids)}, schema, seen.matrix.shape[0])
+    return Contexts(matrix, counts.allowed, None, histories={stream.VIEWS: seen})
+
+
+def _from_stream(
+    sheet: Sheet, parts: Roles, ids: np.ndarray, takes_new: bool
+) -> tuple[Contexts, Unknown]:
     history = stream.read_history(sheet, parts, stream.view_mask(sheet, parts))
+    ids = history.viewed.ids.names.to_numpy(str) if takes_new else ids
     item = history.viewed.among(ids)
     user, item = history.user[history.view_rows][item >= 0], item[item >= 0]
     bounds = np.searchsorted(user, np.arange(history.user.max() + 2))
     views = Views(user, item, bounds[:-1], bounds[1:])
     unknown = history.viewed.ids.names[cells.lookup(ids, history.viewed.ids.names) < 0]
-    return Contexts(views.counts(len(ids)), None, views), {"views of": unknown}
+    seen = Bag(views.counts(len(ids)), pd.Index(ids), "history")
+    found = Contexts(seen.matrix, None, views, histories={stream.VIEWS: seen} if takes_new else {})
+    return found, {"views of": unknown}

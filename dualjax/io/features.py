@@ -3,8 +3,9 @@
 import ast
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Set
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,18 +13,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
+from dualjax.base.errors import InputError
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.catalogue import FeatureTable
 from dualjax.data.schema import Schema
-from dualjax.io import cells, items
+from dualjax.data.times import DAY, is_calendar
+from dualjax.io import bags, cells, items
+from dualjax.io.bags import Bag
 from dualjax.io.cells import Labels
 from dualjax.io.containers.columnar import plain
-from dualjax.io.roles import NAMES
+from dualjax.io.roles import NAMES, ReadOptions
+from dualjax.io.sentences import sentence_vectors
 from dualjax.io.sheet import Sheet, is_unnamed, key, listing, show
 
 MAX_LEVELS = 100_000
 MAX_CELLS = 2_000_000_000  # rows x feature columns, a categorical column counting once
 LIKE_AN_ID = "too many different values, like an id"
+TOO_LATE = "not known before the recommendation"
 _DENSE_WIDTH = 64
 _ID = re.compile(r"(?i:(^|[\s_.-])(id|uuid|guid)|^(index|row|level_0))$|[a-z](Id|ID)$")
 _ID_KEYS = {"sessionid", "eventid", "requestid", "impressionid", "rowid", "orderid"}
@@ -33,9 +39,39 @@ _DATE = (
     r"(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{4}|\d\d?/\d\d?/\d\d|"
     rf"\d\d?[ -]{_MONTH}[ -]\d{{2,4}}|{_MONTH} \d\d?,? \d{{4}})([ T,].*)?|\d\d?:\d\d:\d\d.*"
 )
+_TITLES = {
+    "number": "numeric features",
+    "category": "categorical features (levels)",
+    "date": "dates",
+    "set": "sets (members)",
+    "history": "histories (items)",
+    "text": "texts (words and pairs of words)",
+    "meaning": "sentence vectors",
+}
 _OUTCOMES = {key(name) for part in ("action", "reward", "propensity") for name in NAMES[part]}
 
-Feature = np.ndarray | Labels  # [rows] float32, or a category with its levels in order
+
+class Days(NamedTuple):
+    days: np.ndarray  # [rows] since 1970
+
+
+class Meaning(NamedTuple):
+    values: np.ndarray  # [rows] one entry of the texts' vectors
+    model: str
+
+
+# A plain number is [rows] float32, and a category has its levels in order.
+Feature = np.ndarray | Labels | Bag | Days | Meaning
+
+
+class Wishes(NamedTuple):
+    """How some columns are to be read."""
+
+    asked: Collection[str]  # these are always taken
+    categorical: Collection[str]
+    forms: dict[str, str]  # as in a `Schema`, or `vector`
+    ids: pd.Index | None  # of the items, where a column may be a history of them
+    text_model: str | None
 
 
 def leaves(sheet: Sheet, column: str, is_name: bool = False) -> Iterator[Sheet]:
@@ -61,12 +97,14 @@ def _unprinted(values: pa.ChunkedArray) -> pa.ChunkedArray:
     """Vectors or objects again, where JSON or `to_csv` has made text of them."""
     if not cells.is_text(values):
         return values
-    if not pc.any(pc.match_substring_regex(values[:100], r"^[\[{]")).as_py():
+    if not pc.any(pc.match_substring_regex(values[:100], r"^[\[{(].*[\]})]$|^\[")).as_py():
         return values
     codes, texts = cells.labels(values)
-    if np.all(texts.str.fullmatch(r"\[([-+\d.e,\s]|nan|None|null|np\.float\d\d\(|\))*\]")):
-        words = texts.str.replace(r"[\[\],)]|np\.float\d\d\(", " ", regex=True).str.strip()
+    if np.all(texts.str.fullmatch(r"[\[(]([-+\d.e,\s]|nan|None|null|np\.\w+\(|\))*[\])]")):
+        words = texts.str.replace(r"np\.\w+\(|[\[\],()]", " ", regex=True).str.strip()
         parsed = pc.utf8_split_whitespace(pa.array(words, pa.large_string()))
+    elif np.all(texts.str.fullmatch(r"(?s)[\[({](\s*('[^']*'|\"[^\"]*\"),?)*[\])}]|set\(\)")):
+        parsed = pa.array([bags.members(text, "") for text in texts], pa.list_(pa.string()))
     else:
         try:
             parsed = pa.array(
@@ -77,25 +115,67 @@ def _unprinted(values: pa.ChunkedArray) -> pa.ChunkedArray:
     return pa.chunked_array([parsed.take(pa.array(codes, mask=codes < 0))])
 
 
+def wishes_for(
+    sheet: Sheet, options: ReadOptions, like: Schema | None, ids: pd.Index | None = None
+) -> Wishes:
+    """A small log must not take the features of the policy that it is `like` for other things."""
+
+    def found(names: Iterable[str]) -> list[str]:
+        return [*filter(None, map(sheet.find, names))]
+
+    like = like or Schema("table")
+    plain = [name for name in (*like.numeric, *like.categorical) if name not in like.forms]
+    told = {form: like.named(form) for form in ("set", "history", "text", "date")}
+    told["vector"] = [name[:-3] for name in plain if name.endswith("[0]")]
+    told["set"], told["text"] = [*told["set"], *options.sets], [*told["text"], *options.text]
+    forms = {column: form for form, names in told.items() for column in found(names)}
+    categorical = found([*options.categorical, *filter(like.categorical.__contains__, plain)])
+    asked = found([*(options.features or ()), *plain]) + categorical
+    asked += [column for column, form in forms.items() if form != "vector"]
+    return Wishes(asked, categorical, forms, ids, options.text_model or like.text_model)
+
+
 def choose(
-    sheet: Sheet, columns: list[str], asked: Collection[str], categorical: Collection[str]
+    sheet: Sheet, columns: list[str], wishes: Wishes
 ) -> tuple[dict[str, Feature], dict[str, list[str]]]:
-    """The features among `columns`, and the rest by reason. Those `asked` for are always taken."""
+    """The features among `columns`, and the rest by reason."""
     if sheet.n_rows * len(columns) > MAX_CELLS:
         raise sheet.error(f"rows x feature columns exceed the limit of {MAX_CELLS:,}")
     features: dict[str, Feature] = {}
     left: dict[str, list[str]] = {}
     for column in columns:
-        if column not in asked and (reason := suspect_name(column)):
+        asked, is_name = column in wishes.asked, column in wishes.categorical
+        if not asked and (reason := suspect_name(column)):
             left.setdefault(reason, []).append(column)
             continue
-        for leaf in leaves(sheet, column, column in categorical):
-            found = _feature(leaf, column in asked, column in categorical)
-            if isinstance(found, str):
+        form = wishes.forms.get(column)
+        if not (form or is_name or is_moment(column, sheet[column])):
+            form = bags.form_of(column, _unprinted(sheet[column]), wishes.ids)
+        if form and form != "vector":
+            is_history = form == "set" and bags.form_of(column, sheet[column], wishes.ids)
+            form = "history" if is_history == "history" else form
+            features |= rich(sheet, column, form, wishes.text_model)
+            continue
+        for leaf in leaves(sheet, column, is_name):
+            if isinstance(found := _feature(leaf, asked, is_name), str):
                 left.setdefault(found, []).append(leaf.columns[0])
             else:
                 features[leaf.columns[0]] = found
     return features, left
+
+
+def rich(
+    sheet: Sheet, column: str, form: str, text_model: str | None, known: Set[str] | None = None
+) -> dict[str, Feature]:
+    """The features of a column of dates, sets or text. `known` are a policy's levels."""
+    if form == "date":
+        return {column: Days((cells.seconds(sheet, column) / DAY).astype(np.float32))}
+    found: dict[str, Feature] = {column: bags.read_bag(sheet[column], form, known)}
+    if form == "text" and text_model is not None:
+        codes, texts = cells.labels(sheet[column])
+        vectors = sentence_vectors([*texts.tolist(), ""], text_model)[codes]
+        found |= {f"{column} meaning[{j}]": Meaning(x, text_model) for j, x in enumerate(vectors.T)}
+    return found
 
 
 def suspect_name(name: str) -> str | None:
@@ -104,7 +184,7 @@ def suspect_name(name: str) -> str | None:
         return "unnamed index"
     if _ID.search(name) or key(name) in {*_ID_KEYS, *map(key, NAMES["user"])}:
         return "id"
-    return "not known before the recommendation" if key(name) in _OUTCOMES else None
+    return TOO_LATE if key(name) in _OUTCOMES else None
 
 
 def _feature(leaf: Sheet, asked: bool, categorical: bool) -> Feature | str:
@@ -116,15 +196,19 @@ def _feature(leaf: Sheet, asked: bool, categorical: bool) -> Feature | str:
             return reason
         if pa.types.is_nested(values.type):
             return "lists of different lengths, or maps"
-        if pa.types.is_temporal(values.type) or _looks_like_dates(values):
-            return "timestamp"
+    if not categorical and not (asked and cells.is_number(values)) and is_moment(name, values):
+        try:
+            [date] = rich(leaf, name, "date", None).values()
+        except InputError as error:
+            if not asked:
+                return f"timestamp: {str(error).rpartition(': ')[2]}"
+        else:
+            return date if asked or is_calendar(DAY * date[0].astype(float)) else "timestamp"
     if not categorical and not pa.types.is_dictionary(values.type):
         numbers, other = cells.try_numbers(leaf, name)
         present = np.count_nonzero(~np.isnan(numbers))
         if not asked and not present and not other.any():
             return "empty"
-        if not asked and present and _is_clock(name, numbers):
-            return "timestamp"
         if present >= other.sum():
             cause = "is not a number like the rest; if they are names, list it in categorical="
             leaf.refuse(other, cause, name)
@@ -138,18 +222,16 @@ def _feature(leaf: Sheet, asked: bool, categorical: bool) -> Feature | str:
     return found
 
 
-def _looks_like_dates(values: pa.ChunkedArray) -> bool:
-    if not cells.is_text(values):
-        return False
-    names = cells.labels(values[:100]).names
-    return len(names) > 0 and bool(np.all(names.str.fullmatch(_DATE)))
-
-
-def _is_clock(name: str, numbers: np.ndarray) -> bool:
-    """`created_at` in seconds since 1970 is a timestamp, and `dwell_time` is not."""
-    if key(name) in ("time", "timestamp", "ts", "date", "datetime"):
-        return True
-    return _TIME.search(name) is not None and bool(np.nanmin(numbers) > 1e7)
+def is_moment(name: str, values: pa.ChunkedArray) -> bool:
+    """`created_at` in seconds since 1970 is one, and `dwell_time` is not."""
+    is_named = _TIME.search(name) is not None
+    if not (cells.is_text(values) or (cells.is_number(values) and is_named)):
+        return bool(pa.types.is_temporal(values.type))
+    names = cells.filled(cells.labels(values[:1000]).names)[:100]
+    if not len(names) or not (is_named and cells.are_numbers(names)):
+        return len(names) > 0 and bool(np.mean(names.str.fullmatch(_DATE)) > 0.9)
+    is_plain = key(name) in ("time", "timestamp", "ts", "date", "datetime")
+    return is_plain or bool(pd.to_numeric(names, errors="coerce").min() > 1e7)
 
 
 def finite(sheet: Sheet, column: str, numbers: np.ndarray) -> np.ndarray:
@@ -177,15 +259,25 @@ def category(sheet: Sheet, column: str) -> Labels:
 
 def described(features: dict[str, Feature], n_rows: int) -> FeatureTable:
     """The features as a matrix, with the meaning of its columns."""
-    levels = {name: tuple(f.names) for name, f in features.items() if isinstance(f, Labels)}
-    schema = Schema("table", tuple(name for name in features if name not in levels), levels)
+    features = {n: bags.in_order(f) if isinstance(f, Bag) else f for n, f in features.items()}
+    levels = {n: tuple(f.names) for n, f in features.items() if isinstance(f, Labels | Bag)}
+    forms = {name: f.form for name, f in features.items() if isinstance(f, Bag)}
+    forms |= {name: "date" for name, f in features.items() if isinstance(f, Days)}
+    models = {name: f.model for name, f in features.items() if isinstance(f, Meaning)}
+    numeric = tuple(name for name in features if name not in levels)
+    forms |= dict.fromkeys(models, "meaning")
+    schema = Schema("table", numeric, levels, None, forms, next(iter(models.values()), None))
     return FeatureTable(to_matrix(features, schema, n_rows), schema)
 
 
 def describe(schema: Schema) -> list[str]:
-    levels = [f"{name} ({len(found):,})" for name, found in schema.categorical.items()]
-    notes = [f"numeric features: {listing(schema.numeric)}"] if schema.numeric else []
-    notes += [f"categorical features (levels): {listing(levels)}"] if levels else []
+    kinds: dict[str, list[str]] = {}
+    for name in schema.numeric:
+        kinds.setdefault(_TITLES[schema.forms.get(name, "number")], []).append(name)
+    for name, levels in schema.categorical.items():
+        title = _TITLES[schema.forms.get(name, "category")]
+        kinds.setdefault(title, []).append(f"{name} ({len(levels):,})")
+    notes = [f"{title}: {listing(names)}" for title, names in kinds.items()]
     return notes or ["no features: every row has the same context"]
 
 
@@ -194,24 +286,29 @@ def left_out(left: dict[str, list[str]]) -> list[str]:
 
 
 def to_matrix(features: dict[str, Feature], schema: Schema, n_rows: int) -> HostMatrix:
-    """[rows, schema.width] numbers, then one-hot levels; a code of -1 sets no level."""
-    numbers = [features[name] for name in schema.numeric]
-    codes = [features[name][0] for name in schema.categorical]
-    starts = np.cumsum([len(numbers), *map(len, schema.categorical.values())])
-    dense = schema.width <= max(_DENSE_WIDTH, 2 * len(features))
-    values = np.zeros((n_rows, schema.width if dense else len(features)), np.float32)
+    """[rows, schema.width] numbers, then levels. A code of -1 sets none; what is absent is 0."""
+    given = (features.get(name, np.broadcast_to(0, n_rows)) for name in schema.numeric)
+    numbers = [each[0] if isinstance(each, tuple) else each for each in given]
+    named = {name: f for name in schema.categorical if isinstance(f := features.get(name), Labels)}
+    codes, starts = [f.codes for f in named.values()], [schema.starts[name] for name in named]
+    dense = schema.width <= max(_DENSE_WIDTH, 2 * (n_fields := len(numbers) + len(codes)))
+    values = np.zeros((n_rows, schema.width if dense else n_fields), np.float32)
     for low in range(0, n_rows, 8192):  # in blocks, as whole columns would thrash the cache
         for j, column in enumerate(numbers):
             values[low : low + 8192, j] = column[low : low + 8192]
     if dense:
-        for start, code in zip(starts, codes, strict=False):
+        for start, code in zip(starts, codes, strict=True):
             rows = np.flatnonzero(code >= 0)
             values[rows, start + code[rows]] = 1
-        return values
-    index = np.tile(np.arange(len(features), dtype=np.int32), (n_rows, 1))
-    for j, (start, code) in enumerate(zip(starts, codes, strict=False), len(numbers)):
-        values[:, j], index[:, j] = code >= 0, start + np.maximum(code, 0)
-    bounds = np.arange(n_rows + 1, dtype=np.int32) * len(features)
-    matrix = sparse.csr_array((values.ravel(), index.ravel(), bounds), (n_rows, schema.width))
-    matrix.eliminate_zeros()
-    return matrix
+    else:
+        index = np.tile(np.arange(n_fields, dtype=np.int32), (n_rows, 1))
+        for j, (start, code) in enumerate(zip(starts, codes, strict=True), len(numbers)):
+            values[:, j], index[:, j] = code >= 0, start + np.maximum(code, 0)
+        bounds = np.arange(n_rows + 1, dtype=np.int32) * n_fields
+        values = sparse.csr_array((values.ravel(), index.ravel(), bounds), (n_rows, schema.width))
+        values.eliminate_zeros()  # type: ignore[attr-defined]
+    for name, bag in features.items():
+        if isinstance(bag, Bag):
+            parts = bag.matrix.data, bag.matrix.indices + schema.starts[name], bag.matrix.indptr
+            values = values + sparse.csr_array(parts, values.shape)
+    return values

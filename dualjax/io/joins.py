@@ -12,6 +12,7 @@ from scipy import sparse
 from dualjax.data.catalogue import FeatureTable, Keys, Offered
 from dualjax.io import cells, items
 from dualjax.io.cells import Labels
+from dualjax.io.changes import as_changes, dating
 from dualjax.io.containers.columnar import from_frame
 from dualjax.io.containers.opening import is_frame, open_table, reading
 from dualjax.io.roles import NAMES
@@ -54,18 +55,21 @@ class Key(NamedTuple):
         return self.sheet.error(f"{self.column} {show(name)} {cause}", row)
 
 
-def open_side(source: Any, role: str, wanted: list[str]) -> Sheet | None:
+def open_side(
+    source: Any, role: str, wanted: list[str], encoding: str | None = None
+) -> Sheet | None:
     """A table of items or of candidates. A list may also hold ids, or a dict for each row."""
     if source is None or isinstance(source, Sheet):
         return source
     if isinstance(source, list | tuple | np.ndarray | pd.Series) and not _holds_tables(source):
         rows = list(source)
-        source = pd.DataFrame(rows if rows and isinstance(rows[0], Mapping) else {"item_id": rows})
+        is_records = rows and isinstance(rows[0], Mapping)
+        source = pd.DataFrame(rows if is_records else {"item_id": rows}, dtype=object)
     if is_frame(source):
         sheet = from_frame(source, role)
     else:
         with reading(source):
-            sheet = open_table(source, [*ITEM_NAMES, *NAMES["request"], *wanted])
+            sheet = open_table(source, [*ITEM_NAMES, *NAMES["request"], *wanted], encoding=encoding)
     sheet.require_rows()
     return sheet
 
@@ -90,18 +94,19 @@ def read_offered(
 
     With `is_whole`, every candidate must be in the `table` of items.
     """
-    names, features, known = pd.Index([], dtype=str), None, None
+    names, features, known, changes = pd.Index([], dtype=str), None, None, None
     if table is not None:
         known = item_key(table, keys)
-        table.refuse(pd.Index(known.ids.codes).duplicated(), "is a duplicate id", known.column)
-        names = known.ids.names[known.ids.codes]
+        names, is_dated = known.ids.names, len(known.ids.names) < table.n_rows
+        since, dates = dating(table, known.column, known.ids) if is_dated else (None, [])
         if len(names) > 1 and cells.is_total(names[-1]):
             cause = "looks like a row of totals; remove it, or move it up if it is an item"
             raise known.error(names[-1], cause)
-        known = known._replace(ids=Labels(np.arange(table.n_rows), names))
-        features = read_items(table, [c for c in table.columns if c != known.column])
+        features = read_items(table, [c for c in table.columns if c not in (known.column, *dates)])
+        if since is not None:
+            features, changes = as_changes(features, known.ids, since)
     if candidates is None:
-        return Offered(_as_ids(names, known), features), np.zeros(0, int)
+        return Offered(_as_ids(names, known), features, changes=changes), np.zeros(0, int)
     listed = item_key(candidates, keys)
     asked, request, column = _request_codes(requests, candidates, keys)
     if len(used := np.flatnonzero(request >= 0)) < candidates.n_rows:
@@ -118,7 +123,7 @@ def read_offered(
         candidates.refuse(is_repeat, "is a duplicate among its request's candidates", listed.column)
     rest = [c for c in candidates.columns if c not in (column, listed.column)]
     pairs = read_pairs(candidates, rest)
-    return Offered(_as_ids(names, known or listed), features, pair[asked], pairs), used
+    return Offered(_as_ids(names, known or listed), features, pair[asked], pairs, changes), used
 
 
 def _request_codes(

@@ -44,6 +44,9 @@ def read_log(
     features: Sequence[str] | None = None,
     ignore: Sequence[str] | None = None,
     categorical: Sequence[str] | None = None,
+    sets: Sequence[str] | None = None,
+    text: Sequence[str] | None = None,
+    text_model: str | None = None,
     n_items: int | None = None,
     item_labels: bool = False,
     time: str | None = None,
@@ -66,9 +69,10 @@ def read_log(
         source: A file, a folder or a pattern of files, a list of those, `"-"` for standard input,
             any frame with Arrow's interface, a dict of columns, or Open Bandit Pipeline's feedback
             dict; or a `Log`, to which only `weight_kind` and `trust` apply.
-        items: A table or file with a row for each `item_id`, and its features.
+        items: A table or file with a row for each `item_id`, and its features. An item that changes
+            may have several dated rows.
         candidates: One with a row for each `request_id` and `item_id` that could have been shown,
-            and features of that pair. `features`, `ignore` and `categorical` reach both tables.
+            and features of that pair. The options that name features reach both tables.
         action, reward, propensity, user, weight, allowed, request, position: The names of these
             columns, where they are not the usual ones. Rows with one request and different
             positions are a page.
@@ -76,9 +80,12 @@ def read_log(
         propensity_kind: For pages: `marginal`, the default, if a propensity is that of the item in
             its slot; `conditional` on the slots above; or `list`, that of the whole page.
         view: The column of viewed items, in a stream of views and recommendations.
-        features: The feature columns. By default all others, except ids and timestamps.
+        features: The feature columns. By default all others, except ids and the time.
         ignore: Columns to leave out.
         categorical: Columns whose values are names, even if they look like numbers or ids.
+        sets, text: Columns of tags or ids, and of words, where their cells do not show it.
+        text_model: A sentence model that gives each text a vector too: a name on Hugging Face,
+            or a folder. It needs the `text` extra.
         n_items: Says that item ids are positions in a catalogue of this size.
         item_labels: Says that item ids are only labels, however large or far apart.
         time: The column that orders the events, where it is not a usual timestamp.
@@ -86,7 +93,7 @@ def read_log(
             one event that stands in for others. By default the audit decides.
         trust: Columns, or names of the audit's checks, whose findings you overrule.
         cost: The column of an outcome to minimise, in place of a reward.
-        encoding: Of a text file, where it cannot be told from the bytes.
+        encoding: Of text files that are not UTF-8.
         format: csv, tsv, json, parquet or excel; or Vowpal Wabbit's cb, cb_eval, cb_adf, ccb
             or dsjson.
         like: A `Policy`. Its features are read as the numbers or names that it has them as.
@@ -111,20 +118,23 @@ def read_log(
         features=None if features is None else _names(features),
         ignore=_names(ignore),
         categorical=_names(categorical),
+        sets=_names(sets),
+        text=_names(text),
+        text_model=text_model and str(text_model),
         n_items=n_items,
         item_labels=bool(item_labels),
         format=known_format(format),
         like=getattr(like, "schema", None),
         like_sides=getattr(getattr(like, "encoder", None), "side_schemas", None),
-        items=open_side(items, "items", list(columns.values())),
-        candidates=open_side(candidates, "candidates", list(columns.values())),
+        items=open_side(items, "items", list(columns.values()), encoding),
+        candidates=open_side(candidates, "candidates", list(columns.values()), encoding),
         propensity_kind=propensity_kind,
     )
     told: dict[str, Any] = {} if trust is None else {"trusted": _names(trust)}
     if weight_kind is not None:
         check_choice("weight_kind", weight_kind, WEIGHT_KINDS)
         told["weight_kind"] = weight_kind
-    wanted = [*columns.values(), *(options.features or ()), *options.categorical]
+    wanted = [*columns.values(), *(options.features or ()), *options.categorical, *options.text]
     with reading(source):
         if isinstance(source, Log):
             for name in ("items", "candidates", "propensity_kind"):

@@ -38,6 +38,7 @@ STREAM_NAMES = {
     "logging": ("ps-a",),
     "n_items": ("n_items",),
 }
+FORMS = ("categorical", "sets", "text")  # the options that say how to read some columns
 OUTCOMES = ("reward", "cost", "page_reward")
 _RECOGYM_NAMES = {"action": "a", "reward": "c", "propensity": "ps", "user": "u"}
 _EVENT_TYPES = r"(no[ _-]?)?(click|impression|view|show|skip|purchase|buy|ignore|none|add.*cart)\w*"
@@ -59,6 +60,9 @@ class ReadOptions:
     features: Sequence[str] | None = None
     ignore: Sequence[str] = ()
     categorical: Sequence[str] = ()
+    sets: Sequence[str] = ()
+    text: Sequence[str] = ()
+    text_model: str | None = None
     n_items: int | None = None
     item_labels: bool = False
     time: str | None = None
@@ -108,6 +112,14 @@ def named(sheet: Sheet, option: str, names: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
+def asked_for(sheet: Sheet, options: ReadOptions) -> list[str]:
+    """The columns that are features by some option."""
+    found = (
+        named(sheet, option, getattr(options, option) or ()) for option in ("features", *FORMS)
+    )
+    return [column for columns in found for column in columns]
+
+
 def assign(sheet: Sheet, options: ReadOptions, stream: bool) -> Roles:
     """The column of each part that the sheet has."""
     usual = NAMES | {"time": ()}  # a table's clock is found among its timestamps
@@ -120,8 +132,7 @@ def assign(sheet: Sheet, options: ReadOptions, stream: bool) -> Roles:
     if len(set(roles.values())) < len(roles):
         raise sheet.error(f"one column is named twice by {listing([p + '=' for p in roles])}")
     taken = {*roles.values(), *named(sheet, "ignore", options.ignore)}
-    claimed = named(sheet, "features", options.features or ())
-    claimed += named(sheet, "categorical", options.categorical)
+    claimed = asked_for(sheet, options)
     for part, names in usual.items():
         if part in roles or (part == "reward" and {"cost", "page_reward"} & set(roles)):
             continue

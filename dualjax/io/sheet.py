@@ -24,7 +24,6 @@ class Text(NamedTuple):
 
     name: str
     data: bytes  # UTF-8
-    notes: tuple[str, ...] = ()
 
     def lines(self) -> Iterator[str]:
         """The lines as an editor counts them, with their ends."""

@@ -152,7 +152,8 @@ def is_pair_model(model: object) -> bool:
 def has_layers(model: object) -> bool:
     """Whether a loss can score it, as it cannot a `Scoring` or a sum that holds one."""
     if is_ours(model) and hasattr(model, "parts"):
-        return all(map(has_layers, model.parts))
+        is_layered = hasattr(model, "embed") or is_pair_model(model)
+        return is_layered and all(map(has_layers, model.parts))
     return is_model(model)
 
 

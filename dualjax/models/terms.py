@@ -17,6 +17,7 @@ from dualjax.models.feature_maps import mapped
 from dualjax.models.protocol import Inputs
 
 SIDES = ("visitor", "item", "pair")
+MAX_PRODUCTS = 128  # of two rows' entries; with more, the visitor's are summed first
 
 
 def static(**settings: Any) -> Any:
@@ -86,6 +87,10 @@ class Cross(Term):
         total = total + (left.numbers * right.entries_times(weights[:n_left].T)).sum(-1)
         row, ours = within(*left.entries, weights.shape[0])
         column, theirs = within(*right.entries, weights.shape[1])
+        if row.shape[-1] * column.shape[-1] > MAX_PRODUCTS and row.ndim == column.ndim:
+            table = left.entries_times(weights)
+            cells = table.__array_namespace__().take_along_axis(table, column, axis=-1)
+            return total + (cells * theirs).sum(-1)
         cells = take(weights.ravel(), row[..., :, None] * weights.shape[1] + column[..., None, :])
         return total + (cells * ours[..., :, None] * theirs[..., None, :]).sum((-2, -1))
 

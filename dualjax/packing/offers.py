@@ -32,11 +32,12 @@ def to_offers(examples: Examples) -> tuple[Candidates, np.ndarray]:
     place = places_of(item, examples.context, examples.action)
     if source is None:
         return Candidates(np.maximum(item, 0), item >= 0, place, chance), item
-    if examples.allowed is None and not source.encoder.widths[2]:
+    if examples.allowed is None and not source.encoder.widths[2] + len(source.versions.since):
         nothing = source.inputs(examples.inputs, item[:, :1], None)[2]
         return Candidates(None, np.ones(shape[1], bool), place, chance, source.items, nothing), item
-    is_used = np.bincount(np.maximum(item, 0).ravel(), minlength=shape[1]) > 0
-    row = (np.cumsum(is_used, dtype=np.int32) - 1)[np.maximum(item, 0)]
+    version = source.rows(examples.inputs, item)
+    is_used = np.bincount(version.ravel()) > 0
+    row = (np.cumsum(is_used, dtype=np.int32) - 1)[version]
     pairs = source.inputs(examples.inputs, item, pair)[2]
     items = source.items.at(np.flatnonzero(is_used))
     return Candidates(row, item >= 0, place, chance, items, pairs), item

@@ -6,20 +6,20 @@ from collections.abc import Sequence
 import numpy as np
 from scipy import sparse
 
-from dualjax.base.errors import DualjaxWarning, InputError
+from dualjax.base.errors import DualjaxWarning, InputError, warn_of
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.catalogue import FeatureTable
 from dualjax.data.identities import with_user_feature
 from dualjax.data.log import Log
 from dualjax.data.scaling import recent_counts
-from dualjax.data.schema import Schema
+from dualjax.data.schema import BAGS, IMPLIED, Schema
 from dualjax.io.cells import lookup
 
 
 def aligned_contexts(log: Log, schema: Schema, decay: float = 1.0) -> HostMatrix:
     """[log's contexts, schema's columns]
 
-    If the schema knows users by their ids, no two users may share a context.
+    If the schema knows users by their ids, no two users may share a context. Implied columns are 0.
     """
     if schema.user and schema.user not in log.schema.categorical:
         log = with_user_feature(log, schema.user, schema.categorical[schema.user])
@@ -34,6 +34,9 @@ def aligned_features(given: FeatureTable, schema: Schema, what: str) -> HostMatr
         )
     if have == want:
         return matrix
+    absent = _absent(given.schema, schema, what)
+    if schema.width > 4 * given.schema.width + 64:
+        matrix = sparse.csr_array(matrix)
     if schema.kind == "table":
         if "position" in schema.categorical and "position" not in given.schema.categorical:
             top = np.ones((matrix.shape[0], 1), np.float32)  # every event is in the first slot
@@ -41,20 +44,46 @@ def aligned_features(given: FeatureTable, schema: Schema, what: str) -> HostMatr
             have.append(("position", schema.categorical["position"][0]))
         have, want = ([(name.casefold(), level) for name, level in cs] for cs in (have, want))
         present = {(name, level is None) for name, level in have}
+        optional = {name.casefold() for name in schema.forms}
         for name, level in want:
-            if (name, level is None) not in present:
+            if (name, level is None) not in present and name not in optional:
                 kind = "numeric" if level is None else "categorical"
                 raise InputError(f"the policy needs the {kind} {what} {name!r}; the log has none")
     spelt = (
         [name if level is None else f"{name}\0{level}" for name, level in cs] for cs in (have, want)
     )
     matching, names = match_names(*spelt), {name for name, _ in want}
+    names -= {name.casefold() for name in schema.forms}  # new words and tags are no surprise
     unseen = [have[j] for j in np.flatnonzero(matching.sum(axis=1) == 0)]
     if unseen := [column for column in unseen if schema.kind != "table" or column[0] in names]:
         example = "=".join(part for part in unseen[0] if part is not None)
         message = f"{what}s that training never saw are ignored: {len(unseen)}, such as {example}"
         warnings.warn(message, DualjaxWarning, stacklevel=2)
-    return matrix @ matching
+    if not (gaps := [schema.starts[name] for name in absent if name in schema.numeric]):
+        return matrix @ matching
+    blank = sparse.csr_array(
+        (np.full(len(gaps), np.nan, "f"), gaps, [0, len(gaps)]), (1, len(want))
+    )
+    return matrix @ matching + blank[np.zeros(matrix.shape[0], int)]
+
+
+def _absent(given: Schema, schema: Schema, what: str) -> list[str]:
+    """The dates, sets and texts that a log lacks. One that it read in another way is refused."""
+    ours, theirs = (
+        {n.casefold(): each.forms.get(n, "") for n in (*each.numeric, *each.categorical)}
+        for each in (schema, given)
+    )
+    for name in ours.keys() & theirs.keys():
+        forms = ours[name], theirs[name]
+        if forms[0] != forms[1] and (forms[0] not in BAGS[:2] or forms[1] not in (*BAGS[:2], "")):
+            one, other = (f"as a {form or 'plain value'}" for form in forms)
+            raise InputError(
+                f"the policy reads the {what} {name!r} {one}, and the log {other}; read the log "
+                "with like= the policy"
+            )
+    absent = [n for n, f in schema.forms.items() if f not in IMPLIED and n.casefold() not in theirs]
+    warn_of([f"the log has no {what} {name!r}; it counts as empty" for name in absent[:1]], 3)
+    return absent
 
 
 def as_ids(items: np.ndarray) -> list[str]:

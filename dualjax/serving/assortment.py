@@ -6,10 +6,11 @@ import numpy as np
 from scipy import sparse
 
 from dualjax.base.errors import InputError
-from dualjax.data.arrays import HostMatrix
-from dualjax.data.catalogue import Offered
+from dualjax.data.arrays import HostMatrix, stacked
+from dualjax.data.catalogue import Changes, FeatureTable, Offered, no_features
 from dualjax.data.encoder import Encoder
 from dualjax.data.log import Log
+from dualjax.data.versions import Versions
 from dualjax.io.cells import lookup
 from dualjax.serving.alignment import aligned_features, as_ids
 
@@ -22,6 +23,12 @@ class Assortment(NamedTuple):
     allowed: HostMatrix | None = None  # [rows or 1, items]
     pair: HostMatrix | None = None  # as `allowed`, with 1 + the row of `pairs`
     pairs: HostMatrix | None = None  # raw
+    changes: Changes | None = None
+
+    @property
+    def versions(self) -> Versions:
+        values = no_features(len(self.items)).values if self.features is None else self.features
+        return Versions.of(self.items, values, self.changes)
 
 
 def offered_in(log: Log) -> Offered:
@@ -32,13 +39,14 @@ def offered_in(log: Log) -> Offered:
     if catalogue is None:
         return Offered(log.items, None, pair)
     features = catalogue.items if catalogue.items.schema.width else None
-    return Offered(log.items, features, pair, None if log.pair is None else catalogue.pairs)
+    pairs = None if log.pair is None else catalogue.pairs
+    return Offered(log.items, features, pair, pairs, catalogue.changes)
 
 
 def assorted(known: Assortment, offered: Offered, encoder: Encoder) -> Assortment:
     """An offered item that the policy cannot score is passed over."""
     place = lookup(as_ids(known.items), as_ids(offered.ids))
-    items, features, pairs = known.items, known.features, None
+    items, features, pairs, changes = known.items, known.features, None, None
     if encoder.reads_items:
         n_described = 0 if offered.features is None else offered.features.values.shape[0]
         is_new = place < 0
@@ -49,11 +57,15 @@ def assorted(known: Assortment, offered: Offered, encoder: Encoder) -> Assortmen
         features = _updated(features, len(items), place[:n_described], offered, encoder)
         if encoder.pair_schema.width and offered.pairs is not None:
             pairs = aligned_features(offered.pairs, encoder.pair_schema, "pair feature")
+        if (changes := offered.changes) is not None:
+            dated = aligned_features(changes.features, encoder.item_schema, "item feature")
+            changes = changes._replace(features=FeatureTable(dated, encoder.item_schema))
     if offered.pair is None:
         allowed = np.bincount(place[place >= 0], minlength=len(items))[None] > 0
-        return Assortment(items, features, sparse.csr_array(allowed))
+        return Assortment(items, features, sparse.csr_array(allowed), changes=changes)
     pair = _moved(offered.pair, place, len(items))
-    return Assortment(items, features, pair.astype(bool), None if pairs is None else pair, pairs)
+    row = None if pairs is None else pair
+    return Assortment(items, features, pair.astype(bool), row, pairs, changes)
 
 
 def unscorable(assortment: Assortment, offered: Offered) -> list[str]:
@@ -88,9 +100,7 @@ def _updated(
     given = aligned_features(offered.features, encoder.item_schema, "item feature")
     row = np.arange(n_items)
     row[place] = stored.shape[0] + np.arange(len(place))
-    if sparse.issparse(stored) or sparse.issparse(given):
-        return sparse.vstack([sparse.csr_array(stored), sparse.csr_array(given)], format="csr")[row]
-    return np.vstack([stored, given])[row]
+    return stacked([stored, given])[row]
 
 
 def _moved(table: sparse.csr_array, place: np.ndarray, n_items: int) -> sparse.csr_array:

@@ -54,7 +54,7 @@ def item_blocks(
 
 def pair_blocks(source: PairSource, requests: Requests, measure: Measure) -> Iterator[Block]:
     """The cost follows the candidates."""
-    n_rows, (items, _, allowed, _, _) = requests.contexts.shape[0], requests.assortment
+    n_rows, (items, _, allowed, *_) = requests.contexts.shape[0], requests.assortment
     most = len(items) if allowed is None else int(np.diff(allowed.indptr).max(initial=1))
     size = max(1, PAIRS_PER_BLOCK // most)
     for first in range(0, max(n_rows, 1), size):

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 from dualjax.base.errors import InputError, check_count
-from dualjax.base.feature_rows import FeatureRows
 from dualjax.data.encoder import Encoder, PairSource
 from dualjax.models.protocol import predict
 from dualjax.serving.blocks import Block, Measure, finite, item_blocks, pair_blocks
@@ -42,13 +41,9 @@ class Engine:
             return self._scored(
                 assortment.items, partial(item_blocks, encoder, self.model, requests)
             )
-        is_stored = assortment.features is encoder.item_features
-        items = (
-            self._item_rows
-            if is_stored
-            else encoder.of_items(assortment.features, assortment.items)
-        )
-        source = PairSource(encoder, items, assortment.pairs)
+        is_stored = assortment.features is encoder.item_features and not assortment.changes
+        source = self._source if is_stored else PairSource.of(encoder, assortment.versions)
+        source = source._replace(pairs=assortment.pairs)
         return self._scored(assortment.items, partial(pair_blocks, source, requests))
 
     def of_one(self, record: Mapping[Any, Any], candidates: Any) -> Scored:
@@ -63,7 +58,7 @@ class Engine:
             return self._scored(encoder.items, of_items)
         every = np.arange(len(encoder.items))[None] if item is None else item
         row = None if pairs is None else np.arange(len(pairs))
-        inputs = PairSource(encoder, self._item_rows, pairs).inputs(context, every, row)
+        inputs = self._source._replace(pairs=pairs).inputs(context, every, row)
 
         def of_pairs(measure: Measure) -> Iterator[Block]:
             yield Block(np.broadcast_to(finite(measure, inputs, 0), every.shape), every)
@@ -73,7 +68,7 @@ class Engine:
     def as_table(self, record: Mapping[Any, Any]) -> pd.DataFrame | np.ndarray:
         """One request, for the readers."""
         if self.encoder.schema.kind == "table":
-            return pd.DataFrame([record])
+            return pd.DataFrame([{n: [*v] if isinstance(v, set) else v for n, v in record.items()}])
         try:
             return self._reader.visitor.matrix([record])
         except Unusual:
@@ -86,8 +81,8 @@ class Engine:
         return Scored(items, partial(blocks, score), partial(blocks, self.deviation))
 
     @cached_property
-    def _item_rows(self) -> FeatureRows:
-        return self.encoder.of_items(self.encoder.item_features, self.encoder.items)
+    def _source(self) -> PairSource:
+        return PairSource.of(self.encoder, self.encoder.versions)
 
     @cached_property
     def _reader(self) -> RequestReader:

@@ -4,18 +4,25 @@ Only plain values are handled here. Anything else is left to those readers, so t
 warnings and errors are the same as in a batch.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
+from datetime import UTC, date, datetime
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
+from dualjax.data import times
 from dualjax.data.encoder import Encoder
-from dualjax.data.schema import Schema
-from dualjax.io.roles import NAMES
+from dualjax.data.implied import Implied
+from dualjax.data.schema import IMPLIED, Schema
+from dualjax.io import bags
+from dualjax.io.roles import NAMES, STREAM_NAMES
 from dualjax.io.sheet import key
 
 _NUMBERS = (int, float, np.integer, np.floating)
+_LISTS = (list, tuple, set, frozenset, np.ndarray)
 _SPECIAL = {key(name) for name in (*NAMES["allowed"], *NAMES["user"], "position")}
+_CLOCKS = {*map(key, STREAM_NAMES["time"])}
 
 
 class Unusual(Exception):
@@ -29,6 +36,7 @@ class Columns(NamedTuple):
     width: int
     numeric: dict[str, int]
     levels: dict[str, dict[str, int]]
+    rich: list[str]
 
     @classmethod
     def of(cls, schema: Schema) -> "Columns":
@@ -36,7 +44,9 @@ class Columns(NamedTuple):
         for j, (name, level) in enumerate(schema.columns):
             if level is not None:
                 levels[name][level] = j
-        return cls(schema, schema.width, {name: j for j, name in enumerate(schema.numeric)}, levels)
+        numeric = {name: j for j, name in enumerate(schema.numeric) if name not in schema.forms}
+        rich = schema.named("date", "set", "history", "text")
+        return cls(schema, schema.width, numeric, levels, rich)
 
     def matrix(self, records: Sequence[Mapping[Any, Any]]) -> np.ndarray:
         rows = np.zeros((len(records), self.width), np.float32)
@@ -57,8 +67,17 @@ class Columns(NamedTuple):
                 row[j] = _entry(record[stem], int(name[len(stem) + 1 : -1]))
             else:
                 raise Unusual
+        for name in self.rich:
+            if name not in record or self.schema.text_model is not None:
+                raise Unusual
+            if (form := self.schema.forms[name]) == "date":
+                row[self.schema.starts[name]] = _seconds(record[name]) / times.DAY
+                continue
+            levels, found = self.levels[name], _members(record[name], form, self.levels[name])
+            size = len(found) ** -0.5 if found and form == "text" else 1
+            row[[levels[each] for each in found if each in levels]] = size
         for name, levels in self.levels.items():
-            if name == self.schema.user and name not in record:
+            if name in self.schema.forms or (name == self.schema.user and name not in record):
                 continue
             if (column := levels.get(_label(record.get(name, Unusual)))) is not None:
                 row[column] = 1
@@ -79,6 +98,7 @@ class RequestReader:
         self.visitor, self.pair = Columns.of(encoder.schema), Columns.of(encoder.pair_schema)
         self.items = {name: j for j, name in enumerate(encoder.items.astype(str).tolist())}
         self.encoder, self.item_key = encoder, encoder.keys.item
+        self.implied = Implied(encoder.schema, encoder.item_schema, encoder.versions)
 
     def __call__(self, record: Mapping[Any, Any], candidates: Any) -> Request:
         known = self.visitor.numeric, self.visitor.levels
@@ -86,7 +106,7 @@ class RequestReader:
             others = (name for name in record if name not in known[0] and name not in known[1])
             if any(key(str(name)) in _SPECIAL and self._may_matter(str(name)) for name in others):
                 raise Unusual
-        self.encoder.visitor.check(context := self.visitor.matrix([record]))
+        self.encoder.visitor.check(context := self._completed(record))
         if candidates is None:
             if self.pair.width:
                 raise Unusual
@@ -98,6 +118,20 @@ class RequestReader:
             raise Unusual
         order = np.argsort(item)
         return Request(context, item[None, order], self.pair.matrix(records)[order])
+
+    def _completed(self, record: Mapping[Any, Any]) -> np.ndarray:
+        context, schema, histories = self.visitor.matrix([record]), self.visitor.schema, {}
+        if not schema.named(*IMPLIED):
+            return context
+        if schema.clock not in record and schema.clock and _CLOCKS & {*map(key, map(str, record))}:
+            raise Unusual
+        time = _seconds(record.get(schema.clock))
+        for name in schema.named("history"):
+            ids = _members(record[name], "history", self.visitor.levels[name])
+            seen = [self.items[each] for each in ids if each in self.items]
+            entries = np.ones(len(seen), np.float32), seen, [0, len(seen)]
+            histories[name] = sparse.csr_array(entries, (1, len(self.items)))
+        return self.implied(context, np.array([times.now() if np.isnan(time) else time]), histories)
 
     def _may_matter(self, name: str) -> bool:
         return self.visitor.schema.user is not None or key(name) in map(key, NAMES["allowed"])
@@ -121,8 +155,9 @@ def is_record(source: object, schema: Schema) -> bool:
     if not isinstance(source, dict) or "n_rounds" in source or "n_actions" in source:
         return False
     return not source or any(
-        isinstance(value, (str, *_NUMBERS))
+        isinstance(value, (str, date, np.datetime64, *_NUMBERS))
         or value is None
+        or (schema.forms.get(name) in ("set", "history") and _is_flat(value))
         or (f"{name}[0]" in schema.numeric[:1] and not np.ndim(value[0]))
         for name, value in source.items()
     )
@@ -134,6 +169,37 @@ def _number(value: Any) -> float:
     if not isinstance(value, _NUMBERS) or abs(float(value)) > 3e38:
         raise Unusual
     return float(value)
+
+
+def _is_flat(value: Any) -> bool:
+    """Whether it is one set. A list of texts that each hold several is a column."""
+    if not isinstance(value, _LISTS):
+        return False
+    return all(np.isscalar(each) and "|" not in str(each) for each in value)
+
+
+def _members(value: Any, form: str, known: Container[str]) -> list[str]:
+    if value is None:
+        return []
+    if form == "text":
+        return bags.words(_label(value))
+    if isinstance(value, _LISTS):
+        found = [*map(_label, value)]
+    else:
+        found = bags.members(_label(value), bags.marks_of(form), known)
+    if not all(map(str.isascii, found)):
+        raise Unusual
+    return [*dict.fromkeys(found[-bags.MAX_MEMBERS :])]
+
+
+def _seconds(value: Any) -> float:
+    if value is None or isinstance(value, _NUMBERS):
+        return times.as_seconds(np.array([np.nan if value is None else value]))[0]
+    try:
+        moment = datetime.fromisoformat(str(value))
+    except ValueError:
+        raise Unusual from None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def _entry(vector: Any, place: int) -> float:

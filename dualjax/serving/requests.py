@@ -18,12 +18,14 @@ from dualjax.data.catalogue import Catalogue, FeatureTable, Offered, no_features
 from dualjax.data.encoder import Encoder
 from dualjax.data.identities import one_user_per_context
 from dualjax.data.log import Log
+from dualjax.data.schema import IMPLIED, Schema
 from dualjax.io.cells import lookup
 from dualjax.io.containers.opening import is_frame
 from dualjax.io.contexts import read_sides, unnamed_requests
 from dualjax.io.sheet import listing
-from dualjax.serving.alignment import aligned_contexts, as_ids, match_names
+from dualjax.serving.alignment import as_ids, match_names
 from dualjax.serving.assortment import Assortment, assorted, check_pairs, offered_in, unscorable
+from dualjax.serving.completion import completed, contexts_of, histories_of
 
 ContextSource: TypeAlias = (
     ArrayLike | sparse.sparray | pd.DataFrame | FilePath | Mapping[str, Any] | Log | io.Contexts
@@ -36,7 +38,7 @@ class Requests(NamedTuple):
     assortment: Assortment
 
     def select(self, rows: np.ndarray | slice) -> "Requests":
-        _, _, allowed, pair, _ = self.assortment
+        allowed, pair = self.assortment.allowed, self.assortment.pair
         if allowed is not None and allowed.shape[0] == self.contexts.shape[0]:
             allowed, pair = allowed[rows], pick(pair, rows)
         return Requests(self.contexts[rows], self.assortment._replace(allowed=allowed, pair=pair))
@@ -56,17 +58,13 @@ def as_requests(
         source = one_user_per_context(source) if encoder.schema.user else source
         matrix, assortment = requests_of(source, encoder).select(source.context)
     else:
-        matrix, own, offered = _read(source, encoder, (items, candidates))
-        assortment = Assortment(encoder.items, encoder.item_features, own)
-        if offered is not None:
-            assortment = _narrowed(assorted(assortment, offered, encoder), own)
-            _check_scorable(assortment, offered, encoder)
-    if matrix.shape[1] != encoder.schema.width:
-        width = encoder.schema.width - encoder.schema.n_users
-        raise InputError(
-            f"contexts have {matrix.shape[1]} columns; the policy reads {width}, which are "
-            f"{listing([*encoder.schema.numeric, *encoder.schema.categorical])}"
-        )
+        read = _read(source, encoder, (items, candidates))
+        assortment = Assortment(encoder.items, encoder.item_features, read.allowed)
+        if read.offered is not None:
+            assortment = _narrowed(assorted(assortment, read.offered, encoder), read.allowed)
+            _check_scorable(assortment, read.offered, encoder)
+        histories = read.histories or histories_of(read.matrix, encoder.schema)
+        matrix = completed(read.matrix, encoder.schemas, assortment, read.time, histories)
     if (bad := bad_rows(matrix, not_infinite)).any():
         raise InputError(f"contexts, row {bad.argmax()}: a value is infinite")
     encoder.visitor.check(matrix)
@@ -93,7 +91,13 @@ def requests_of(log: Log, encoder: Encoder) -> Requests:
     if log.allowed is None and log.catalogue is None:  # its items are only those that were shown
         assortment = assortment._replace(allowed=None)
     check_pairs(assortment, encoder)
-    return Requests(aligned_contexts(log, encoder.schema, encoder.visitor.decay), assortment)
+    if assortment.changes is not None and encoder.schema.clock is None:
+        raise InputError(
+            "the log's items change with time, which the policy has never read; fit anew"
+        )
+    return Requests(
+        contexts_of(log, encoder.schemas, assortment, encoder.visitor.decay), assortment
+    )
 
 
 def aligned_log(log: Log, encoder: Encoder) -> Log:
@@ -104,7 +108,7 @@ def aligned_log(log: Log, encoder: Encoder) -> Log:
     if is_same and not encoder.reads_items:
         return log
     log = one_user_per_context(log) if schema.user else log
-    contexts, (items, features, allowed, pair, pairs) = requests_of(log, encoder)
+    contexts, (items, features, allowed, pair, pairs, changes) = requests_of(log, encoder)
     place = lookup(as_ids(items), as_ids(log.items))
     if (unknown := place[log.action] < 0).any():
         item = log.items[log.action[unknown.argmax()]]
@@ -112,7 +116,8 @@ def aligned_log(log: Log, encoder: Encoder) -> Log:
     catalogue = log.catalogue and Catalogue(no_features(len(items)), no_features(0))
     if encoder.reads_items:
         described = no_features(0) if pairs is None else FeatureTable(pairs, encoder.pair_schema)
-        catalogue = Catalogue(FeatureTable(features, encoder.item_schema), described, encoder.keys)
+        of_items = FeatureTable(features, encoder.item_schema)
+        catalogue = Catalogue(of_items, described, encoder.keys, changes=changes)
     matching = match_names(as_ids(log.items), as_ids(items))
     return replace(
         log,
@@ -128,24 +133,35 @@ def aligned_log(log: Log, encoder: Encoder) -> Log:
     )
 
 
-def _read(
-    source: Any, encoder: Encoder, sides: tuple[Any, Any]
-) -> tuple[HostMatrix, HostMatrix | None, Offered | None]:
-    """The contexts, the allowed items that they list, and what they are offered."""
+def _read(source: Any, encoder: Encoder, sides: tuple[Any, Any]) -> io.Contexts:
     schema = encoder.schema
     if not isinstance(source, io.Contexts) and _has_names(source := _named(source, encoder)):
         source = io.read_contexts(source, encoder, sides=sides)
     if isinstance(source, io.Contexts):
         views, decay = source.views, encoder.visitor.decay
         matrix = source.matrix if views is None or decay == 1 else views.counts(schema.width, decay)
-        return matrix, source.allowed, source.offered
-    matrix = _rows(source, "contexts")
-    if schema.user and matrix.shape[1] == schema.width - schema.n_users:  # nobody is known
-        matrix = sparse.csr_array(matrix, copy=True)
-        matrix.resize(matrix.shape[0], schema.width)
+        return source._replace(matrix=matrix)
+    matrix = _in_place(_rows(source, "contexts"), schema)
     if sides[0] is None and sides[1] is None:
-        return matrix, None, None
-    return matrix, None, read_sides(unnamed_requests(matrix.shape[0]), *sides, encoder)
+        return io.Contexts(matrix, None, None)
+    offered = read_sides(unnamed_requests(matrix.shape[0]), *sides, encoder)
+    return io.Contexts(matrix, None, None, offered)
+
+
+def _in_place(matrix: HostMatrix, schema: Schema) -> HostMatrix:
+    """A bare matrix has the log's own columns, and perhaps those of the users' ids."""
+    implied = schema.named(*IMPLIED)
+    if not implied and matrix.shape[1] == schema.width:
+        return matrix
+    own = np.flatnonzero([name not in implied for name, _ in schema.columns])
+    if matrix.shape[1] not in (len(own), len(own) - schema.n_users):
+        raise InputError(
+            f"contexts have {matrix.shape[1]} columns; the policy reads {len(own) - schema.n_users}"
+            f", which are {listing([name for name in schema.starts if name not in implied])}"
+        )
+    given = sparse.csr_array(matrix)
+    parts = given.data, own[given.indices], given.indptr
+    return sparse.csr_array(parts, (matrix.shape[0], schema.width))
 
 
 def _has_names(source: Any) -> bool:
@@ -157,7 +173,8 @@ def _has_names(source: Any) -> bool:
 def _named(source: Any, encoder: Encoder) -> Any:
     """Open Bandit Pipeline's context lacks the position, and holds its categories as numbers."""
     schema = encoder.schema
-    if _has_names(source) or sparse.issparse(source) or not set(schema.categorical) - {schema.user}:
+    is_plain = not set(schema.categorical) - {schema.user, *schema.forms}
+    if _has_names(source) or sparse.issparse(source) or is_plain:
         return source
     rows, names = _rows(source, "contexts"), schema.unnamed
     is_bare = names and rows.shape[1] == len(names) != schema.width

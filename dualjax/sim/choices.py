@@ -192,6 +192,7 @@ not; docs/real-data.md says where to get it
             items=arms[["item_id", "headline"]],
             candidates=keys,
             weight_kind="count",
+            text_model=self.text_model,
         )
 
     def ab_test(

@@ -38,9 +38,8 @@ class BlockNewton:
     def __init__(
         self, start: Posterior, rows: Rows, kept: float = 1.0, loss: RowLoss | None = None
     ) -> None:
-        self.start, self.rows = start, rows.in_units(start.likelihood.reward_scale)
+        self.start, self.rows = start, rows
         xp, earlier, self.loss = rows.xp, start.times(kept).gaussians, loss
-        self.position = np.minimum(rows.position, n - 1) if (n := len(start.log_seen)) else None
         self.pieces = cache(lambda side: pieces_of(rows.inputs[side], start.fields[side], xp))
         terms = sorted(start.model.terms.items(), key=lambda named: _rank(*named))
         self.blocks: dict[str, Any] = {
@@ -49,17 +48,13 @@ class BlockNewton:
             if name in earlier
         }
         self.slots = None
-        if self.position is not None:
-            slots = one_hot(self.position, len(start.log_seen), xp)
+        if (position := _slots(start, rows)) is not None:
+            slots = one_hot(position, len(start.log_seen), xp)
             self.slots = SlotBlock(start.gaussians[SLOTS], earlier[SLOTS], slots)
 
     @cached_property
     def line(self) -> Line:
-        start, rows = self.start, self.rows
-        reward, count = (rows.xp.asarray(each, np.float32) for each in (rows.reward, rows.count))
-        score = rows.xp.asarray(rows.scores(unscaled(start.model)))
-        loss = self.loss or RowLoss.of(start.likelihood, reward, count)
-        return Line(loss, score, start.log_seen, self.position)
+        return line_of(self.start, self.rows, self.loss)
 
     @property
     def posterior(self) -> Posterior:
@@ -144,6 +139,19 @@ class BlockNewton:
         if isinstance(found, FactorBlocks):
             found.restart(n_left, len(rows.action))
         return found
+
+
+def line_of(posterior: Posterior, rows: Rows, loss: RowLoss | None = None) -> Line:
+    """At the mode. The rows' rewards are as logged."""
+    scaled, xp = rows.in_units(posterior.likelihood.reward_scale), rows.xp
+    reward, count = (xp.asarray(each, np.float32) for each in (scaled.reward, rows.count))
+    score = xp.asarray(rows.scores(unscaled(posterior.model)))
+    loss = loss or RowLoss.of(posterior.likelihood, reward, count)
+    return Line(loss, score, posterior.log_seen, _slots(posterior, rows))
+
+
+def _slots(posterior: Posterior, rows: Rows) -> np.ndarray | None:
+    return np.minimum(rows.position, n - 1) if (n := len(posterior.log_seen)) else None
 
 
 def groups_of(term: Term, fields: tuple[np.ndarray, ...]) -> np.ndarray:

@@ -14,6 +14,7 @@ from dualjax.losses import Loss, Scores, likelihood, squared_error, term
 from dualjax.losses.given_scores import RowScores
 
 CHUNK_ROWS = 8192  # whatever the log, so that a loss is compiled once
+TINY = 0.1
 
 
 class Likelihood(NamedTuple):
@@ -26,12 +27,21 @@ class Likelihood(NamedTuple):
 
     @classmethod
     def of(cls, reward: np.ndarray, count: np.ndarray) -> "Likelihood":
-        """Logistic for rewards from 0 to 1, and else squared error."""
+        """Logistic for rewards from 0 to 1, and else squared error.
+
+        Single events whose rewards are all tiny are in a small unit, and are no probabilities.
+        """
+        is_tiny = 0 < reward.max() < TINY and count.min() <= 1
+        if reward.min() < 0 or reward.max() > 1 or is_tiny:
+            return cls.linear(reward, count)
         mean, total = np.average(reward, weights=count), count.sum(dtype=float)
-        if reward.min() < 0 or reward.max() > 1:
-            unit = np.average((reward - mean) ** 2, weights=count) ** 0.5 or 1.0
-            return cls(False, float(mean / unit), float(unit))
         return cls(True, float(special.logit((mean * total + 0.5) / (total + 1))))
+
+    @classmethod
+    def linear(cls, reward: np.ndarray, count: np.ndarray) -> "Likelihood":
+        mean = np.average(reward, weights=count)
+        unit = np.average((reward - mean) ** 2, weights=count) ** 0.5 or 1.0
+        return cls(False, float(mean / unit), float(unit))
 
     @property
     def name(self) -> str:

@@ -68,9 +68,7 @@ def newton(
     model, log_seen = params if isinstance(params, Positioned) else (params, ())
     fit = Likelihood(loss.rewards == (0, 1), 0.0)
     if loss is squared_error:  # whose priors are in units of the rewards' deviation
-        mean = np.average(rows.reward, weights=rows.count)
-        unit = float(np.average((rows.reward - mean) ** 2, weights=rows.count) ** 0.5) or 1.0
-        fit = Likelihood(False, float(mean / unit), unit)
+        fit = Likelihood.linear(rows.reward, rows.count)
     start = earlier or _prior(model, rows, fit, log_seen)
     columns = rows.reward / start.likelihood.reward_scale, rows.count, batch.propensity
     on_device = (None if each is None else rows.xp.asarray(each) for each in columns)

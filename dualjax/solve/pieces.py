@@ -16,7 +16,8 @@ from dualjax.base.feature_rows import FeatureRows
 from dualjax.data.arrays import HostMatrix
 
 MAX_PIECES = 10  # of one side's entries; its rarer fields share the last
-MAX_CELL_ENTRIES = 30_000_000  # past it, two fields of many words meet only in the factors
+# Products of two fields, in all and in one row. With more, they meet only in the factors.
+MAX_CELL_ENTRIES, MAX_ROW_ENTRIES = 30_000_000, 100
 MIN_PER_CELL = 4  # events on average, below which a cross of two fields would only learn noise
 MAX_SOLVED = 160  # numbers, up to which a step allows for their correlations
 
@@ -139,7 +140,8 @@ def cells(
     ours, theirs = left.host, right.host
     n_ours, n_theirs = np.diff(ours.indptr), np.diff(theirs.indptr)
     bounds = np.append(0, np.cumsum(n_ours * n_theirs.astype(np.int64)))
-    if not bounds[-1] or (may_skip and bounds[-1] > MAX_CELL_ENTRIES):
+    most = min(MAX_CELL_ENTRIES, MAX_ROW_ENTRIES * max(len(n_ours), 10_000))
+    if not bounds[-1] or (may_skip and bounds[-1] > most):
         return None
     row = np.repeat(np.arange(len(n_ours)), np.diff(bounds))
     a, b = np.divmod((np.arange(bounds[-1]) - bounds[row]).astype(np.int32), n_theirs[row])

@@ -162,7 +162,7 @@ class Posterior:
     def times(self, share: float) -> "Posterior":
         return self.with_gaussians({name: g.times(share) for name, g in self.gaussians.items()})
 
-    def moved(self, change: dict[str, np.ndarray]) -> "Posterior":
+    def moved(self, change: dict[str, Any]) -> "Posterior":
         """With a mode that is so far from this one's."""
         weights = {name: self.weights[name] + change[name] for name in change}
         moved = self.with_gaussians({n: self.gaussians[n].moved(change[n]) for n in change})

@@ -17,7 +17,7 @@ from dualjax.models.terms import Slopes
 from dualjax.packing.batch import Batch, logged_pairs
 from dualjax.packing.matrix import Matrix
 
-CONTEXTS_PER_BLOCK, NUMBERS_PER_BLOCK = 8192, 2**22
+CONTEXTS_PER_BLOCK, PAIRS_PER_BLOCK, NUMBERS_PER_BLOCK = 8192, 2**16, 2**22
 DEVICE_ROWS = 200_000  # from which passes run on an accelerator; fewer would only wait to compile
 
 
@@ -61,7 +61,11 @@ class Rows(NamedTuple):
         """[rows] of the logged items, without scoring the others where that can be avoided."""
         found = np.zeros(len(self.action), np.float32)
         if len(self.inputs) > 1:
-            return found + np.ravel(predict(model, *self.inputs))
+            for rows in np.array_split(np.arange(len(found)), 1 + len(found) // PAIRS_PER_BLOCK):
+                is_whole = len(rows) == len(found)
+                inputs = self.inputs if is_whole else [side.some(rows) for side in self.inputs]
+                found[rows] += np.ravel(predict(model, *inputs))
+            return found
         if isinstance(model, Additive):
             return np.float32(model.scale) * sum(map(self.scores, model.parts), found)
         if isinstance(model, Fixed):

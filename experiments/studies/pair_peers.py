@@ -28,6 +28,7 @@ from dualjax.serving.requests import Requests, as_requests
 from experiments.studies.tuned_peers import hold_out
 
 TREE_GRID = {"num_leaves": (15, 63), "min_data_in_leaf": (20, 200), "cat_smooth": (10, 100)}
+MAX_MEMBERS = 500
 LOGISTIC_GRID = (0.003, 0.03, 0.3)
 ADF_SEARCH = (
     ("-l 0.03", "-l 0.005", "-l 0.2"),
@@ -59,7 +60,7 @@ class PairPeer(Policy):
         ]
 
     def _block(self, requests: Requests) -> Block:
-        contexts, (items, features, allowed, pair, pairs) = requests
+        contexts, (items, features, allowed, pair, pairs, _) = requests
         item, pair = candidate_table(allowed, pair, (contexts.shape[0], len(items)))
         row, own = np.nonzero(item >= 0)[0], item[item >= 0]
         of_pairs = np.zeros((len(row), 0)) if pair is None else pairs[pair[item >= 0]]  # type: ignore[index]
@@ -75,12 +76,16 @@ class PairPeer(Policy):
 
 
 def pair_boosted(log: Log, seed: int) -> Policy:
-    """LightGBM with native categories, stopped early, over a grid; with and without item ids."""
+    """LightGBM with native categories, stopped early, over a grid; with and without item ids.
+
+    For revenue it has the Tweedie loss.
+    """
     import lightgbm
 
     train, held = hold_out(log, seed)
     tables, categories = zip(*(_tree_table(_logged(part)) for part in (train, held)), strict=True)
-    base = {"objective": "binary", "learning_rate": 0.05, "verbosity": -1, "seed": seed}
+    objective = "binary" if log.reward.max() <= 1 else "tweedie"
+    base = {"objective": objective, "learning_rate": 0.05, "verbosity": -1, "seed": seed}
 
     def fitted(settings: dict[str, Any], width: int) -> tuple[float, Any, int]:
         named = [j for j in categories[0] if j < width]
@@ -96,7 +101,7 @@ def pair_boosted(log: Log, seed: int) -> Policy:
             [next(data)],
             callbacks=stop,
         )
-        return model.best_score["valid_0"]["binary_logloss"], model, width
+        return min(model.best_score["valid_0"].values()), model, width
 
     grid = [
         dict(zip(TREE_GRID, values, strict=True))
@@ -213,9 +218,12 @@ def _tree_table(sides: Sides) -> tuple[np.ndarray, list[int]]:
     for values, schema in sides[:3]:
         values, start = sparse.csc_array(values), len(schema.numeric)
         numbers.append(values[:, :start].toarray())
-        for size in map(len, schema.categorical.values()):
-            codes.append(values[:, start : start + size] @ np.arange(1, size + 1) - 1)
-            start += size
+        for name, levels in schema.categorical.items():
+            own, start = values[:, start : start + len(levels)], start + len(levels)
+            if name in schema.forms:  # a column for each tag or word, up to a limit
+                numbers.append(own[:, :: 1 + len(levels) // MAX_MEMBERS].toarray())
+            else:
+                codes.append(own @ np.arange(1, len(levels) + 1) - 1)
     table = np.column_stack([*numbers, *codes, sides.id])
     return table, list(range(table.shape[1] - len(codes) - 1, table.shape[1]))
 

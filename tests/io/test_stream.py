@@ -234,7 +234,7 @@ def test_what_cannot_be_written_is_said(data, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "option", [{"items": [0, 1]}, {"request": "t"}, {"propensity_kind": "list"}, {"features": "t"}]
+    "option", [{"text": "t"}, {"request": "t"}, {"propensity_kind": "list"}, {"features": "t"}]
 )
 def test_a_tables_options_are_refused(data, option):
     with pytest.raises(InputError, match=f"{next(iter(option))}= does not apply to a stream"):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -10,9 +10,11 @@ from scipy import sparse
 from dualjax.data.catalogue import Catalogue, FeatureTable, Keys, no_features
 from dualjax.data.log import Log
 from dualjax.data.schema import Schema
+from dualjax.data.times import as_seconds
+from dualjax.data.versions import Versions
 from dualjax.io import cells, features, joins
 from dualjax.io.joins import Key
-from dualjax.io.roles import NAMES, ReadOptions, Roles
+from dualjax.io.roles import FORMS, NAMES, ReadOptions, Roles
 from dualjax.io.sheet import Sheet, show
 
 
@@ -42,11 +44,13 @@ def own_options(sheet: Sheet, options: ReadOptions) -> ReadOptions:
         return tuple(n for n in names if sheet.find(n) or not any(s.find(n) for s in sides))
 
     asked = None if options.features is None else own(options.features)
-    ignore, categorical = own(options.ignore), own(options.categorical)
-    return replace(options, features=asked, ignore=ignore, categorical=categorical)
+    lists: dict[str, Any] = {name: own(getattr(options, name)) for name in ("ignore", *FORMS)}
+    return replace(options, features=asked, **lists)
 
 
-def join_tables(sheet: Sheet, parts: Roles, options: ReadOptions) -> Joined:
+def join_tables(
+    sheet: Sheet, parts: Roles, options: ReadOptions, time: np.ndarray | None
+) -> Joined:
     table, candidates, notes = options.items, options.candidates, list[str]()
     if candidates is not None and "allowed" in parts:
         raise sheet.error(f"candidates= and {show(parts['allowed'])} both list the candidates")
@@ -69,7 +73,17 @@ def join_tables(sheet: Sheet, parts: Roles, options: ReadOptions) -> Joined:
     row_of_item = np.argsort(offered.ids, kind="stable")
     offered = joins.in_order(offered, row_of_item)
     action = shown.ids.spread(cells.lookup(offered.ids.astype(str), shown.ids.names), -1)
-    copies, logging = [] if table is None else _copies(sheet, table, row_of_item[action]), None
+    row, logging = row_of_item[action], None
+    if table is not None and offered.features and (changes := offered.changes):
+        if time is None:
+            cause = f"{table.name} has several dated rows for an item, so the log needs a time"
+            raise sheet.error(f"{cause}; name its column with time=")
+        versions = Versions.of(offered.ids, offered.features.values, changes)
+        row = versions.rows(action, as_seconds(time)) - len(offered.ids)
+        notes.append(f"items: {table.n_rows:,} dated rows, joined as of each request")
+        if n_early := np.count_nonzero(row >= table.n_rows):
+            notes.append(f"items: {n_early:,} events precede their item's first row, and lack it")
+    copies = [] if table is None else _copies(sheet, table, row)
     if candidates is not None and offered.pair is not None:
         if (action < 0).all():
             shown.among(joins.item_key(candidates, keys))  # says if they are typed differently
@@ -83,7 +97,7 @@ def join_tables(sheet: Sheet, parts: Roles, options: ReadOptions) -> Joined:
     n_unshown = len(offered.ids) - len(shown.ids.names)
     notes.insert(0, f"items: {len(offered.ids):,} in the catalogue, {n_unshown:,} never shown")
     described = offered.features or no_features(len(offered.ids))
-    catalogue = Catalogue(described, offered.pairs or no_features(0), keys)
+    catalogue = Catalogue(described, offered.pairs or no_features(0), keys, changes=offered.changes)
     copies = [column for column in copies if column not in parts.values()]
     return Joined(offered.ids, action, catalogue, offered.pair, logging, copies, notes)
 
@@ -91,28 +105,26 @@ def join_tables(sheet: Sheet, parts: Roles, options: ReadOptions) -> Joined:
 def side_features(
     sheet: Sheet, columns: list[str], options: ReadOptions, like: Schema | None
 ) -> tuple[FeatureTable, list[str]]:
-    """And notes. An id that repeats here, such as `brand_id`, is a category."""
-
-    def found(names: Iterable[str]) -> list[str]:
-        return [c for name in names if (c := sheet.find(name)) in columns]
-
-    like = like or Schema("table")
-    asked = found([*like.numeric, *(options.features or ())])
-    categorical = found([*options.categorical, *like.categorical])
-    columns = [c for c in columns if c not in found(options.ignore)]
+    """And notes. An id that repeats here, such as `brand_id`, is a category, and a flag
+    that is named `Action` is a genre."""
+    wishes, ignored = features.wishes_for(sheet, options, like), {*map(sheet.find, options.ignore)}
+    columns = [c for c in columns if c not in ignored]
     if options.features is not None:
-        columns = [c for c in columns if c in asked + categorical]
-    for column in (c for c in columns if features.suspect_name(c) == "id"):
-        if column not in asked and len(cells.labels(sheet[column]).names) <= sheet.n_rows / 2:
-            categorical.append(column)
-    chosen, left = features.choose(sheet, columns, asked + categorical, categorical)
+        columns = [c for c in columns if c in wishes.asked]
+    ids = (c for c in columns if features.suspect_name(c) == "id" and c not in wishes.asked)
+    codes = [c for c in ids if len(cells.labels(sheet[c]).names) <= sheet.n_rows / 2]
+    genre = [*filter(None, map(sheet.find, NAMES["action"]))] if options.features is None else []
+    genre = [c for c in genre if c in columns and len(cells.labels(sheet[c]).names) <= 2]
+    asked, categorical = [*wishes.asked, *codes, *genre], [*wishes.categorical, *codes]
+    wishes = wishes._replace(asked=asked, categorical=categorical)
+    chosen, left = features.choose(sheet, columns, wishes)
     described = features.described(chosen, sheet.n_rows)
     return described, features.describe(described.schema) * bool(chosen) + features.left_out(left)
 
 
 def _copies(sheet: Sheet, side: Sheet, row: np.ndarray) -> list[str]:
     """The log's columns that have the name and the values of the side's, at these rows of it."""
-    some = np.arange(0, sheet.n_rows, 1 + sheet.n_rows // 1000)
+    some = np.flatnonzero(row < side.n_rows)[:: 1 + sheet.n_rows // 1000]
 
     def agree(ours: str, theirs: str) -> bool:
         parts = (sheet.take(some), ours), (side.take(row[some]), theirs)

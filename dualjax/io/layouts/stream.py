@@ -10,10 +10,12 @@ from dualjax.data.schema import Schema
 from dualjax.data.views import Views
 from dualjax.io import cells, items, roles
 from dualjax.io.items import Mention
+from dualjax.io.layouts.side_tables import join_tables
 from dualjax.io.roles import ReadOptions, Roles
 from dualjax.io.sheet import Sheet, key, listing, located, show
 
 MAX_HISTORY = 2_000_000_000  # views, summed over all contexts' histories
+VIEWS = "views"  # the name of the history that they are, beside a table of items
 _VIEW = ("organic", "view", "viewed", "pageview", "productview", "itemview")
 _SHOWN = ("bandit", "recommendation", "recommend", "recommended", "reco", "rec", "impression")
 
@@ -132,8 +134,8 @@ def _stated_n_items(sheet: Sheet, column: str) -> int:
 
 
 def read_stream(sheet: Sheet, parts: Roles, options: ReadOptions) -> Log:
-    usable = set(vars(options)) - {"features", "categorical", "items", "candidates"}
-    usable -= {"request", "page_reward", "propensity_kind"}
+    usable = set(vars(options)) - {"candidates", "request", "page_reward", "propensity_kind"}
+    usable -= set() if options.items else {"features", "text_model", *roles.FORMS}
     options.accept_only(sheet.name, "a stream of views, whose features are their counts", *usable)
     roles.require(sheet, parts, "action", "reward", "user")
     sheet.require_rows()
@@ -162,6 +164,9 @@ def read_stream(sheet: Sheet, parts: Roles, options: ReadOptions) -> Log:
         lists = items.item_lists(events, parts["allowed"], items.all_names(mentions))
         mentions.append(lists.mention)
     catalogue = _catalogue(mentions, n_items, is_recogym(parts), options.item_labels)
+    time = cells.times(events, parts["time"]) if options.items and "time" in parts else None
+    if joined := options.items and join_tables(events, parts, options, time):
+        catalogue, notes = joined.items, notes + joined.notes[1:]
     if logging is not None and (width := logging.matrix.shape[1]) != len(catalogue):
         cause = f"{show(parts['logging'])} holds {width:,} numbers for {len(catalogue):,} items"
         raise events.error(cause, 0)
@@ -171,13 +176,15 @@ def read_stream(sheet: Sheet, parts: Roles, options: ReadOptions) -> Log:
         keys.append(items.same_rows(lists.distinct(catalogue))[lists.codes])
     if logging is not None:
         keys.append(items.same_rows(logging.matrix)[logging.codes])
-    context, first = _groups(keys)
-    views = _views(sheet, history, catalogue, rows[first])
+    context, first = _groups(keys if time is None else [*keys, np.arange(len(rows))])
     values = roles.event_values(events, parts)
     allowed = None if lists is None else lists.matrix(catalogue, first)
     what = "RecoGym log" if is_recogym(parts) else "stream of views and recommendations"
     used = (*roles.describe(parts), *items.describe(catalogue, mentions))
     notes += cells.near_twins("users", cells.labels(sheet[parts["user"]][:200_000]).names)
+    if joined:  # views of items that the table lacks say nothing
+        history = _without(history, history.viewed.among(catalogue) < 0)
+    views = _views(sheet, history, catalogue, rows[first])
     with located(sheet.name, events.place):
         log = Log.from_arrays(
             views.counts(len(catalogue)),
@@ -189,13 +196,26 @@ def read_stream(sheet: Sheet, parts: Roles, options: ReadOptions) -> Log:
             items=catalogue,
             **values,
         )
-    return replace(
+    ids = tuple(catalogue.astype(str).tolist())
+    log = replace(
         log,
-        schema=Schema("views", tuple(catalogue.astype(str).tolist())),
+        schema=Schema("views", ids),
         views=views,
         declared=roles.declared(parts, options),
         notes=(f"format: {what} ({sheet.format})", *used, *notes, *sheet.notes),
     )
+    if not joined:
+        return log
+    schema = Schema("table", (), {VIEWS: ids}, forms={VIEWS: "history"})
+    return joined.onto(replace(log, schema=schema, views=None, time=time, user_ids=()))
+
+
+def _without(history: History, is_lost: np.ndarray) -> History:
+    """`is_lost` masks its views."""
+    viewed = history.viewed.ids._replace(codes=history.viewed.ids.codes[~is_lost])
+    seen = np.append(0, np.cumsum(~is_lost))[history.seen]
+    rest = history.view_rows[~is_lost], history.viewed._replace(ids=viewed)
+    return History(history.user, seen, *rest)
 
 
 def _views(sheet: Sheet, history: History, catalogue: np.ndarray, rows: np.ndarray) -> Views:

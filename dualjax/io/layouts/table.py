@@ -1,18 +1,16 @@
 """Tables with one row per recommendation, the Open Bandit Dataset's among them."""
 
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
-from dualjax.base.errors import InputError
 from dualjax.data.arrays import gaps_apart, own_random
 from dualjax.data.log import Log
 from dualjax.io import cells, features, items, roles
-from dualjax.io.features import Feature
+from dualjax.io.features import Days, Feature
+from dualjax.io.layouts.clocks import is_known_before, request_time
 from dualjax.io.layouts.lists import page_codes, shared_reward, with_pages
 from dualjax.io.layouts.side_tables import Joined, join_tables, own_options
 from dualjax.io.roles import ReadOptions, Roles
@@ -36,7 +34,8 @@ def read_table(sheet: Sheet, options: ReadOptions, stands_for: np.ndarray | None
     open_bandit = "position" in parts and all(
         key(parts.get(part, "")) == name for part, name in _OPEN_BANDIT.items()
     )
-    joined = join_tables(sheet, parts, options) if options.items or options.candidates else None
+    time, has_sides = request_time(sheet, parts, own), options.items or options.candidates
+    joined = join_tables(sheet, parts, options, time) if has_sides else None
     shown, item_notes = _shown(sheet, parts, options, open_bandit, joined)
     values, page = roles.event_values(sheet, parts), page_codes(sheet, parts)
     if "page_reward" in parts:
@@ -49,13 +48,12 @@ def read_table(sheet: Sheet, options: ReadOptions, stands_for: np.ndarray | None
     if "user" in parts:
         user, user_ids = cells.whole(cells.labels(sheet[parts["user"]]))
         user = gaps_apart(user)  # each row without an id is a user of its own
-    found, left = read_features(sheet, parts, own)
+    found, left = read_features(sheet, parts, own, pd.Index(shown["items"].astype(str)), time)
     if joined and (copies := [name for name in joined.copies if found.pop(name, None) is not None]):
         left["the shown item's, which its own table has"] = copies
-    time = _time(sheet, parts, left.get("timestamp", []))
     repeating = left.get("id", []) + left.get(features.LIKE_AN_ID, [])
     ids = _repeating_ids(sheet, repeating + [parts.get("request", "")] * (page is None))
-    asked = roles.named(sheet, "features", [*(own.features or ()), *own.categorical])
+    asked = roles.asked_for(sheet, own)
     guessed = [] if options.features is not None else [n for n in found if n not in asked]
     if joined and options.features is None:
         guessed += [*dict.fromkeys(name for name, _ in joined.catalogue.pairs.schema.columns)]
@@ -79,6 +77,7 @@ def read_table(sheet: Sheet, options: ReadOptions, stands_for: np.ndarray | None
             user_column=parts.get("user", "user"),
             time=time,
             ids=ids,
+            outcomes=_other_outcomes(sheet, [c for c in sheet.columns if c not in parts.values()]),
             declared=roles.declared(parts, options, guessed),
         )
         log = with_pages(log, page, options.propensity_kind, "page_reward" in parts)
@@ -112,17 +111,13 @@ def _shown(
     return found | {"action": joined.action}, joined.notes
 
 
-def _time(sheet: Sheet, parts: Roles, stamps: list[str]) -> np.ndarray | None:
-    """[rows] by `time=`, a timestamp of a usual name, or the only one. `parts` gains it."""
-    if "time" in parts:
-        return cells.times(sheet, parts["time"])
-    stamps = [n for n in stamps if n in sheet.columns and not pa.types.is_duration(sheet[n].type)]
-    usual = [name for name in stamps if key(name) in map(key, roles.STREAM_NAMES["time"])]
-    for column in usual or stamps[: len(stamps) == 1]:
-        with suppress(InputError):  # nobody asked for it, so it is no reason to refuse
-            time, parts["time"] = cells.times(sheet, column), column
-            return time
-    return None
+def _other_outcomes(sheet: Sheet, columns: list[str]) -> dict[str, np.ndarray]:
+    """Such as the click before a purchase."""
+    named = filter(columns.__contains__, map(sheet.find, roles.NAMES["reward"]))
+    found = {column: cells.try_numbers(sheet, column) for column in filter(None, named)}
+    return {
+        name: np.nan_to_num(values) != 0 for name, (values, odd) in found.items() if not odd.any()
+    }
 
 
 def _repeating_ids(sheet: Sheet, columns: list[str]) -> dict[str, pd.Categorical]:
@@ -146,12 +141,17 @@ def _position(sheet: Sheet, column: str) -> np.ndarray | None:
 
 
 def read_features(
-    sheet: Sheet, parts: Roles, options: ReadOptions
+    sheet: Sheet,
+    parts: Roles,
+    options: ReadOptions,
+    ids: pd.Index | None = None,
+    time: np.ndarray | None = None,
 ) -> tuple[dict[str, Feature], dict[str, list[str]]]:
-    """The features that the options ask for, or else the columns that play no other part."""
-    ignored = roles.named(sheet, "ignore", options.ignore)
-    categorical = roles.named(sheet, "categorical", options.categorical)
-    asked = roles.named(sheet, "features", options.features or ()) + categorical
+    """The features that the options ask for, or else the columns that play no other part.
+
+    `ids` are the items', and `time` the requests'.
+    """
+    ignored, asked = roles.named(sheet, "ignore", options.ignore), roles.asked_for(sheet, options)
     slot = parts.get("position")
     for part, column in parts.items():
         if column in asked and part not in ("user", "position", "time", "request"):
@@ -160,11 +160,14 @@ def read_features(
         raise sheet.error(f"{both[0]!r} is both asked for as a feature and ignored")
     free = [c for c in sheet.columns if c == slot or c not in {*parts.values(), *ignored}]
     columns = list(dict.fromkeys(asked if options.features is not None else free + asked))
-    if options.like is not None:  # a small log must not take the policy's features for other things
-        asked += [c for n in options.like.numeric if (c := sheet.find(n)) in columns]
-        categorical += [c for n in options.like.categorical if (c := sheet.find(n)) in columns]
-    asked += categorical
-    found, left = features.choose(sheet, [c for c in columns if c != slot], asked, categorical)
+    wishes = features.wishes_for(sheet, options, options.like, ids)
+    found, left = features.choose(sheet, [c for c in columns if c != slot], wishes)
+    for name, date in [*found.items()]:
+        if isinstance(date, Days) and not (
+            name in wishes.asked or is_known_before(name, date, time)
+        ):
+            del found[name]
+            left.setdefault("timestamp", []).append(name)
     if slot in columns:
         found["position"] = features.category(sheet, slot)
     if rest := ignored + sorted(set(free) - set(columns), key=free.index):

@@ -1,0 +1,34 @@
+"""Moments as seconds since 1970, in UTC."""
+
+import time
+
+import numpy as np
+import pandas as pd
+
+DAY = 86_400
+_FIRST_STAMP = 1e8  # in 1973; a smaller number counts steps, and is of no calendar
+
+
+def now() -> float:
+    return time.time()
+
+
+def as_seconds(values: np.ndarray) -> np.ndarray:
+    """Of datetime64, of 20240131, or of Unix time in any unit. A count of steps stays as it is."""
+    if values.dtype.kind == "M":
+        return (values - np.datetime64(0, "s")) / np.timedelta64(1, "s")
+    values = values.astype(float)
+    if not len(present := values[~np.isnan(values)]):
+        return values
+    if 1900_00_00 < present.min() <= present.max() < 2200_00_00:
+        days = pd.to_datetime(
+            pd.Series(values).astype(str).str[:8], format="%Y%m%d", errors="coerce"
+        )
+        if days.count() == len(present):
+            return as_seconds(days.to_numpy())
+    size = max(np.abs(present).max(), _FIRST_STAMP)
+    return values / 1000 ** (np.log10(size / _FIRST_STAMP) // 3)
+
+
+def is_calendar(seconds: np.ndarray) -> bool:
+    return bool(np.nanmax(seconds, initial=0) > _FIRST_STAMP)

@@ -1,0 +1,100 @@
+"""Lines, ramps, trees and a kernel, each fitted alone, and then weighed by held-out rows."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import optimize
+
+from dualjax.data.arrays import HostMatrix
+from dualjax.models.feature_maps import Kernel
+from dualjax.models.shapes import Bumps, Ramps
+from dualjax.solve.boosting import boost
+from dualjax.solve.ridge import RidgeFit, Targets, ridge_by_folds
+
+N_RAMPS, MAX_LANDMARKS = 6, 400
+MAX_VALUES = 6_000_000  # rows x ramps, or rows x landmarks
+FEW_ROWS = 5000  # of more, ramps and a kernel are tried only where trees have found something
+MIN_GAIN = 3.0  # in held-out log-likelihood
+
+
+class Mixture(NamedTuple):
+    lines: list[RidgeFit]  # each at its share
+    curves: tuple[Any, ...]
+    held_out: np.ndarray
+
+
+def fit_lines(designs: Sequence[HostMatrix], targets: Targets) -> list[RidgeFit]:
+    """Each on what those before it have left."""
+    found: list[RidgeFit] = []
+    for x in designs:
+        found.append(ridge_by_folds(x, targets.less(sum(fit.held_out for fit in found))))
+    return found
+
+
+def mix(lines: list[RidgeFit], x: np.ndarray, targets: Targets, seed: int) -> Mixture:
+    """With curves and interactions of `x`, if those clearly predict more than the lines."""
+    plain = _weighed(lines, [], targets)
+    if not x.size:
+        return plain
+    random, is_small = np.random.default_rng(seed), len(x) <= FEW_ROWS
+    # From nothing, trees are a second opinion, but on many rows that would take too long.
+    rest = targets.less(sum(fit.held_out for fit in lines[is_small:]))
+    trees, held_out, gains = boost(x, rest, random)
+    curves: list[tuple[Any, np.ndarray]] = [(trees, held_out)]
+    least = targets.loss(plain.held_out) - MIN_GAIN
+    if not (is_small or targets.loss(_weighed(lines, curves, targets).held_out) < least):
+        return plain
+    if x.size * N_RAMPS <= 2 * MAX_VALUES:
+        curves.append(_ramps(x, rest))
+    curves.append(_bumps(x, rest, gains, random))
+    found = _weighed(lines, curves, targets)
+    return found if targets.loss(found.held_out) < least else plain
+
+
+def _weighed(
+    lines: list[RidgeFit], curves: list[tuple[Any, np.ndarray]], targets: Targets
+) -> Mixture:
+    columns = [fit.held_out for fit in lines] + [held_out for _, held_out in curves]
+    if not columns:
+        return Mixture([], (), 0 * targets.value)
+    table, root = np.array([each - targets.levels(each) for each in columns]), targets.weight**0.5
+    # As if one row had said 0 for each, lest a faint prediction be blown up by chance.
+    system = np.vstack([(table * root).T, np.eye(len(table))])
+    shares = optimize.nnls(system, np.append(targets.residual() * root, 0 * table[:, 0]))[0]
+    scaled = [
+        RidgeFit(share * fit.weights, fit.held_out, max(share, 0.1) * fit.variance)
+        for share, fit in zip(shares, lines, strict=False)
+    ]
+    kept = zip(shares[len(lines) :].astype(np.float32), curves, strict=True)
+    found = tuple(_times(curve, share) for share, (curve, _) in kept if share > 0.02)
+    return Mixture(scaled, found, shares @ np.array(columns))
+
+
+def _times(curve: Any, share: np.float32) -> Any:
+    if isinstance(curve, Bumps):
+        return curve._replace(kernel=_times(curve.kernel, share))
+    return curve._replace(weights=share * curve.weights)
+
+
+def _ramps(x: np.ndarray, targets: Targets) -> tuple[Ramps, np.ndarray]:
+    levels = np.linspace(0.01, 0.99, N_RAMPS + 1)
+    knots = np.quantile(x[:: 1 + len(x) // 5000], levels, axis=0).T.astype(np.float32, "C")
+    ramps = Ramps(knots, np.zeros(0)).embed(x)
+    fit = ridge_by_folds(ramps - ramps.mean(axis=0), targets)
+    return Ramps(knots, fit.weights), fit.held_out
+
+
+def _bumps(
+    x: np.ndarray, targets: Targets, gains: np.ndarray, random: np.random.Generator
+) -> tuple[Bumps, np.ndarray]:
+    """Nystroem's approximation, with each input as long as the trees found it useful."""
+    share = (gains + 0.1 * gains.mean() + 1e-9) / (1.1 * gains.sum() + 1e-9 * len(gains))
+    scale = (np.sqrt(share) / x.std(axis=0).clip(0.3)).astype(np.float32)
+    landmarks = scale * x[random.permutation(len(x))[: min(MAX_LANDMARKS, MAX_VALUES // len(x))]]
+    kernel = Kernel(landmarks.T.copy(), np.zeros(0), np.float32(0))
+    size, axes = np.linalg.eigh(kernel.embed(landmarks).astype(float))
+    basis = (axes / np.sqrt(size.clip(1e-2))).astype(np.float32)
+    features = kernel.embed(scale * x) @ basis
+    fit = ridge_by_folds(features - features.mean(axis=0), targets)
+    return Bumps(scale, kernel._replace(weights=basis @ fit.weights[:, None])), fit.held_out
