@@ -47,7 +47,7 @@ def epsilon(counts: jax.Array) -> jax.Array:
 
 def released_epsilon(counts: jax.Array) -> jax.Array:
     """Nearly uniform over the viewed items: what the KDD paper's code does."""
-    return popularity((1 - EPSILON) * (counts > 0) + EPSILON)
+    return popularity((1 - EPSILON) * (counts > 0).astype(counts.dtype) + EPSILON)
 
 
 LOGGERS = {
