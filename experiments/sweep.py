@@ -15,6 +15,7 @@ from pathlib import Path
 from absl import flags
 from tqdm import tqdm
 
+from dualjax.base.errors import InputError
 from experiments.runner import (
     cards,
     checking,
@@ -52,10 +53,10 @@ def main(argv: Sequence[str]) -> None:
         results = store.load(folder, manifest)
         recorded = flagfiles.serialise(values, sweep_flags.not_recorded(values))
         store.write_text(folder / "flags.cfg", recorded)
-        _compute(values, study, request, folder, results)
+        errors = _compute(values, study, request, folder, results)
         final = plan.final(request, results)
-        table = plan.table(final, results)
-        tuning = plan.table(plan.tuning(request), results)
+        table = plan.table(request, final, results)
+        tuning = plan.table(request, plan.tuning(request), results)
         for name, frame in (("results", table), ("tuning", tuning)):
             store.write_text(folder / f"{name}.csv", frame.to_csv(index=False, float_format="%.6g"))
         figures = plots.draw_sweep(folder, table, tuning)
@@ -63,6 +64,8 @@ def main(argv: Sequence[str]) -> None:
     print(summary.task_report(table, seconds) if "task" in table else summary.report(table))
     written = ", ".join(str(path) for path in [folder / "results.csv", *figures])
     print(f"\nWrote {written} in {time.monotonic() - started:.0f} s")
+    if errors:
+        raise InputError(f"not every run has a result; the first error was in {errors[0]}")
 
 
 def _compute(
@@ -71,16 +74,20 @@ def _compute(
     request: Request,
     folder: Path,
     results: dict[Cell, dict[Run, Row]],
-) -> None:
+) -> list[str]:
+    """Adds to the results, and gives the errors that runs raised."""
     if not (work := _work(request, results)):
-        return
+        return []
+    if any(cell.phase == "validate" and cell._replace(phase="tune") in results for cell in work):
+        print("tuning again, as the stored tuning was judged on the test people", file=sys.stderr)
     if changed := plan.outdated(work, results):
         print(f"running again, as their code has changed: {', '.join(changed)}", file=sys.stderr)
     if values.scheduler is None:
         place = workers.local(values.workers, values.cache_dir)
     else:
-        place = workers.dask(values.scheduler, values.cache_dir, values.device)
+        place = workers.dask(values.scheduler, values.cache_dir, values.device, study.our_code)
     total = sum(plan.cost(*task) for task in work.items())
+    errors: dict[str, str] = {}  # each method's first
     pause = 0.5 if sys.stderr.isatty() else 10
     with (
         place as run,
@@ -88,7 +95,7 @@ def _compute(
             desc="starting", total=total, bar_format=PROGRESS, mininterval=pause, smoothing=0
         ) as bar,
     ):
-        for phase, name in (("tune", "tuning"), ("final", "final runs")):
+        for phase, name in ((request.tuning_phase, "tuning"), ("final", "final runs")):
             todo = {
                 cell: runs for cell, runs in _work(request, results).items() if cell.phase == phase
             }
@@ -97,8 +104,13 @@ def _compute(
             for cell, finished in run(study, todo):
                 results[cell] = results.get(cell, {}) | finished
                 store.save(folder, cell, results[cell])
+                for (method, *_), row in finished.items():
+                    if "error" in row and method not in errors:
+                        errors[method] = f"{method}: {row['error']}"
+                        bar.write(f"going on after an error in {errors[method]}", sys.stderr)
                 bar.update(min(plan.cost(cell, todo[cell]), total - bar.n))
         bar.update(total - bar.n)
+    return list(errors.values())
 
 
 def _work(request: Request, results: Results) -> Plan:

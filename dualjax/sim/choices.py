@@ -1,7 +1,7 @@
 """Real things to choose among, each with its features: rows of a table, or headlines."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, TypeVar
 
 import numpy as np
@@ -13,6 +13,7 @@ from dualjax.data.log import MAX_EVENTS, Log
 from dualjax.io import read_log
 from dualjax.policy import Policy
 from dualjax.sim.choice_files import Things, read_headlines, read_things
+from dualjax.sim.data_sets import held_out
 from dualjax.sim.observed import ridge
 
 Key = TypeVar("Key")
@@ -34,8 +35,8 @@ class Choices:
     Example:
         >>> sim.Choices.read("nothing", "anywhere")
         Traceback (most recent call last):
-        dualjax.base.errors.InputError: data set must be one of yeast_rows, scene_rows, \
-jester_rows, search, not 'nothing'
+        dualjax.base.errors.InputError: unknown data set 'nothing'; choose from: yeast_rows, \
+scene_rows, jester_rows, search
 
     Internal: `n_items`, `test`, `train`.
     """
@@ -97,6 +98,16 @@ jester_rows, search, not 'nothing'
 
         rate = self.test.rate[rows]
         return {key: float(np.sum(chances(p) * rate) / N_TESTS) for key, p in policies.items()}
+
+    def validation(self, seed: int) -> "Choices":
+        """Where a sweep tunes: a quarter of the training rows, or of their queries, is tested on.
+
+        Args:
+            seed: Of that quarter.
+        """
+        group = self.train.group
+        held = held_out(group if np.ptp(group) else np.arange(len(group)), seed)
+        return Choices(*(Things(*(part[rows] for part in self.train)) for rows in (~held, held)))
 
     def _chances(self, policy: str, things: Things, rows: np.ndarray, seed: int) -> np.ndarray:
         """[requests, candidates]"""
@@ -205,6 +216,15 @@ not; docs/real-data.md says where to get it
             n_users, seed: Not read.
         """
         return {key: float(self._rates(policy).mean()) for key, policy in policies.items()}
+
+    def validation(self, seed: int) -> "Headlines":
+        """Where a sweep tunes: a quarter of the training stories is tested on.
+
+        Args:
+            seed: Of that quarter.
+        """
+        held = held_out(self.train["request_id"].to_numpy(), seed)
+        return replace(self, train=self.train[~held], test=self.train[held])
 
     def _rates(self, policy: Policy | str) -> pd.Series:
         arms = self.test.set_index("item_id", drop=False)

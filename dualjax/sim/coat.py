@@ -13,6 +13,7 @@ from dualjax.data.log import Log
 from dualjax.io import read_log
 from dualjax.policy import Policy
 from dualjax.sim.coat_files import CoatData, read_coat
+from dualjax.sim.data_sets import held_out
 
 Key = TypeVar("Key")
 LIKED = 4  # stars, of 5
@@ -94,15 +95,26 @@ docs/real-data.md says where to get it
         """
         return {key: float(self._liked(policy).mean()) for key, policy in policies.items()}
 
+    def validation(self, seed: int) -> "Coat":
+        """Where a sweep tunes: a quarter of the log's ratings stand in for the random coats.
+
+        Args:
+            seed: Of that quarter.
+        """
+        stars, held = self.data.train * self._is_logged, self._is_logged
+        held[held] = held_out(np.arange(self.n_events), seed)
+        return Coat(self.data._replace(train=stars * ~held, test=stars * held))
+
     def _liked(self, policy: Policy | str) -> np.ndarray:
         data, is_liked = self.data, self.data.test >= LIKED
+        is_tested = data.test.any(axis=1)
         if isinstance(policy, str):
             check_choice("policy", policy, self.policies)
             logged = data.train[self._is_logged] >= LIKED
-            by_name = logged, is_liked[data.test > 0], is_liked.any(axis=1)
+            by_name = logged, is_liked[data.test > 0], is_liked[is_tested].any(axis=1)
             return np.asarray(by_name[self.policies.index(policy)])
         candidates = pd.DataFrame(np.argwhere(data.test), columns=["request_id", "item_id"])
-        requests = data.users.assign(request_id=data.users.index)
+        requests = data.users.assign(request_id=data.users.index)[is_tested]
         return is_liked[requests.index, policy.recommend(requests, candidates=candidates)[:, 0]]
 
     @property

@@ -200,6 +200,14 @@ def _split(people: People, n_test: int) -> tuple[People, People]:
     return people.select(train), people.select(test)
 
 
+def held_out(unit: np.ndarray, seed: int) -> np.ndarray:
+    """[rows] whether the row's unit is in a random quarter of the units, on which to validate."""
+    units, code = np.unique(unit, return_inverse=True)
+    if len(units) < 2:
+        raise InputError("the training data are too few to hold some out for tuning")
+    return np.random.default_rng([seed, 3]).permutation(len(units))[code] < len(units) / 4
+
+
 def find_file(path: Path) -> Path:
     packed = path.with_name(path.name + ".gz")
     return packed if packed.exists() and not path.exists() else path

@@ -18,6 +18,8 @@ class Environment(Protocol):
     """A source of logs that knows what any policy is truly worth.
 
     A sweep runs in one with `--environment=module:name`. Equal arguments must give equal results.
+    One whose tests meet the same people at every seed also needs `validation(seed)`, which gives an
+    environment of its training data alone; a sweep tunes there. `n_events` sizes its logs.
 
     Attributes:
         policies: The names that both methods understand: its logging policies and, if it has one,

@@ -14,7 +14,7 @@ from dualjax.data.arrays import HostMatrix, as_matrix, bad_rows
 from dualjax.data.log import MAX_EVENTS, Log
 from dualjax.models import Linear, scores
 from dualjax.policy import Policy
-from dualjax.sim.data_sets import read_task
+from dualjax.sim.data_sets import held_out, read_task
 
 WEAK_PEOPLE = 50  # all that the loggers' ranking is learnt from
 WEAK_PENALTY, SKYLINE_PENALTY = 100.0, 1000.0  # for features of mean variance 1
@@ -114,6 +114,16 @@ class Observed:
             seed: Of the loggers' weak model.
         """
         return {key: self._value(policy, seed) for key, policy in policies.items()}
+
+    def validation(self, seed: int) -> "Observed":
+        """Where a sweep tunes: a quarter of the training people stand in for the test people.
+
+        Args:
+            seed: Of that quarter.
+        """
+        x, y = self.train_contexts, self.train_rewards
+        held = held_out(np.arange(len(y)), seed)
+        return Observed(x[~held], y[~held], x[held], y[held])
 
     def _value(self, policy: Policy | str, seed: int) -> float:
         if isinstance(policy, str):

@@ -21,7 +21,7 @@ from dualjax.sim.users import MAX_USERS
 from dualjax.workflows.built_in import METHODS
 from dualjax.workflows.members import idle_options
 from dualjax.workflows.probing import Shape
-from experiments.runner import sources
+from experiments.runner import sources, versions
 from experiments.runner.plan import GRIDS, Request, Setting, Value
 from experiments.runner.sources import Source
 from experiments.runner.study import KNOWN_METHODS, Study
@@ -48,6 +48,7 @@ def check(values: flags.FlagValues, shape: Shape | None = None) -> tuple[Study, 
         sizes = {task: _sizes(values, each) for (_, task), each in environments.items()}
         shapes = [shape] if shape else [_shape(each, values) for each in environments.values()]
         grids: dict[str, Grid] = {name: _grid(values, study, name, shapes) for name in names}
+        options = {name: _options(study, name, grids[name], shapes[0]) for name in names}
     for name in values.tune_only or ():
         if not grids[name]:
             raise InputError(f"--tune_only={name}: it has no hyperparameter to tune; add --hparam")
@@ -69,7 +70,12 @@ def check(values: flags.FlagValues, shape: Shape | None = None) -> tuple[Study, 
         )
     ]
     counts = values.seeds, values.tune_users, values.tune_seeds
-    return study, Request(settings, sizes, *counts, [*references, *values.methods], grids, code)
+    world = {f"world_{n}": value for n, value in study.world.items() if value != values[n].default}
+    fixed = {name: world | options.get(name, {}) for name in grids}
+    # A phase of its own, so that no stored run which was tuned on the test people is taken for one.
+    holds_out = any(hasattr(each, "validation") for each in environments.values())
+    methods, phase = [*references, *values.methods], "validate" if holds_out else "tune"
+    return study, Request(settings, sizes, *counts, methods, grids, code, fixed, phase)
 
 
 def code_of(method: str, study: Study, grid: Mapping[str, Sequence[Value]]) -> str:
@@ -122,9 +128,8 @@ def _study(values: flags.FlagValues) -> Study:
     named = [*values.methods, *(values.tune_only or ()), environment, options.get("model", "")]
     named += map(str, (values.hparam or {}).get("model", ()))
     own = {name: source for name, source in _collect(named).items() if source.is_own}
-    return Study(
-        environment, world, options, values.test_users, values.tune_users, values.data_dir, own
-    )
+    sizes = values.test_users, values.tune_users
+    return Study(environment, world, options, *sizes, values.data_dir, own, versions.on_disk())
 
 
 def _environments(values: flags.FlagValues, study: Study) -> dict[tuple[int, str], Environment]:
@@ -207,6 +212,11 @@ def _grid(values: flags.FlagValues, study: Study, name: str, shapes: Sequence[Sh
         if not (is_read or Path(values.output_dir, "sweep.json").exists()):
             raise InputError(f"--{option} would have no effect: {reason}")
     return grid
+
+
+def _options(study: Study, name: str, grid: Grid, shape: Shape) -> dict[str, Value]:
+    method = study.method(name, {each: listed[0] for each, listed in grid.items()}, shape)
+    return {} if method.loss is None else study.options
 
 
 def _idle_options(

@@ -39,7 +39,7 @@ class Setting(NamedTuple):
 class Cell(NamedTuple):
     """One log and one population of test users, which all of its runs share."""
 
-    phase: str  # "tune" or "final"
+    phase: str  # "final"; or "tune", which is "validate" where it holds training data out
     n_items: int
     logging: str
     train_users: int
@@ -58,7 +58,7 @@ class Cell(NamedTuple):
     @property
     def users_seed(self) -> int:
         """Tuning and the final runs never meet the same users."""
-        return 2 * self.seed + (self.phase == "tune")
+        return 2 * self.seed + (self.phase != "final")
 
 
 class Run(NamedTuple):
@@ -88,6 +88,8 @@ class Request:
     methods: Sequence[str]  # the references, and those with final runs
     grids: Mapping[str, Mapping[str, Sequence[Value]]]  # of these, and of those only to be tuned
     code: Mapping[str, str]  # by method
+    fixed: Mapping[str, Mapping[str, Value]]  # by method: the flags that all of its runs share
+    tuning_phase: str
 
     def candidates(self, method: str) -> list[Run]:
         names, grid = sorted(self.grids[method]), self.grids[method]
@@ -114,13 +116,16 @@ class Request:
 def tuning(request: Request) -> Plan:
     choices = (request.candidates(method) for method in request.grids)
     runs = [run for candidates in choices if len(candidates) > 1 for run in candidates]
-    return {c: runs for setting in request.settings for c in request.cells("tune", setting) if runs}
+    cells = (
+        c for setting in request.settings for c in request.cells(request.tuning_phase, setting)
+    )
+    return dict.fromkeys(cells, runs) if runs else {}
 
 
 def final(request: Request, results: Results) -> Plan:
     plan: Plan = {}
     for setting in request.settings:
-        tuned = [results.get(cell, {}) for cell in request.cells("tune", setting)]
+        tuned = [results.get(cell, {}) for cell in request.cells(request.tuning_phase, setting)]
         runs = [_best(request.candidates(method), tuned) for method in request.methods]
         plan |= dict.fromkeys(request.cells("final", setting), runs)
     return plan
@@ -164,15 +169,18 @@ def cost(cell: Cell, runs: list[Run]) -> float:
     return len(runs) * (1 + cell.train_users * min(cell.n_items + 10, 1000) / 100_000)
 
 
-def table(plan: Plan, results: Results) -> pd.DataFrame:
+def table(request: Request, plan: Plan, results: Results) -> pd.DataFrame:
+    def settings(run: Run) -> dict[str, Value]:
+        return {_column(n): v for n, v in {**request.fixed[run.method], **run.hparams}.items()}
+
     rows = [
         {**cell._asdict(), "users_seed": cell.users_seed, "method": run.method}
-        | {_column(name): value for name, value in run.hparams.items()}
+        | settings(run)
         | results[cell][run]
         for cell, runs in plan.items()
         for run in runs
     ]
-    others = {_column(name) for runs in plan.values() for run in runs for name in run.hparams}
+    others = {name for runs in plan.values() for run in runs for name in settings(run)}
     frame = pd.DataFrame(rows, columns=[*COLUMNS, *sorted(others - set(COLUMNS))])
     kinds = dict.fromkeys(["clicks", "events", "iterations"], "Int64") | {"ctr": "float64"}
     return frame.astype(kinds).drop(columns=[] if any(cell.task for cell in plan) else "task")

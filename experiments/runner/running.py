@@ -4,8 +4,9 @@ import math
 import os
 import time
 import warnings
-from collections.abc import Hashable
-from functools import cache, lru_cache
+from collections.abc import Callable, Hashable
+from functools import cache, lru_cache, partial
+from typing import Any, TypeVar
 
 import jax
 
@@ -13,17 +14,17 @@ from dualjax import sim
 from dualjax.base.errors import DualjaxWarning, InputError
 from dualjax.data.examples import Examples
 from dualjax.data.log import Log
-from dualjax.fitting.method import Method
 from dualjax.losses.compose import as_loss
 from dualjax.packing.padding import longest, to_batches
 from dualjax.policy import Policy
 from dualjax.sim.environment import Environment, Simulator
 from dualjax.workflows.fit import fit_points
 from dualjax.workflows.probing import Shape
-from experiments.runner import family, sources
-from experiments.runner.plan import MEASURES, Cell, Point, Row, Run
+from experiments.runner import family, sources, versions
+from experiments.runner.plan import MEASURES, Cell, Row, Run
 from experiments.runner.study import REFERENCES, Study
 
+T = TypeVar("T")
 PROBE_SEED = 2**40
 CACHE_BYTES = 2 * 2**30
 
@@ -32,28 +33,20 @@ def run_cell(study: Study, cell: Cell, runs: list[Run]) -> list[Row]:
     """Each result depends on the study, the cell and its own run, and on nothing else."""
     # Test users bring new categories on purpose. A `with` would undo this for other threads.
     warnings.filterwarnings("ignore", ".*passed over what training never saw", DualjaxWarning)
+    versions.check_loaded(study.our_code)
     with sources.importable(study.own_code):
-        environment = study.environment_of(cell.n_items, cell.world_seed, cell.task)
+        environment: Any = study.environment_of(cell.n_items, cell.world_seed, cell.task)
+        if cell.phase == "validate":
+            environment = environment.validation(cell.users_seed)
         learnt = [run for run in runs if run.method not in REFERENCES]
         log = _clicked_log(environment, cell) if learnt else None
-        policies, seconds = ({}, {}) if log is None else _fit(study, environment, cell, log, learnt)
-        distinct: dict[Hashable, Policy] = {
-            id(p): p for p in policies.values() if p.status != "failed"
-        }
-        test = distinct and environment.ab_test(distinct, study.test_users, seed=cell.users_seed)
-        results = []
+        rows = {} if log is None else _learnt_rows(study, environment, cell, log, learnt)
         for run in runs:
             if run.method in REFERENCES:
                 name = {"logging": cell.logging, "random": "uniform"}.get(run.method, run.method)
                 arm = _reference(environment, name, study.test_users, cell.users_seed)
-                results.append(_row(arm, "reference"))
-            elif (policy := policies.get(run)) is None:
-                results.append(_row(None, "no_clicks"))
-            else:
-                loss = policy.loss if math.isfinite(policy.loss or 0) else None
-                details = {"loss": loss, "iterations": policy.iterations, "seconds": seconds[run]}
-                results.append(_row(test.get(id(policy)), policy.status) | details)  # type: ignore[arg-type]
-    return results
+                rows[run] = _row(arm, "reference")
+    return [rows.get(run) or _row(None, "no_clicks") for run in runs]
 
 
 def use_compilation_cache(folder: str | None) -> None:
@@ -81,36 +74,65 @@ def _clicked_log(environment: Environment, cell: Cell) -> Log | None:
     return log if log.reward.any() else None
 
 
+def _learnt_rows(
+    study: Study, environment: Environment, cell: Cell, log: Log, runs: list[Run]
+) -> dict[Run, Row]:
+    """A run that raises an error, in its fit or in its test, costs no other run its result."""
+    errors: dict[Run, str] = {}
+
+    def sparing(work: Callable[[list[Run]], dict[Run, T]], some: list[Run]) -> dict[Run, T]:
+        """All of the runs at once; and after an error, each alone."""
+        try:
+            return work(some) if some else {}
+        except (Exception, SystemExit) as error:
+            if len(some) == 1:
+                errors[some[0]] = sources.in_one_line(error, study.own_code)
+                return {}
+        return {run: found for one in some for run, found in sparing(work, [one]).items()}
+
+    def test(some: list[Run]) -> dict[Run, sim.ABResult | float]:
+        distinct: dict[Hashable, Policy] = {id(fits[run][0]): fits[run][0] for run in some}
+        arms = environment.ab_test(distinct, study.test_users, seed=cell.users_seed)
+        return {run: arms[id(fits[run][0])] for run in some}
+
+    groups: dict[tuple[str, bool], list[Run]] = {}  # each shares a compiled program
+    for run in runs:
+        shared = family.hparams_of(run)
+        is_plain = not any(map(family.FAMILY.is_option, {**study.options, **run.hparams}))
+        groups.setdefault((run.method if shared is None else "", is_plain), []).append(run)
+    fits: dict[Run, tuple[Policy, float]] = {}
+    for group in groups.values():
+        fits |= sparing(partial(_fit, study, environment, cell, log), group)
+    arms = sparing(test, [run for run, (policy, _) in fits.items() if policy.status != "failed"])
+    rows = {}
+    for run, (policy, seconds) in fits.items():
+        loss = policy.loss if math.isfinite(policy.loss or 0) else None
+        details = {"loss": loss, "iterations": policy.iterations, "seconds": seconds}
+        rows[run] = _row(arms.get(run), policy.status) | details
+    return rows | {run: _row(None, "error") | {"error": text} for run, text in errors.items()}
+
+
 def _fit(
     study: Study, environment: Environment, cell: Cell, log: Log, runs: list[Run]
-) -> tuple[dict[Run, Policy], dict[Run, float]]:
-    """Each run's policy, and the CPU time that this process spent on it."""
-    methods: dict[str, Method] = {}
-    groups: dict[tuple[Method, bool], dict[Point, list[Run]]] = {}
-    for run in runs:
-        if run.method not in methods:
-            shape = Shape(log.n_features, log.n_items)
-            methods[run.method] = study.method(run.method, run.hparams, shape)
-        method, hparams = methods[run.method], run.hparams
-        if (shared := family.hparams_of(run)) is not None:
-            method, hparams = family.FAMILY, shared
-        is_plain = not any(map(method.is_option, {**study.options, **hparams}))
-        groups.setdefault((method, is_plain), {}).setdefault(tuple(hparams.items()), []).append(run)
-    policies: dict[Run, Policy] = {}
-    seconds: dict[Run, float] = {}
-    for (method, is_plain), by_point in groups.items():
-        seed = {"seed": cell.users_seed} if method.is_option("seed") else {}
-        points = [seed | study.settings(dict(point), method.loss is not None) for point in by_point]
-        lengths = None
-        shares_lengths = is_plain and method.loss and not as_loss(method.loss).reward_model
-        if shares_lengths and isinstance(environment, Simulator) and cell.n_items <= 256:
-            lengths = _shared_lengths(environment.world, cell.logging, cell.train_users)
-        started = time.process_time()
-        [fitted] = fit_points([log], method, points, lengths, strict=False)
-        for group, policy in zip(by_point.values(), fitted, strict=True):
-            policies |= dict.fromkeys(group, policy)
-            seconds |= dict.fromkeys(group, round((time.process_time() - started) / len(points), 3))
-    return policies, seconds
+) -> dict[Run, tuple[Policy, float]]:
+    """Each run's policy, and the CPU time spent on it. They are of one method, or of the family."""
+    method = family.FAMILY
+    if family.hparams_of(runs[0]) is None:
+        method = study.method(runs[0].method, runs[0].hparams, Shape(log.n_features, log.n_items))
+    point_of = {run: tuple((family.hparams_of(run) or run.hparams).items()) for run in runs}
+    distinct = list(dict.fromkeys(point_of.values()))
+    seed = {"seed": cell.users_seed} if method.is_option("seed") else {}
+    points = [seed | study.settings(dict(point), method.loss is not None) for point in distinct]
+    lengths = None
+    is_plain = not any(map(method.is_option, {**study.options, **dict(distinct[0])}))
+    shares_lengths = is_plain and method.loss and not as_loss(method.loss).reward_model
+    if shares_lengths and isinstance(environment, Simulator) and cell.n_items <= 256:
+        lengths = _shared_lengths(environment.world, cell.logging, cell.train_users)
+    started = time.process_time()
+    [fitted] = fit_points([log], method, points, lengths, strict=False)
+    seconds = round((time.process_time() - started) / len(points), 3)
+    policies = dict(zip(distinct, fitted, strict=True))
+    return {run: (policies[point], seconds) for run, point in point_of.items()}
 
 
 @cache

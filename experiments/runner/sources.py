@@ -86,16 +86,25 @@ def importable(sources: Sources) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        paths, cause = {source.path for source in sources.values()}, error.__cause__ or error
-        frames = [f for f in traceback.extract_tb(cause.__traceback__) if f.filename in paths]
-        if not frames:
+        if not _frames(error, sources):
             raise
-        place, message = frames[-1], str(cause).strip().partition("\n")[0]
-        raise InputError(
-            f"{place.filename}, line {place.lineno}: {type(cause).__name__}: {message}"
-        ) from None
+        raise InputError(in_one_line(error, sources)) from None
     finally:
         sys.meta_path.remove(finder)
+
+
+def in_one_line(error: BaseException, sources: Sources) -> str:
+    """With its place in the user's code, if it has one."""
+    frames = _frames(error, sources)
+    cause = (error.__cause__ or error) if frames else error
+    place = f"{frames[-1].filename}, line {frames[-1].lineno}: " if frames else ""
+    kind = "" if isinstance(cause, InputError) and not frames else f"{type(cause).__name__}: "
+    return place + kind + str(cause).strip().partition("\n")[0]
+
+
+def _frames(error: BaseException, sources: Sources) -> list[traceback.FrameSummary]:
+    paths, cause = {source.path for source in sources.values()}, error.__cause__ or error
+    return [frame for frame in traceback.extract_tb(cause.__traceback__) if frame.filename in paths]
 
 
 def resolve(reference: str) -> Any:

@@ -104,6 +104,7 @@ def save(folder: Path, cell: Cell, runs: Mapping[Run, Row]) -> None:
     rows = [
         {"method": run.method, "hparams": run.hparams, "code": run.code, **result}
         for run, result in runs.items()
+        if "error" not in result  # so that the next sweep tries it again
     ]
     (folder / "cells").mkdir(exist_ok=True)
     write_text(

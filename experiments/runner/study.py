@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
 
@@ -70,6 +70,7 @@ class Study:
     tune_users: int
     data_dir: str | None
     own_code: Sources  # the user's modules, as they were when the sweep started
+    our_code: Mapping[str, str] = field(default_factory=dict)  # a hash of each of our files then
 
     def environment_of(self, n_items: int, seed: int, task: str) -> Environment:
         """A user's factory is given those of the world's settings that it has arguments for."""

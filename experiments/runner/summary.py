@@ -44,7 +44,7 @@ def report(table: pd.DataFrame) -> str:
         title = f"{n_items} items, {logging} logging: CTR in %, with its 95% interval over seeds"
         title = f"World {world}, {title}" if table.world_seed.nunique() > 1 else title
         blocks.append(f"{title}\n{grid.to_string()}")
-    trouble = table.status[table.status.isin(["failed", "no_clicks"])].value_counts()
+    trouble = table.status[table.status.isin(["failed", "no_clicks", "error"])].value_counts()
     blocks += [f"{count} runs have no result: {status}" for status, count in trouble.items()]
     if table.groupby(SETTING).ngroups > 1 and has_gaps(table):
         gaps = gap_closed(table).groupby("method").gap.mean().drop(["logging", "skyline"])

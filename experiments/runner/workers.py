@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent import futures
 from contextlib import contextmanager
 from functools import partial
@@ -19,7 +19,7 @@ import jax
 from dualjax.base import devices
 from dualjax.base.backend import cores, on_cpu
 from dualjax.base.errors import InputError
-from experiments.runner import cards, flagfiles
+from experiments.runner import cards, flagfiles, versions
 from experiments.runner.plan import Cell, Plan, Row, Run, cost
 from experiments.runner.running import run_cell, use_compilation_cache
 from experiments.runner.study import Study
@@ -66,7 +66,9 @@ def local(n_workers: int | None, cache_dir: str | None) -> Iterator[Runner]:
 
 
 @contextmanager
-def dask(address: str, cache_dir: str | None, device: str | None = None) -> Iterator[Runner]:
+def dask(
+    address: str, cache_dir: str | None, device: str | None = None, our_code: Mapping[str, str] = {}
+) -> Iterator[Runner]:
     """The scheduler gives a dead worker's cells to the others. Only this process writes results."""
     try:
         import distributed
@@ -79,10 +81,12 @@ def dask(address: str, cache_dir: str | None, device: str | None = None) -> Iter
 
     def submit(_: Any, *arguments: Any) -> Any:
         # A partial, because Dask would take the tuples among plain arguments for tasks.
-        return client.submit(partial(_run_on_dask, cache_dir, device, *arguments), pure=False)
+        task = partial(_run_on_dask, cache_dir, device, our_code, *arguments)
+        return client.submit(task, pure=False)
 
     with client:
         try:
+            client.run(partial(versions.check_worker, our_code))
             found = Counter(client.run(partial(_join, cache_dir, device)).values())
             listed = ", ".join(f"{kind} ({n} workers)" for kind, n in found.items())
             print(f"computing on {listed or 'workers that have yet to join'}", file=sys.stderr)
@@ -93,7 +97,8 @@ def dask(address: str, cache_dir: str | None, device: str | None = None) -> Iter
                 f"run again to resume ({error})"
             ) from None
         except ImportError as error:
-            raise InputError(f"a Dask worker lacks a package: {error}") from None
+            cause = "has another release" if error.name == versions.__name__ else "lacks a package"
+            raise InputError(f"a Dask worker {cause}: {error}") from None
 
 
 def _run(
@@ -153,8 +158,11 @@ def _join(cache_dir: str | None, device: str | None) -> str:
     return devices.describe()
 
 
-def _run_on_dask(cache_dir: str | None, device: str | None, *arguments: Any) -> list[Row]:
-    _join(cache_dir, device)  # a worker may have come late
+def _run_on_dask(
+    cache_dir: str | None, device: str | None, our_code: Mapping[str, str], *arguments: Any
+) -> list[Row]:
+    versions.check_worker(our_code)  # a worker may have come late
+    _join(cache_dir, device)
     return run_cell(*arguments)
 
 
