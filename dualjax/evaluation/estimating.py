@@ -1,7 +1,8 @@
 """Every estimator's value of one policy."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from itertools import chain
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,8 +15,10 @@ from dualjax.evaluation.lists import ASSUMPTIONS, ListEstimates, ratio_kind, unf
 from dualjax.evaluation.targets import Target
 from dualjax.ope import estimators as formulas
 from dualjax.ope.feedback import Feedback, Values
-from dualjax.ope.intervals import Estimate, slope
+from dualjax.ope.intervals import Bootstrap, Estimate, covering, widened
 from dualjax.ope.support import Side
+
+Candidate: TypeAlias = tuple[float | None, Values]  # a parameter, and what it gives
 
 ALWAYS = ("ips", "snips", "dm", "dr")
 PLAIN: dict[str, Callable[[Feedback], Values]] = {
@@ -33,6 +36,10 @@ TUNABLE: dict[str, tuple[Callable[[Feedback, float], Values], Callable[[float], 
 }
 GROUPED = {"mips": formulas.mips, "offcem": formulas.offcem}
 ESTIMATORS = (*PLAIN, *TUNABLE, "mrdr", "cab", *GROUPED, *ASSUMPTIONS)
+# Given support, resampling shows all of their error. The others have a bias or an assumption.
+UNBIASED = ("ips", "snips", "dr", "sndr", "beta_ips", "mrdr")
+# Times the largest weight. Smooth estimators come close to the plain one only far above it.
+CAPS = (1000, 16, 8, 4, 2, 1, 0.95, 0.9, 0.8, 0.6, 0.3)
 
 
 class Estimates(NamedTuple):
@@ -73,9 +80,9 @@ def estimate_all(
     group_weight: np.ndarray | None,
 ) -> Estimates:
     feedback, draws = side.feedback, judged.events.draws
-    caps = np.unique(np.geomspace(1, max(side.found.max_weight, 1), 6))[::-1].tolist()
+    caps = [max(cap * side.found.max_weight, 1.0) for cap in CAPS]
 
-    def candidates(name: str) -> Iterator[tuple[float | None, Values]]:
+    def candidates(name: str) -> Iterator[Candidate]:
         if name in PLAIN:
             yield None, PLAIN[name](feedback)
         elif name in GROUPED:
@@ -93,28 +100,44 @@ def estimate_all(
                 yield cap, formulas.cab(feedback, cap, remainder)
         else:
             formula, parameter = TUNABLE[name]
-            # Smooth estimators come close to the plain one only far above the largest weight.
-            for cap in (100 * caps[0], *caps):
+            for cap in caps:
                 yield parameter(cap), formula(feedback, parameter(cap))
 
     chosen = Estimates({}, {}, {})
     for name in names:
-        tried = []
-        for parameter, values in candidates(name):
-            difference = draws.estimate(formulas.minus_logged_reward(feedback, values), level)
-            tried.append((draws.estimate(values, level), difference, parameter))
-        best = _select([value for value, _, _ in tried])
-        chosen.values[name], chosen.differences[name], parameter = tried[best]
+        parameter, values = _least_error(candidates(name), draws)
+        chosen.values[name] = draws.estimate(values, level)
+        difference = formulas.minus_logged_reward(feedback, values)
+        chosen.differences[name] = draws.estimate(difference, level)
         if parameter is not None:
             chosen.parameters[name] = parameter
+    for table in chosen[:2]:
+        table |= {name: allowing_for_bias(name, table[name], table["dr"], side) for name in names}
     return chosen
 
 
-def _select(estimates: Sequence[Estimate]) -> int:
-    """SLOPE forgives much. The first candidate has the least bias, and must not rule one out."""
-    _, lowest, highest = estimates[0]
-    plausible = [j for j, each in enumerate(estimates) if lowest <= each.value <= highest] or [0]
-    return plausible[slope([estimates[j] for j in plausible])]
+def allowing_for_bias(name: str, found: Estimate, by_dr: Estimate, side: Side) -> Estimate:
+    """The estimate with an interval that holds the policy's value, and not only its own mean."""
+    if name in UNBIASED and not side.leeway.any():
+        return found
+    return covering(found, widened(by_dr, *side.leeway))
+
+
+def _least_error(candidates: Iterator[Candidate], draws: Bootstrap) -> Candidate:
+    """By variance plus squared bias, against the first candidate, which has none.
+
+    A log that is noisy enough to want a small cap also hides its bias. So that is taken at the far
+    end of its interval: SLOPE, which forgives it, doubled the error of `dr` on small logs.
+    """
+    first = next(candidates)
+    unbiased = first[1].numerator + first[1].base
+
+    def error(candidate: Candidate) -> float:
+        terms = np.asarray(candidate[1].numerator + candidate[1].base)
+        shift = abs(np.average(change := terms - unbiased, weights=draws.counts))
+        return draws.error(terms) ** 2 + (shift + 2 * draws.error(change)) ** 2
+
+    return first if first[0] is None else min(chain([first], candidates), key=error)
 
 
 def _mrdr_model(judged: JudgedLog, feedback: Feedback) -> RewardModel:

@@ -8,7 +8,7 @@ from scipy import stats
 from dualjax.ope import sequences
 from dualjax.ope.estimators import dr, dr_difference
 from dualjax.ope.feedback import UNSEEN, Values
-from dualjax.ope.intervals import UNKNOWN, Estimate
+from dualjax.ope.intervals import UNKNOWN, Estimate, widened
 from dualjax.ope.support import Side
 
 UNSEEN_PRICE = 100  # times the largest reward in the log: what an item that never sold may cost
@@ -28,12 +28,18 @@ def difference(ours: Side, theirs: Side, level: float) -> Estimate:
 def lift(ours: Side, theirs: Side, level: float) -> Estimate:
     """The difference over the size of their value, unless that value could be 0."""
     gain, base = dr_difference(ours.feedback, theirs.feedback), dr(theirs.feedback)
-    value = ours.events.draws.estimate(base, level)
+    value = widened(ours.events.draws.estimate(base, level), *theirs.leeway)
     if not (value.low > 0 or value.high < 0):
         return UNKNOWN
     size = math.copysign(1, value.value) * (base.numerator + base.base)
     ratio = gain._replace(numerator=gain.numerator + gain.base, denominator=size, base=0.0)
-    return ours.events.draws.estimate(ratio, level)
+    least = min(abs(value.low), abs(value.high))
+    return widened(ours.events.draws.estimate(ratio, level), *leeway(ours, theirs) / least)
+
+
+def leeway(ours: Side, theirs: Side) -> np.ndarray:
+    """How far unsupported items may move the `difference`, downwards and upwards."""
+    return ours.leeway + theirs.leeway[::-1]
 
 
 def anytime_difference(ours: Side, theirs: Side, level: float) -> Estimate:

@@ -48,6 +48,15 @@ class Estimate(NamedTuple):
 UNKNOWN = Estimate(math.nan, math.nan, math.nan)
 
 
+def widened(found: Estimate, down: float, up: float) -> Estimate:
+    return Estimate(found.value, float(found.low - down), float(found.high + up))
+
+
+def covering(found: Estimate, sound: Estimate) -> Estimate:
+    """Resampling cannot see a bias, so a biased estimate's interval takes in a sound one."""
+    return Estimate(found.value, min(found.low, sound.low), max(found.high, sound.high))
+
+
 class Bootstrap(NamedTuple):
     counts: np.ndarray  # [events]
     groups: sparse.csc_array  # [groups, events] what one more draw of a group adds to the counts
@@ -72,6 +81,11 @@ class Bootstrap(NamedTuple):
         ends = [value, value + z * noise, *_percentiles(value, resampled, without, z)]
         down, up = self._stretch(value - without, bool(values.is_heavy))
         return Estimate(value, float(min(ends) - down), float(max(ends) + up))
+
+    def error(self, terms: np.ndarray) -> float:
+        """The standard error of the mean of [events] terms."""
+        centred = terms - np.average(terms, weights=self.counts)
+        return float(np.linalg.norm(self.groups @ centred) / self.counts.sum())
 
     def _stretch(self, influence: np.ndarray, is_heavy: bool) -> np.ndarray:
         """How much further the interval reaches, downwards and upwards."""
@@ -111,6 +125,9 @@ def estimate(
     seed: int = 0,
 ) -> Estimate:
     """An estimator's value, and its bootstrap interval from resampling users, or else events.
+
+    The interval is of what the estimator averages to. That is not the policy's value if it is
+    biased, as `dm` and clipped weights are; `evaluate` widens theirs.
 
     Under `jit`, `vmap` or `grad` it gives the value alone, and the interval's ends are NaN.
 

@@ -85,9 +85,9 @@ class Evaluation(Table):
     Attributes:
         verdict: `better`, `worse` or `cannot tell`.
         reason: why, in a sentence.
-        estimates: each estimator's `Estimate`, by its name.
+        estimates: each estimator's `Estimate`, by its name. Its interval allows for its bias.
         differences: each estimate less the log's mean reward, resampled together.
-        parameters: what SLOPE chose, for the estimators that have a parameter.
+        parameters: the value of least estimated error, for the estimators that have a parameter.
         logging: the log's mean reward.
         diagnostics: how far the log can speak for the policy.
         warnings: the doubts that were raised.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
+from dualjax.ope.estimators import dr, ips
 from dualjax.ope.feedback import Feedback, Values
 from dualjax.ope.intervals import Bootstrap, bootstrap
 
@@ -92,6 +93,16 @@ class Side:
         return Side(self.events, feedback, None, True)
 
     @cached_property
+    def leeway(self) -> np.ndarray:
+        """How far the truth may lie below and above `dr`, which guesses what unsupported items
+        earn. They may earn any reward in the log's range."""
+        if (mass := self.found.unsupported_mass) <= NOTABLE_MASS:
+            return np.zeros(2)
+        least, most = mass * self.feedback.reward.min(), mass * self.feedback.reward.max()
+        guess = np.clip(dr(self.feedback).value - ips(self.feedback).value, least, most)
+        return np.array([guess - least, most - guess])
+
+    @cached_property
     def found(self) -> Diagnostics:
         feedback, count, cluster = self.feedback, self.events.count, self.events.cluster
         w = np.asarray(feedback.weight)
@@ -122,8 +133,8 @@ def doubts(side: Side) -> list[str]:
     if found.unsupported_mass > NOTABLE_MASS:
         said.append(
             f"missing support: {unsupported_share(found)} of the policy's choices are items that "
-            "the logging policy does not show in those contexts; IPS counts them as 0, and the "
-            "others guess"
+            "the logging policy does not show in those contexts; IPS counts them as 0, the others "
+            "guess, and the intervals allow them any reward"
         )
     rate = feedback.mean(feedback.reward > feedback.reward.min())
     if found.ess < found.events / 2 and (found.ess < 100 or 0 < found.ess * rate < MIN_CLICKS):

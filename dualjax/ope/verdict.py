@@ -8,7 +8,7 @@ from scipy import special
 
 from dualjax.ope import gains
 from dualjax.ope.estimators import snips
-from dualjax.ope.intervals import Estimate
+from dualjax.ope.intervals import Estimate, widened
 from dualjax.ope.support import MIN_CLICKS, NOTABLE_MASS, Side, unsupported_share
 
 MIN_ESS = 30
@@ -51,7 +51,7 @@ class _Lead:
     def __init__(
         self, ours: Side, theirs: Side, change: Estimate, level: float, sequential: bool
     ) -> None:
-        self.ours, self.theirs, self.change, self.level = ours, theirs, change, level
+        self.ours, self.theirs, self.level = ours, theirs, level
         self.sequential, is_ahead = sequential, change.value > 0
         self.leaning, self.sign = ("better", 1) if is_ahead else ("worse", -1)
         self.winner, self.loser = (ours, theirs) if is_ahead else (theirs, ours)
@@ -63,6 +63,8 @@ class _Lead:
         self.unsupported = ours.found.unsupported_mass + theirs.found.unsupported_mass
         # However wrong the reward model is about unsupported items, it moves DR by at most this.
         self.slack = self.unsupported * (self.highest - self.lowest)
+        leeway = np.full(2, self.slack) if sequential else gains.leeway(ours, theirs)
+        self.change = widened(change, *leeway)
 
     @cached_property
     def clicks(self) -> float:

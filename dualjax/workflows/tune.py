@@ -15,15 +15,16 @@ from dualjax.bayes.reward_model import reward_fitter
 from dualjax.data.arrays import pick
 from dualjax.data.log import Log
 from dualjax.data.splitting import Dealt, deal_counts, without_features
-from dualjax.evaluation.estimating import PLAIN
+from dualjax.evaluation.estimating import PLAIN, allowing_for_bias
 from dualjax.evaluation.evaluate import evaluation_of
 from dualjax.evaluation.judging import EvaluateOptions, Judging, examined_for_verdict, leaks_read
 from dualjax.evaluation.lists import logger_probability
 from dualjax.evaluation.targets import as_target
 from dualjax.io import LogSource, read_log
-from dualjax.ope import Estimate, Evaluation, Feedback, Values, shrinkage_dr
-from dualjax.ope.intervals import UNKNOWN, bootstrap
+from dualjax.ope import Estimate, Evaluation, Feedback, Values, dr, shrinkage_dr
+from dualjax.ope.intervals import UNKNOWN
 from dualjax.ope.result import as_json
+from dualjax.ope.support import Events, Side
 from dualjax.policy import Policy
 from dualjax.workflows.built_in import METHODS
 from dualjax.workflows.fit import fit, fit_grid
@@ -222,7 +223,7 @@ def _cross_validate(
     validation = [log.select(fold == number) for number in range(n_folds)]
     model, propensity = reward_fitter(log, seed)(fold % 2), logger_probability(log)
     predicted = model.of_pairs(model.fold, log.context, log.action)
-    draws = bootstrap(log.count, log.cluster, seed)
+    events = Events(log.action, log.count, log.cluster, seed)
 
     def score(policies: Sequence[Policy]) -> Estimate:
         if any(policy.status == "failed" for policy in policies):
@@ -234,7 +235,11 @@ def _cross_validate(
             item[fold == number] = target.rows(np.arange(len(part))) @ np.arange(part.n_items)
         expected = model.of_pairs(model.fold, log.context, item)
         shown = Feedback(log.reward, propensity, chance, predicted, expected, log.weight)
-        return draws.estimate(RANKERS[estimator](shown))
+        ranked, by_dr = (events.draws.estimate(f(shown)) for f in (RANKERS[estimator], dr))
+        side = Side(
+            events, shown, np.zeros(len(log)), False
+        )  # its weights show what is unsupported
+        return allowing_for_bias(estimator, ranked, by_dr, side)
 
     candidates, notes = [], []
     for method, settings in grids:

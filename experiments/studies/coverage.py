@@ -6,6 +6,7 @@ python -m experiments.studies.coverage
 import argparse
 import warnings
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -15,11 +16,11 @@ import pandas as pd
 
 import dualjax
 from dualjax import sim
+from dualjax.evaluation.lists import ASSUMPTIONS
 from dualjax.sim import draws, users
 from dualjax.sim.policies import Actor, as_actor
 from dualjax.sim.world import Hidden, click_probability
 
-COVERED = ("ips", "snips", "dr", "dm")
 STUDIED_LOGGERS = ("uniform", "released_epsilon", "epsilon", "popularity")
 
 
@@ -52,38 +53,64 @@ def _advance(
 def coverage(
     world: sim.World, logger: str, policy: dualjax.Policy, truth: float, n_logs: int, n_users: int
 ) -> dict[str, Any]:
-    results = []
-    for seed in range(1, n_logs + 1):
-        log = sim.simulate(world, logger, n_users, seed=seed)
-        with warnings.catch_warnings(action="ignore", category=dualjax.DualjaxWarning):
-            results.append(dualjax.evaluate(log, policy, estimators=()))
-    row: dict[str, Any] = {"logger": logger, "truth": truth}
+    """The groups of `mips` and `offcem` are arbitrary, so they do not explain the rewards."""
+    seeds, groups = range(1, n_logs + 1), np.arange(world.n_items) // 2
+    logs = (sim.simulate(world, logger, n_users, seed=s, distributions=True) for s in seeds)
+    return tally(logs, policy, truth, groups=groups)
+
+
+def list_coverage(n_logs: int, n_pages: int) -> dict[str, Any]:
+    """One list, on uniformly random pages whose clicks are a relevance times a slot's rate."""
+    relevance, seen = np.linspace(0.5, 0.05, 6), np.array([1, 0.6, 0.3])
+    page, slot = np.divmod(np.arange(n_pages * 3), 3)
+
+    def log(seed: int) -> dualjax.Log:
+        random = np.random.default_rng(seed)
+        item = random.random((n_pages, 6)).argsort()[:, :3].ravel()
+        click = random.random(len(item)) < relevance[item] * seen[slot]
+        columns = {"request_id": page, "position": slot, "item_id": item, "click": click}
+        return dualjax.read_log(pd.DataFrame(columns).assign(propensity=1 / 6))
+
+    logs = map(log, range(n_logs))
+    return tally(logs, np.eye(6)[slot], relevance[:3] @ seen / 3, estimators=[*ASSUMPTIONS])
+
+
+def tally(logs: Iterable[dualjax.Log], policy: Any, truth: float, **options: Any) -> dict[str, Any]:
+    """By each estimator's name, the share of intervals that hold the truth; and under `_error`,
+    its mean squared error over that of `dr`."""
+    with warnings.catch_warnings(action="ignore", category=dualjax.DualjaxWarning):
+        results = [dualjax.evaluate(log, policy, **options) for log in logs]
+    row: dict[str, Any] = {"truth": truth}
     row["logged"] = np.mean([result.logging.value for result in results])
     row["unsupported"] = np.mean([result.diagnostics.unsupported_mass for result in results])
     row["findings"] = sum(bool(result.findings) for result in results)
-    for name in COVERED:
+    verdicts = Counter(result.verdict for result in results)
+    row |= {verdict: verdicts[verdict] for verdict in ("better", "cannot tell", "worse")}
+    error_of_dr = np.mean([(result.estimates["dr"].value - truth) ** 2 for result in results])
+    for name in results[0].estimates:
         value, low, high = np.array([result.estimates[name] for result in results]).T
         row[name] = np.mean((low <= truth) & (truth <= high))
-        row[f"{name}_bias"] = np.nanmean(value) / truth - 1
-    verdicts = Counter(result.verdict for result in results)
-    return row | {verdict: verdicts[verdict] for verdict in ("better", "cannot tell", "worse")}
+        row[f"{name}_error"] = np.nanmean((value - truth) ** 2) / error_of_dr
+    return row | {"dr_width": np.median([np.ptp(result.estimates["dr"]) for result in results])}
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--logs", type=int, default=200, help="for each logging policy")
     parser.add_argument("--users", type=int, default=500, help="in each log")
+    parser.add_argument("--pages", type=int, default=6000, help="in each log of lists")
     parser.add_argument("--truth_users", type=int, default=400_000)
     parser.add_argument("--loggers", nargs="+", default=STUDIED_LOGGERS, choices=STUDIED_LOGGERS)
     flags = parser.parse_args(argv)
     world = sim.World(n_items=10)
     policy = dualjax.fit(sim.simulate(world, "uniform", 5000, seed=0), "pessimistic_ridge")
-    rows = []
+    rows = {}
     for logger in flags.loggers:
         truth = true_value(world, logger, policy, flags.truth_users)
-        rows.append(coverage(world, logger, policy, truth, flags.logs, flags.users))
-    print("Share of 95% intervals that cover the truth, relative bias, and verdicts:")
-    print(pd.DataFrame(rows).to_string(index=False, float_format="{:.4g}".format))
+        rows[logger] = coverage(world, logger, policy, truth, flags.logs, flags.users)
+    rows["lists"] = list_coverage(flags.logs, flags.pages)
+    print("Verdicts, the share of 95% intervals that cover the truth, and errors relative to dr's:")
+    print(pd.DataFrame(rows).to_string(na_rep="", float_format="{:.4g}".format))
 
 
 if __name__ == "__main__":

@@ -132,7 +132,7 @@ def test_the_reward_model_alone_never_makes_a_policy_better():
     action = (x[:, 0] > 0) * random.integers(2, size=n)
     reward = random.random(n) < np.where(action, 0.5, 0.2)
     result = evaluate(Log.from_arrays(x, action, reward, np.where(x[:, 0] > 0, 0.5, 1)), [0, 1])
-    assert result.differences["dr"].low > 0 and result.verdict == "cannot tell"
+    assert result.differences["dr"].value > 0.25 and result.verdict == "cannot tell"
     assert result.diagnostics.unsupported_mass == pytest.approx(np.mean(x[:, 0] <= 0), abs=0.02)
     assert "support" in result.reason
 
