@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import special
 
 from dualjax.base import parallel
 from dualjax.base.backend import on_cpu
@@ -90,7 +91,7 @@ def ab_test(world: World, policies: Arms, n_users: int = 10_000, *, seed: int = 
     results = []
     for first, second, valid in moments:
         users.check_valid(valid.all())
-        results.append(summarise(first.sum(0, dtype=float), second.sum(0, dtype=float), n_users))
+        results.append(summarise(first.sum(0, dtype=float), second.sum(0, dtype=float)))
     return ABTest(zip(arms, results, strict=True))
 
 
@@ -102,15 +103,19 @@ def name_arms(policies: Arms) -> Mapping[Hashable, Actable]:
     return {p if isinstance(p, str) else number: p for number, p in enumerate(policies)}
 
 
-def summarise(first: np.ndarray, second: np.ndarray, n_users: int) -> ABResult:
+def summarise(first: np.ndarray, second: np.ndarray) -> ABResult:
     """From sums over users of v = (expected clicks, clicks, events), and of v v'."""
     if (events := first[2]) == 0:
         raise InputError("no simulated user saw a recommendation; test on more users")
+    # A few active users make up most events, so they are worth fewer than their number.
+    n_effective = max(events**2 / second[2, 2], 2)
+    reach = special.stdtrit(n_effective - 1, 0.975) * (n_effective / (n_effective - 1)) ** 0.5
 
     def interval(j: int) -> tuple[float, float, float]:
         rate = first[j] / events
         residual = second[j, j] - 2 * rate * second[j, 2] + rate**2 * second[2, 2]
-        half = 1.96 * np.sqrt(max(residual, 0) * n_users / (n_users - 1)) / events
+        # Without a click there is no spread to go by, and up to 3.7 clicks were to be expected.
+        half = (reach * np.sqrt(max(residual, 0)) if first[j] else 3.7) / events
         return float(rate), float(max(rate - half, 0)), float(rate + half)
 
     return ABResult(*interval(0), *interval(1), int(first[1]), int(events))

@@ -172,7 +172,7 @@ def ab_test(world: World, policies: Arms, n_users: int = 10_000, *, seed: int = 
         user, affinity, click = events.reshape(-1, 3).T
         columns = np.asarray(click_probability(affinity)), click, None
         totals = np.stack([np.bincount(user.astype(int), c, n_users) for c in columns], axis=1)
-        results[name] = summarise(totals.sum(0), totals.T @ totals, n_users)
+        results[name] = summarise(totals.sum(0), totals.T @ totals)
     return results
 
 

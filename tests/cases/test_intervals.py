@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import dualjax
-from dualjax import Log, evaluate
+from dualjax import Log, evaluate, sim
 from experiments.studies import coverage
 
 pytestmark = pytest.mark.filterwarnings("ignore::dualjax.DualjaxWarning")
@@ -63,3 +63,12 @@ def test_the_candidates_of_a_tuning():
     log = shop(1, 4000, np.full(4, 0.25), [0.1, 0.1, 0.1, 0.3])
     [candidate] = dualjax.tune(log, ["best_item"], estimator="dm").to_frame().itertuples()
     assert holds(candidate, 0.3)
+
+
+@pytest.mark.slow
+def test_an_ab_test_of_a_few_users():
+    world = sim.World()
+    truth = sim.ab_test(world, "uniform", 10_000, seed=999)["uniform"].ctr
+    arms = [sim.ab_test(world, "uniform", 6, seed=seed)["uniform"] for seed in range(100)]
+    assert np.mean([holds(arm, truth) for arm in arms]) >= 0.88
+    assert np.mean([arm.sampled_low <= truth <= arm.sampled_high for arm in arms]) >= 0.88
