@@ -1,5 +1,6 @@
 """The default learner: a plan, carried out by the parts in `dualjax.recipe`."""
 
+from dataclasses import replace
 from functools import partial
 
 from dualjax.auto.blending import blend
@@ -12,6 +13,7 @@ from dualjax.auto.policy_term import with_policy_term, with_posterior
 from dualjax.auto.regression import regression
 from dualjax.auto.users import with_users
 from dualjax.bayes.enriching import enriched
+from dualjax.bayes.notes import form_notes
 from dualjax.data.log import Log
 from dualjax.fitting.method import learner
 from dualjax.policy import Policy
@@ -20,8 +22,12 @@ from dualjax.policy import Policy
 @learner()
 def auto(log: Log, *, seed: int) -> Policy:
     if stages := stages_of(log):
-        return in_stages(log, stages, partial(_one_stage, seed=seed), seed)
-    return _one_stage(log, seed)
+        policy = in_stages(log, stages, partial(_one_stage, seed=seed), seed)
+    else:
+        policy = _one_stage(log, seed)
+    return replace(
+        policy, notes=(*policy.notes[:1], *form_notes(policy.encoder), *policy.notes[1:])
+    )
 
 
 def _one_stage(log: Log, seed: int) -> Policy:

@@ -36,6 +36,14 @@ def pair_notes(encoder: Encoder, posterior: Posterior) -> list[str]:
     return [*listed, f"factors in the towers: {len(factors)}"] if posterior.fields else []
 
 
+def form_notes(encoder: Encoder) -> list[str]:
+    """What it reads besides numbers and categories."""
+    forms = ("set", "text", "date", "history")
+    found = [f"{n} ({each.forms[n]})" for each in encoder.schemas for n in each.named(*forms)]
+    found += [f"{encoder.schema.clock} (the time)"] * bool(encoder.schema.named("time"))
+    return [f"it also reads: {', '.join(found)}"] * bool(found)
+
+
 def _shape_notes(encoder: Encoder, posterior: Posterior) -> Iterator[tuple[str, str]]:
     """Which kinds of curves there are, and the fields that their trees split on most."""
     for name, term in posterior.model.terms.items():

@@ -1,13 +1,13 @@
 """What a regression of pairs misses: how far features carry to new things, and how they curve."""
 
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
 from dualjax.bayes.things import Things, recurring
-from dualjax.data.arrays import HostMatrix
 from dualjax.data.encoder import OWN_TERM, Encoder
 from dualjax.data.log import Log, deal_users
 from dualjax.data.merge import row_hashes
@@ -50,37 +50,31 @@ def _of_things(
     posterior: Posterior, encoder: Encoder, rows: Rows, side: str, things: Things, seed: int
 ) -> Posterior:
     """Their features' weights anew, with curves; and each item's id for the rest."""
-    weights, (_, _, prior) = _stacked(posterior)
-    value, precision = _measured(things, weights, line_of(posterior, rows))
+    mains, columns, x = Mains.of(posterior), things.columns, things.inputs[:, things.columns]
+    value, precision = _measured(things, mains.weights, line_of(posterior, rows))
     fold = deal_users(things.group if things.group.any() else np.arange(len(value)), N_FOLDS, seed)
     targets = Targets(value, precision, things.group, fold)
-    families, x = _families(encoder, things, prior), things.inputs
-    designs = [_compact(x[:, columns].multiply(scale).tocsr()) for columns, scale in families]
-    lines = fit_lines(designs, _noisy(targets))
-    noisy = _noisy(targets, sum(fit.held_out for fit in lines))
+    lines = fit_lines(
+        x, *_families(_fields(encoder)[columns], x, mains.prior[columns]), _noisy(targets)
+    )
     n_item = encoder.widths[1]
-    own = things.columns[things.columns < n_item], things.columns[things.columns >= n_item] - n_item
-    shapes = _inputs(encoder, [own[0][:0], *own])
+    shapes = _inputs(
+        encoder, [columns[:0], columns[columns < n_item], columns[columns >= n_item] - n_item]
+    )
     table = _table(shapes, rows, things.first) if shapes.width else np.zeros((len(value), 0))
-    lines, curves, held_out = mix(lines, table, noisy, seed)
+    share, curves, held_out = mix(lines.held_out, table, _noisy(targets, lines.held_out), seed)
 
-    hessian, weights[things.columns], prior[things.columns] = _stacked(posterior)[1][0], 0, 0
-    for (columns, scale), fit in zip(families, lines, strict=True):
-        weights[columns], prior[columns] = scale * fit.weights, scale**2 * fit.variance
-    hessian[things.columns] = _noisy(targets, held_out).weight @ (x * x)[:, things.columns]
-    fitted = x[:, things.columns] @ weights[things.columns] + sum(c.scores(table) for c in curves)
-    level = np.average(value - fitted, weights=noisy.weight)
+    noisy, noise = _noisy(targets, held_out), _noise(targets, held_out)
+    prior = max(share, 0.1) * lines.variance
+    mains.put(columns, share * lines.weights, noisy.weight @ (x * x), prior)
+    rest = value - x @ mains.weights[columns] - sum(curve.scores(table) for curve in curves)
+    rest -= (level := np.average(rest, weights=noisy.weight))
     if things.own is not None:
-        # What the features say of an item is judged without it, or its clicks would count twice.
-        rest, noise = targets.less(held_out), _noise(targets, held_out)
-        base = noisy.levels(rest.value)
-        total = held_out + base + (rest.value - base) * noise * precision / (1 + noise * precision)
-        weights[things.own], hessian[things.own] = total - fitted - level, precision
-        prior[things.own] = noise + base.var()
+        base = noisy.levels(rest)
+        ids = base + (rest - base) * noise * noisy.weight
+        mains.put(things.own, ids, precision, noise + base.var(), precision * rest)
     term = Fixed(shapes._replace(curves=curves), encoder.widths)
-    changed = np.append(things.columns, [] if things.own is None else things.own).astype(int)
-    found = _restacked(posterior, changed, weights, hessian, prior)
-    return found.moved({"bias": np.float32(level)}).with_terms(**{f"{side} shapes": term})
+    return mains.into(posterior, level).with_terms(**{f"{side} shapes": term})
 
 
 def with_new_things(
@@ -88,33 +82,41 @@ def with_new_things(
 ) -> Posterior:
     """After an update from `old` to `new`, in which each event spoke of its features by itself.
 
-    Here they learn once from each new thing, and a known item's events go to its id.
+    Here they learn from a thing only as far as it was not known, and its id takes the rest.
     """
     sides = [side for side in SIDES if f"{side} shapes" in old.model.terms]
     for side, things in recurring(encoder, log, rows).items() if sides else ():
-        if side not in sides:
-            continue
-        (before, (known, _, prior)), (weights, (hessian, _, chosen)) = _stacked(old), _stacked(new)
-        field = np.append(encoder.fields[1], encoder.fields[2] + encoder.fields[1].max() + 1)
-        prior = np.where(prior > 0, prior, pd.Series(prior).groupby(field).transform("max"))
-        things = things._replace(columns=things.columns[prior[things.columns] > 0])
-        value, precision = _measured(things, weights, line_of(new, rows))
-        columns, own, x = things.columns, things.own, things.inputs[:, things.columns]
-        is_new = np.ones(len(value), bool) if own is None else known[own] == 0
-        value = value - x @ before[columns] - (0 if own is None else before[own])
-        targets = Targets(value, precision * is_new + 1e-9, things.group, 0 * things.group)
-        targets, certainty = _noisy(targets), known[columns] + 1 / prior[columns]
-        step = ridge(x, targets, certainty[:, None].astype("f"), is_new[:, None])[:, 0]
-        weights[columns], chosen[columns] = before[columns] + step, prior[columns]
-        hessian[columns] = known[columns] + targets.weight @ (x * x)
-        level = np.average(rest := value - x @ step, weights=precision)
-        if own is not None:
-            chosen[own] = np.maximum(chosen[own], prior[own]).max()
-            share = precision / (precision + known[own] + 1 / chosen[own])
-            weights[own] = before[own] + share * (rest - level)
-            columns = np.append(columns, own)
-        new = _restacked(new, columns, weights, hessian, chosen).moved({"bias": np.float32(level)})
+        if side in sides:
+            new = _updated(Mains.of(old), new, things, _fields(encoder), line_of(new, rows))
     return new
+
+
+def _updated(
+    old: "Mains", new: Posterior, things: Things, field: np.ndarray, line: Line
+) -> Posterior:
+    """A step of Kalman's filter. A field that had no prior keeps what the update made of it."""
+    mains, own = Mains.of(new), things.own
+    prior = np.where(old.prior > 0, old.prior, pd.Series(old.prior).groupby(field).transform("max"))
+    columns = things.columns[prior[things.columns] > 0]
+    value, precision = _measured(things._replace(columns=columns), mains.weights, line)
+    x, group = things.inputs[:, columns], things.group
+    value = value - x @ old.weights[columns]
+    known, said = (0 * value, 0) if own is None else (old.hessian[own], old.information[own])
+    spread = 1.0 if own is None else np.maximum(mains.prior[own], prior[own]).max() + 1e-4
+    unknown = 1 / (1 + spread * known)  # the share of a thing's effect that its features still give
+    surprise = Targets(value - spread * unknown * said, precision, group, 0 * group)
+    noise = _noise(surprise) if own is None or group.any() else spread
+    surprise = replace(surprise, weight=1 / (noise * unknown + 1 / precision))
+    design, certainty = x * unknown[:, None], old.hessian[columns] + 1 / prior[columns]
+    step = ridge(design.tocsr(), surprise, certainty[:, None], np.ones((len(value), 1)))[:, 0]
+    hessian = old.hessian[columns] + surprise.weight @ (design * design)
+    mains.put(columns, old.weights[columns] + step, hessian, prior[columns])
+    level = np.average(surprise.value - design @ step, weights=surprise.weight)
+    if own is not None:
+        information = said + precision * (value - level) - (known + precision) * (x @ step)
+        ids = information / (known + precision + 1 / spread)
+        mains.put(own, ids, known + precision, spread, information)
+    return mains.into(new, level)
 
 
 def _of_events(
@@ -130,7 +132,7 @@ def _of_events(
     weight *= weight.sum() / max(np.sum((slope * share) ** 2), weight.sum())
     targets = Targets(slope / curvature, weight, 0 * events, fold[events])
     table = _table(shapes, rows, events)
-    if not (curves := mix([], table, targets, seed).curves):
+    if not (curves := mix(0 * weight, table, targets, seed).curves):
         return posterior
     level = np.average(targets.value - sum(c.scores(table) for c in curves), weights=weight)
     term = Fixed(shapes._replace(curves=curves), encoder.widths)
@@ -159,24 +161,19 @@ def _noisy(targets: Targets, predicted: np.ndarray | float = 0.0) -> Targets:
     return replace(targets, weight=1 / (_noise(targets, predicted) + 1 / targets.weight))
 
 
+def _fields(encoder: Encoder) -> np.ndarray:
+    return np.append(encoder.fields[1], encoder.fields[2] + encoder.fields[1].max() + 1)
+
+
 def _families(
-    encoder: Encoder, things: Things, prior: np.ndarray
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    """The columns of each linear fit, and their priors' relative widths."""
-    field = np.append(encoder.fields[1], encoder.fields[2] + encoder.fields[1].max() + 1)
-    field, x = field[things.columns], things.inputs[:, things.columns]
+    field: np.ndarray, x: sparse.csr_array, prior: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """[columns] their priors' relative widths; and -1 for all narrow fields, or else the field."""
     power = np.bincount(field, (x * x).mean(axis=0))[field] + 1e-9
-    is_wide, spread = np.bincount(field)[field] > WIDE, prior[things.columns] * power
+    is_wide, spread = np.bincount(field)[field] > WIDE, prior * power
     # The regression's own widths are overconfident, but tell which fields matter most.
-    scale = np.sqrt(
-        (spread + 0.1 * spread[~is_wide].sum() / max((~is_wide).sum(), 1) + 1e-6) / power
-    )
-    groups = [~is_wide] + [field == each for each in np.unique(field[is_wide])]
-    return [(things.columns[own], scale[own].astype(np.float32)) for own in groups if own.any()]
-
-
-def _compact(x: sparse.csr_array) -> HostMatrix:
-    return x.toarray() if 4 * x.nnz > x.shape[0] * x.shape[1] else x
+    floor = 0.1 * spread[~is_wide].sum() / max((~is_wide).sum(), 1) + 1e-4
+    return np.sqrt((spread + floor) / power), np.where(is_wide, field, -1)
 
 
 def _inputs(encoder: Encoder, columns: list[np.ndarray]) -> Shapes:
@@ -205,23 +202,34 @@ def _table(shapes: Shapes, rows: Rows, events: np.ndarray) -> np.ndarray:
     return np.reshape(table, (len(events), -1))
 
 
-def _stacked(posterior: Posterior) -> tuple[np.ndarray, list[np.ndarray]]:
-    """Copies of the item's and then the pair's main effects, and of their Gaussians' arrays."""
-    arrays = zip(*(posterior.gaussians[side].arrays for side in SIDES), strict=True)
-    return np.concatenate([posterior.weights[s] for s in SIDES]), [*map(np.concatenate, arrays)]
+class Mains(NamedTuple):
+    """A working copy of the item's and then the pair's main effects, with their Gaussian."""
 
+    weights: np.ndarray
+    hessian: np.ndarray
+    information: np.ndarray
+    prior: np.ndarray
 
-def _restacked(
-    posterior: Posterior,
-    changed: np.ndarray,
-    weights: np.ndarray,
-    hessian: np.ndarray,
-    prior: np.ndarray,
-) -> Posterior:
-    """With the information under which the changed weights are the mode."""
-    information, cut = _stacked(posterior)[1][1], [len(posterior.weights["item"])]
-    information[changed] = (weights * (hessian + 1 / np.maximum(prior, 1e-12)))[changed]
-    parts = [np.split(each.astype("f"), cut) for each in (weights, hessian, information, prior)]
-    model = posterior.model.with_weights(dict(zip(SIDES, parts[0], strict=True)))
-    gaussians = {side: Gaussian(*(part[j] for part in parts[1:])) for j, side in enumerate(SIDES)}
-    return replace(posterior, model=model).with_gaussians(gaussians)
+    @classmethod
+    def of(cls, posterior: Posterior) -> "Mains":
+        sides = ((posterior.weights[s], *posterior.gaussians[s].arrays) for s in SIDES)
+        return cls(*map(np.concatenate, zip(*sides, strict=True)))
+
+    def put(
+        self, columns: np.ndarray, weights: Any, hessian: Any, prior: Any, information: Any = None
+    ) -> None:
+        """By default with the information under which these weights are the mode."""
+        information = weights * (hessian + 1 / prior) if information is None else information
+        for array, values in zip(self, (weights, hessian, information, prior), strict=True):
+            array[columns] = values
+
+    def into(self, posterior: Posterior, level: float) -> Posterior:
+        """The bias moves by `level`."""
+        cut = [len(posterior.weights["item"])]
+        parts = dict(
+            zip(SIDES, zip(*(np.split(array, cut) for array in self), strict=True), strict=True)
+        )
+        model = posterior.model.with_weights({side: own[0] for side, own in parts.items()})
+        gaussians = {side: Gaussian(*own[1:]) for side, own in parts.items()}
+        found = replace(posterior, model=model).with_gaussians(gaussians)
+        return found.moved({"bias": np.float32(level)})

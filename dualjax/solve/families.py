@@ -1,12 +1,10 @@
 """Lines, ramps, trees and a kernel, each fitted alone, and then weighed by held-out rows."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import optimize
+from scipy import optimize, sparse
 
-from dualjax.data.arrays import HostMatrix
 from dualjax.models.feature_maps import Kernel
 from dualjax.models.shapes import Bumps, Ramps
 from dualjax.solve.boosting import boost
@@ -16,30 +14,45 @@ N_RAMPS, MAX_LANDMARKS = 6, 400
 MAX_VALUES = 6_000_000  # rows x ramps, or rows x landmarks
 FEW_ROWS = 5000  # of more, ramps and a kernel are tried only where trees have found something
 MIN_GAIN = 3.0  # in held-out log-likelihood
+IDLE = 0.01  # of its variance, which leaves an update room to learn a family later
 
 
 class Mixture(NamedTuple):
-    lines: list[RidgeFit]  # each at its share
-    curves: tuple[Any, ...]
+    share: float  # of the lines
+    curves: tuple[Any, ...]  # each at its share
     held_out: np.ndarray
 
 
-def fit_lines(designs: Sequence[HostMatrix], targets: Targets) -> list[RidgeFit]:
-    """Each on what those before it have left."""
-    found: list[RidgeFit] = []
-    for x in designs:
-        found.append(ridge_by_folds(x, targets.less(sum(fit.held_out for fit in found))))
-    return found
+def fit_lines(
+    x: sparse.csr_array, scale: np.ndarray, family: np.ndarray, targets: Targets
+) -> RidgeFit:
+    """One ridge regression. Its priors' widths follow `scale` within each family of columns, and
+    between families what suits each by itself. One that predicts nothing all but drops out."""
+
+    def fitted(width: np.ndarray) -> RidgeFit:
+        own = np.flatnonzero(width)
+        design = (x[:, own] * width[own].astype(np.float32)).tocsr()
+        is_dense = 4 * design.nnz > len(own) * len(targets.value)
+        found = ridge_by_folds(design.toarray() if is_dense else design, targets)
+        weights = np.bincount(own, found.weights, len(width)) * width
+        return RidgeFit(weights, found.held_out, found.variance * width**2)
+
+    alone = [fitted(scale * (family == each)) for each in np.unique(family)]
+    if len(alone) == 1:
+        return alone[0]
+    is_useful = (targets.loss(fit.held_out) < targets.loss() - 1 for fit in alone)
+    parts = zip(alone, is_useful, strict=True)
+    return fitted(np.sqrt(sum(fit.variance * (1 if useful else IDLE) for fit, useful in parts)))
 
 
-def mix(lines: list[RidgeFit], x: np.ndarray, targets: Targets, seed: int) -> Mixture:
-    """With curves and interactions of `x`, if those clearly predict more than the lines."""
+def mix(lines: np.ndarray, x: np.ndarray, targets: Targets, seed: int) -> Mixture:
+    """Adds curves of `x` to the lines' held-out predictions, if they clearly predict more."""
     plain = _weighed(lines, [], targets)
     if not x.size:
         return plain
     random, is_small = np.random.default_rng(seed), len(x) <= FEW_ROWS
-    # From nothing, trees are a second opinion, but on many rows that would take too long.
-    rest = targets.less(sum(fit.held_out for fit in lines[is_small:]))
+    # From nothing, curves are a second opinion, but on many rows that would take too long.
+    rest = targets if is_small else targets.less(lines)
     trees, held_out, gains = boost(x, rest, random)
     curves: list[tuple[Any, np.ndarray]] = [(trees, held_out)]
     least = targets.loss(plain.held_out) - MIN_GAIN
@@ -52,23 +65,15 @@ def mix(lines: list[RidgeFit], x: np.ndarray, targets: Targets, seed: int) -> Mi
     return found if targets.loss(found.held_out) < least else plain
 
 
-def _weighed(
-    lines: list[RidgeFit], curves: list[tuple[Any, np.ndarray]], targets: Targets
-) -> Mixture:
-    columns = [fit.held_out for fit in lines] + [held_out for _, held_out in curves]
-    if not columns:
-        return Mixture([], (), 0 * targets.value)
+def _weighed(lines: np.ndarray, curves: list[tuple[Any, np.ndarray]], targets: Targets) -> Mixture:
+    columns = [lines] + [held_out for _, held_out in curves]
     table, root = np.array([each - targets.levels(each) for each in columns]), targets.weight**0.5
     # As if one row had said 0 for each, lest a faint prediction be blown up by chance.
     system = np.vstack([(table * root).T, np.eye(len(table))])
     shares = optimize.nnls(system, np.append(targets.residual() * root, 0 * table[:, 0]))[0]
-    scaled = [
-        RidgeFit(share * fit.weights, fit.held_out, max(share, 0.1) * fit.variance)
-        for share, fit in zip(shares, lines, strict=False)
-    ]
-    kept = zip(shares[len(lines) :].astype(np.float32), curves, strict=True)
+    kept = zip(shares[1:].astype(np.float32), curves, strict=True)
     found = tuple(_times(curve, share) for share, (curve, _) in kept if share > 0.02)
-    return Mixture(scaled, found, shares @ np.array(columns))
+    return Mixture(shares[0], found, shares @ np.array(columns))
 
 
 def _times(curve: Any, share: np.float32) -> Any:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -47,7 +47,7 @@ class Targets:
 class RidgeFit(NamedTuple):
     weights: np.ndarray  # [columns] from all rows
     held_out: np.ndarray  # [rows] each predicted without its fold
-    variance: float  # of the prior
+    variance: Any  # of the prior
 
 
 def ridge_by_folds(x: HostMatrix, targets: Targets) -> RidgeFit:
