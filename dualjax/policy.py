@@ -1,5 +1,6 @@
 """A learnt policy, and how it serves."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -13,24 +14,27 @@ from dualjax.base.aliases import FilePath, PyTree
 from dualjax.base.errors import InputError, check_choice, check_fraction, warn_of
 from dualjax.base.options import OPTION_NAMES
 from dualjax.bayes import update
+from dualjax.bayes.guards import LEVEL, with_checked_columns
 from dualjax.bayes.notes import pair_notes
 from dualjax.bayes.own_loss import by_loss
 from dualjax.bayes.stages import update_stages
 from dualjax.checks.examination import examine
 from dualjax.checks.overlap import overlap_with
-from dualjax.data.encoder import Encoder
+from dualjax.data.encoder import Encoder, lists_items
 from dualjax.data.log import Log
 from dualjax.data.schema import Schema
 from dualjax.data.sketch import Sketch, event_hashes, extended, sketch
 from dualjax.data.slots import slot_notes
 from dualjax.formats import policy_file
 from dualjax.io import LogSource, read_log
+from dualjax.io.cells import lookup
 from dualjax.io.contexts import read_sides, unnamed_requests
 from dualjax.losses.compose import LossFunction, as_loss
 from dualjax.losses.shrinkage import PENALTIES
 from dualjax.models import Additive, Positioned
 from dualjax.models.protocol import Model, PairModel, checked, is_pair_model
-from dualjax.serving.assortment import Assortment, assorted
+from dualjax.serving.alignment import as_ids
+from dualjax.serving.assortment import Assortment, assorted, unscorable
 from dualjax.serving.engine import Engine, Scored, ranked
 from dualjax.serving.exploration import LEAST_EPSILON, USUAL_EPSILON, Exploration
 from dualjax.serving.one_request import Unusual, is_record
@@ -60,7 +64,7 @@ class Policy:
         method: The name of what learnt it.
         hparams: That method's hyperparameters, and the options that were not at their defaults.
         status: `converged`, `max_iterations`, `early_stopped`, `stalled` (no step lowered the
-            loss) or `failed` (the loss was not finite).
+            loss), `failed` (the loss was not finite) or `given` (to `from_params`).
         loss: The final training loss, with its penalties; or None.
         iterations: The solver's steps or epochs.
         notes: What the learner chose or assumed.
@@ -111,7 +115,7 @@ class Policy:
         Example:
             >>> solution = dualjax.minimise(losses.log_cb, params, batch, {"l2": 0.1})
             >>> dualjax.Policy.from_params(solution.params, log)
-            Policy(from_params; 10 items; converged)
+            Policy(from_params; 10 items; given)
         """
         log, bias = read_log(log), None
         if isinstance(params, Positioned):
@@ -129,7 +133,7 @@ class Policy:
             raise InputError("a model of pairs goes with like= a policy of one, as in pack")
         model = jax.device_get(checked(params, encoder.widths))
         stamp = provenance(log, encoder.schema)
-        return cls(encoder, model, "from_params", position_bias=bias, **stamp)
+        return cls(encoder, model, "from_params", status="given", position_bias=bias, **stamp)
 
     @classmethod
     def of_posterior(cls, encoder: Encoder, posterior: Posterior, **details: Any) -> "Policy":
@@ -218,11 +222,14 @@ class Policy:
         table = np.concatenate([block.whole(len(scored.items)) for block in scored.deviations()])
         return np.where(table < 0, np.nan, table)
 
-    def with_items(self, items: Any) -> "Policy":
-        """The same policy, knowing these items too. Calls then need only their candidates.
+    def with_items(self, items: Any, *, add: bool = False) -> "Policy":
+        """The same policy, with today's catalogue. Calls then need only their candidates.
+
+        An item that the catalogue lacks is not served, but what was learnt of it is kept.
 
         Args:
             items: A table or file as in `read_log`. It replaces the features of known items.
+            add: Goes on serving the other items too.
 
         Example:
             >>> shop = sim.Shop(n_items=100)
@@ -230,12 +237,14 @@ class Policy:
             >>> learnt.n_items, learnt.with_items(shop.tables("top", 1, new=True).items).n_items
             (90, 100)
         """
-        if not self.encoder.reads_items:
-            raise InputError("this policy cannot score new items; fit it to a log with items=")
-        offered = read_sides(unnamed_requests(1), items, None, self.encoder)
-        merged = assorted(Assortment(self.items, self.encoder.item_features), offered, self.encoder)
-        encoder = replace(self.encoder, items=merged.items, item_features=merged.features)
-        return replace(self, encoder=encoder)
+        old = self.encoder
+        offered = read_sides(unnamed_requests(1), items, None, old)
+        merged = assorted(Assortment(self.items, old.item_features), offered, old)
+        if not old.reads_items and (lost := unscorable(merged, offered)):
+            cause = f"cannot score new items such as {lost[0]!r}; fit it to a log with items="
+            raise InputError(f"this policy {cause}")
+        encoder = replace(old, items=merged.items, item_features=merged.features)
+        return replace(self, encoder=_relisted(encoder, offered.ids, add))
 
     def _scored(
         self, contexts: ContextSource, allowed: Mask, items: Any, candidates: Any
@@ -261,7 +270,7 @@ class Policy:
         items: Any = None,
         candidates: Any = None,
     ) -> np.ndarray:
-        """[rows, k] item ids, best first.
+        """[rows, k] item ids, best first. A request with fewer than k items ends in None.
 
         Args:
             contexts: [rows, features], in any of the forms above.
@@ -317,9 +326,12 @@ class Policy:
         how = exploration_of(self, method, epsilon, temperature)
         scored = self._scored(contexts, allowed, items, candidates)
         ranking = ranked(scored, k, how, seed)
-        if (short := np.isinf(ranking.score).any(1)).any():
-            raise InputError(f"row {short.argmax()} allows fewer than k = {k} items")
-        return scored.items[ranking.item], ranking.propensity
+        chosen, is_empty = scored.items[ranking.item], np.isinf(ranking.score)
+        if not is_empty.any():
+            return chosen, ranking.propensity
+        return np.where(is_empty, np.array(None), chosen), np.where(
+            is_empty, np.nan, ranking.propensity
+        )
 
     def update(
         self,
@@ -327,20 +339,23 @@ class Policy:
         *,
         forget: float = 0.0,
         loss: LossFunction | None = None,
+        accept: str | Sequence[str] = (),
         items: Any = None,
         candidates: Any = None,
     ) -> "Policy":
         """A new policy from this one and the new events alone. This one stays as it is.
 
         It takes new items, users and categories, and leaves out events that it has seen before.
-        Any policy can be updated, and then has a posterior.
+        Any policy can be updated, and then has a posterior. A log that looks broken is refused: one
+        with far fewer or more rewards than the policy expects, or with a column in another unit.
 
         Args:
             log: A `Log`, or anything that `read_log` reads.
             forget: The share of their weight that all earlier events lose, from 0 to 1.
             loss: What to minimise on the new events, in place of the rewards' likelihood. If it is
                 the one that the policy was fitted with, it gets the same hyperparameters.
-            items, candidates: As in `read_log`.
+            accept: Changes that are real: `level` for the rewards, or the names of columns.
+            items, candidates: As in `read_log`. An item that `items` lacks is no longer served.
 
         Example:
             >>> tuesday = sim.simulate(world, "uniform", 100, seed=1)
@@ -354,7 +369,14 @@ class Policy:
         read = examine(read, for_verdict=False).for_fitting()
         overlap = overlap_with(read, self.training_hashes, self.schema, self.trained_on)
         fresh = update.without_overlap(read, overlap)
-        return self if fresh is None else _updated(self, fresh, 1 - float(forget), loss)
+        if fresh is None:
+            return self
+        accept = [accept] if isinstance(accept, str) else accept
+        policy = replace(self, encoder=with_checked_columns(self.encoder, fresh, accept))
+        policy = _updated(policy, fresh, 1 - float(forget), loss, accept)
+        is_whole = items is not None or lists_items(fresh)
+        today = fresh.items if is_whole else fresh.items[:0]
+        return replace(policy, encoder=_relisted(policy.encoder, today, add=not is_whole))
 
     def save(self, path: FilePath) -> None:
         """Writes a versioned file with no code in it, for `load_policy`.
@@ -383,17 +405,23 @@ def provenance(log: Log, schema: Schema) -> dict[str, Any]:
 
 
 def _learnt(
-    policy: Policy, log: Log, kept: float, loss: LossFunction | None
+    policy: Policy, log: Log, kept: float, loss: LossFunction | None, accept: Sequence[str]
 ) -> tuple[Encoder, Posterior | Stages, Log]:
     """Also a sample of the log, in the new encoder's columns."""
     if isinstance(policy.posterior, Stages) and loss is None:
-        return update_stages(policy.encoder, policy.posterior, log, kept)
+        return update_stages(policy.encoder, policy.posterior, log, kept, accept)
     n_earlier = _n_events(policy) if policy.training_hashes else len(log)
     old = policy.plain_posterior or update.stand_in(
-        policy.encoder, policy.params, policy.position_bias, log, n_earlier, policy.likelihood
+        policy.encoder,
+        policy.params,
+        policy.position_bias,
+        log,
+        n_earlier,
+        policy.likelihood,
+        accept,
     )
     encoder, old, sample = update.extend(policy.encoder, old, log)
-    new = update.update(encoder, old, sample, kept)
+    new = update.update(encoder, old, sample, kept, accept if policy.plain_posterior else [LEVEL])
     if loss is not None:
         recorded = policy.hparams if as_loss(loss).name == policy.method else {}
         # The posterior takes the place of the penalties.
@@ -402,8 +430,15 @@ def _learnt(
     return encoder, new, sample
 
 
-def _updated(policy: Policy, log: Log, kept: float, loss: LossFunction | None) -> Policy:
-    encoder, new, sample = _learnt(policy, log, kept, loss)
+def _relisted(encoder: Encoder, today: np.ndarray, add: bool) -> Encoder:
+    is_listed = lookup(as_ids(today), as_ids(encoder.items)) >= 0
+    return encoder.listing(is_listed | (add and (encoder.listed is None or encoder.listed)))
+
+
+def _updated(
+    policy: Policy, log: Log, kept: float, loss: LossFunction | None, accept: Sequence[str]
+) -> Policy:
+    encoder, new, sample = _learnt(policy, log, kept, loss, accept)
     first = new.parts[0] if isinstance(new, Stages) else new
     seen = extended(policy.training_hashes, event_hashes(log, encoder.schema))
     warn_of((of_slots := slot_notes(sample, new.position_bias))[1:], depth=3)

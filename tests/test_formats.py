@@ -130,7 +130,7 @@ def test_policy_version_3_after_an_update(data):
     assert "100 of its 100 rows" in dualjax.audit(seen, policy).findings[0].evidence
     # Its posterior still serves: three hundred clicks make an item the favourite.
     clicks = pd.DataFrame({"age": np.arange(300) % 50 + 18.5, "city": "north", "action": "c"})
-    later = policy.update(clicks.assign(reward=1, propensity=0.25))
+    later = policy.update(clicks.assign(reward=1, propensity=0.25), accept="level")
     assert later.recommend(visitors)[0, 0] == "c"
 
 

@@ -1,14 +1,17 @@
-"""A log with the features that its time and its histories imply, ready to be learnt from."""
+"""A log as it is learnt from: without wild values, and with what its time and histories imply."""
 
 from dataclasses import replace
 
 import numpy as np
 from scipy import sparse
 
+from dualjax.base.errors import warn_of
 from dualjax.data import times
+from dualjax.data.catalogue import FeatureTable
 from dualjax.data.encoder import catalogue_of
 from dualjax.data.implied import CALENDAR, with_implied
 from dualjax.data.log import Log
+from dualjax.data.ranges import learn_ranges, tamed
 from dualjax.data.schema import BAGS, IMPLIED
 from dualjax.data.splitting import without_features
 from dualjax.data.subsampling import subsample
@@ -24,7 +27,7 @@ def enriched(log: Log) -> Log:
     fields, so for them a set, a text or a time must first show that it predicts something."""
     if log.schema.kind != "table" or log.schema.named(*IMPLIED) or log.declared.enriched:
         return log
-    log = replace(log, declared=replace(log.declared, enriched=True))
+    log = _tamed(replace(log, declared=replace(log.declared, enriched=True)))
     if log.catalogue is not None:
         return _with_implied(log, ())
     if log.time is None and not log.schema.forms:
@@ -32,6 +35,24 @@ def enriched(log: Log) -> Log:
     sample = _with_implied(subsample(log, 0), ())
     unasked = {*log.declared.guessed, *CALENDAR}.intersection(sample.schema.named(*BAGS, "time"))
     return _with_implied(log, tuple(name for name in unasked if not _predicts(sample, name)))
+
+
+def _tamed(log: Log) -> Log:
+    """One value such as -999 would set its column's scale."""
+
+    def own(table: FeatureTable) -> FeatureTable:
+        values, notes = tamed(table, learn_ranges(table))
+        warn_of((note.replace(" was ", " is ").replace(" in training", "") for note in notes), 5)
+        return table._replace(values=values)
+
+    log = replace(log, contexts=own(FeatureTable(log.contexts, log.schema)).values)
+    if (catalogue := log.catalogue) is None:
+        return log
+    changes = catalogue.changes and catalogue.changes._replace(
+        features=own(catalogue.changes.features)
+    )
+    sides = {"items": own(catalogue.items), "pairs": own(catalogue.pairs)}
+    return replace(log, catalogue=catalogue._replace(changes=changes, **sides))  # type: ignore[arg-type]
 
 
 def _with_implied(log: Log, idle: tuple[str, ...]) -> Log:

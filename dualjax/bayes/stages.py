@@ -4,7 +4,7 @@ Clicks are plentiful and purchases rare. So most of what ranks the items is lear
 and one large order is no longer taken for many.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import pairwise
 
@@ -45,13 +45,13 @@ def stage_logs(log: Log, names: tuple[str, ...]) -> Iterator[Log | None]:
 
 
 def update_stages(
-    encoder: Encoder, old: Stages, log: Log, kept: float
+    encoder: Encoder, old: Stages, log: Log, kept: float, accept: Collection[str]
 ) -> tuple[Encoder, Stages, Log]:
     """Also a sample of the log, in the new encoder's columns."""
     encoder, first, sample = update.extend(encoder, old.parts[0], with_targets(log, old.names))
     parts = first, *(grown(part, encoder) for part in old.parts[1:])
     new = (
-        part.times(kept) if own is None else update.update(encoder, part, own, kept)
+        part.times(kept) if own is None else update.update(encoder, part, own, kept, accept)
         for part, own in zip(parts, stage_logs(sample, old.names), strict=True)
     )
     return encoder, replace(old, parts=tuple(new)), sample

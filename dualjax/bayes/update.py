@@ -1,6 +1,7 @@
 """From a posterior and a new log to the next posterior."""
 
 import warnings
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ from scipy import sparse
 from dualjax.base.errors import DualjaxWarning, InputError, warn_of
 from dualjax.bayes.extension import extended
 from dualjax.bayes.growth import grown
+from dualjax.bayes.guards import LEVEL, check_level, levelled
 from dualjax.bayes.laplace import TABLE, laplace
 from dualjax.bayes.shaping import with_new_things
 from dualjax.checks.overlap import Overlap
@@ -40,9 +42,12 @@ def extend(encoder: Encoder, old: Posterior, log: Log) -> tuple[Encoder, Posteri
     return encoder, grown(old, encoder, n_slots), log
 
 
-def update(encoder: Encoder, old: Posterior, log: Log, kept: float) -> Posterior:
+def update(
+    encoder: Encoder, old: Posterior, log: Log, kept: float, accept: Collection[str] = ()
+) -> Posterior:
     """Of what `extend` gave. `kept` is the share of the earlier logs' weight that remains."""
-    solver = BlockNewton(old, rows := Rows.of_log(log, encoder), kept)
+    old = levelled(old, log, rows := Rows.of_log(log, encoder), accept)
+    solver = BlockNewton(old, rows, kept)
     before = solver.posterior.gaussians.get("item")
     if TABLE in old.gaussians:  # it has many weights, and should fit only what the others miss
         solver.settle(set(old.gaussians) - {TABLE}, most=2)
@@ -64,6 +69,7 @@ def stand_in(
     log: Log,
     n_events: int,
     fit: Likelihood | None,
+    accept: Collection[str],
 ) -> Posterior:
     """For a model that has no posterior: as if it was learnt from so many events like these."""
     if fit is None and not log.reward.any():
@@ -71,6 +77,10 @@ def stand_in(
             "this policy's file does not say what its rewards were, so its first update needs a "
             "log with some reward other than 0"
         )
+    if fit is not None and LEVEL not in accept:  # all that it knows is its own log's mean
+        mean = float(fit.reward(fit.level))
+        n_known = n_events * (mean if fit.is_logistic else fit.level**2)
+        check_level(log, np.full(len(log), mean), fit, n_known, may_rise=True)
     is_known = encoder.reads_items | (lookup(as_ids(encoder.items), as_ids(log.items)) >= 0)
     if not (rows := is_known[log.action]).any():
         raise InputError("the log shows none of the policy's items; fit anew")

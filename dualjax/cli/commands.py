@@ -112,7 +112,7 @@ def update(flags: Namespace) -> None:
     policy = _load(flags.policy, flags.model)
     log = _read(flags, policy)
     with _naming(flags.log):
-        policy = policy.update(log, forget=flags.forget)
+        policy = policy.update(log, forget=flags.forget, accept=flags.accept)
     policy.save(flags.out)
     describe_run(flags.log, log, flags.out, policy)
 

@@ -99,7 +99,7 @@ WORLD: dict[str, Flag] = {
 }
 VERDICT = tuple(field.name for field in fields(EvaluateOptions))
 # What the library's messages may name as `option=`.
-OPTIONS = (*READER, *FIT, *VERDICT, "item_features", "checkpoint")
+OPTIONS = (*READER, *FIT, *VERDICT, "item_features", "checkpoint", "accept")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -188,6 +188,8 @@ def _update(command: argparse.ArgumentParser) -> None:
     _add(command, "out", str, about, required=True, metavar="POLICY")
     about = "the share of their weight that earlier events lose"
     _add(command, "forget", float, about, default=0.0)
+    about = "a change that is real: `level` for the rewards, or a column's name; may be repeated"
+    _add(command, "accept", str, about, action="append", default=[], metavar="NAME")
     _own_model(command)
     _group(command, "reading the log", READER)
 

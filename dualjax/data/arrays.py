@@ -66,6 +66,18 @@ def stacked(matrices: list[HostMatrix]) -> HostMatrix:
     return np.vstack(matrices)
 
 
+def rounded(values: np.ndarray, span: np.ndarray, outwards: bool = False) -> np.ndarray:
+    """To two or three digits of their span; or of two rows, the first down and the second up."""
+    unit = 10.0 ** (np.floor(np.log10(np.maximum(span, 1e-30))) - 2 + outwards)
+    # A small positive end stays positive.
+    unit = np.where(
+        values > 0, np.minimum(unit, 10.0 ** np.floor(np.log10(abs(values) + 1e-30))), unit
+    )
+    steps = np.round(values / unit, 4 * outwards)
+    steps = np.array([np.floor(steps[0]), np.ceil(steps[1])]) if outwards else steps
+    return (steps * unit).astype(np.float32)
+
+
 def gaps_apart(codes: np.ndarray) -> np.ndarray:
     """Each -1, which marks a gap, gets a new code of its own."""
     return np.where(codes < 0, codes.max() + np.cumsum(codes < 0), codes)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from dualjax.base.errors import warn_of
 from dualjax.base.feature_rows import FeatureRows
 from dualjax.data.ages import Ages, learn_ages
 from dualjax.data.arrays import HostMatrix, dense, pick
@@ -16,6 +17,7 @@ from dualjax.data.field_map import learn_fields
 from dualjax.data.implied import moments
 from dualjax.data.log import Log
 from dualjax.data.matches import Match, find_matches
+from dualjax.data.ranges import Ranges, learn_ranges, tamed
 from dualjax.data.scaling import Scaling
 from dualjax.data.schema import Schema
 from dualjax.data.versions import Versions
@@ -46,12 +48,16 @@ class Encoder:
     # For each side [raw columns] the value of one that has never varied, and else NaN.
     constants: tuple[np.ndarray, ...] = ()
     ages: Ages | None = None
+    ranges: tuple[Ranges, ...] = ()  # for each side whose numbers are scaled
+    delisted: np.ndarray | None = None  # the items that today's catalogue lacks
 
     @classmethod
     def of(cls, log: Log, visitor: Scaling | None = None) -> "Encoder":
         """For a model of items' ids. By default it leaves the contexts as they are."""
         constants = (constants_of(log.contexts),) if log.schema.kind == "table" else ()
-        return cls(log.schema, log.items, visitor or Scaling(), constants=constants)
+        is_scaled = visitor is not None and visitor.scale == "standard" and constants
+        ranges = (learn_ranges(FeatureTable(log.contexts, log.schema)),) if is_scaled else ()
+        return cls(log.schema, log.items, visitor or Scaling(), constants=constants, ranges=ranges)
 
     @property
     def reads_items(self) -> bool:
@@ -96,6 +102,24 @@ class Encoder:
     def field_names(self) -> tuple[tuple[str, ...], ...]:
         of_pair = *dict.fromkeys(self.implied_names), *self.pair.names
         return self.visitor.names, self.item.names, of_pair
+
+    def tamed(self, side: int, raw: HostMatrix) -> HostMatrix:
+        """With gaps in place of numbers that are unlike any in training."""
+        if side >= len(self.ranges):
+            return raw
+        values, notes = tamed(FeatureTable(raw, self.schemas[side]), self.ranges[side])
+        warn_of(notes, depth=4)
+        return values
+
+    @property
+    def listed(self) -> np.ndarray | None:
+        """[items] whether each may be served; None for all."""
+        return (
+            None if self.delisted is None else ~np.isin(np.arange(len(self.items)), self.delisted)
+        )
+
+    def listing(self, is_listed: np.ndarray) -> "Encoder":
+        return replace(self, delisted=None if is_listed.all() else np.flatnonzero(~is_listed))
 
     def of_items(self, raw: HostMatrix, ids: np.ndarray) -> FeatureRows:
         own = self._index.get_indexer(ids.astype(str))
@@ -165,6 +189,14 @@ def catalogue_of(log: Log) -> Catalogue:
     return log.catalogue or Catalogue(no_features(log.n_items), no_features(0))
 
 
+def lists_items(log: Log) -> bool:
+    """Whether it came with a table of all items."""
+    catalogue = log.catalogue
+    if catalogue is None or catalogue.is_implied:
+        return False
+    return bool(catalogue.items.schema.width) or log.allowed is None
+
+
 def in_catalogue_of(log: Log, encoder: Encoder) -> Encoder:
     """With the items of a log that is in its columns, which may be more than it had."""
     features = None if encoder.item_features is None else catalogue_of(log).items.values
@@ -205,12 +237,13 @@ def learn_pair_encoder(log: Log, *, matches: bool = True) -> Encoder:
     found = tuple(find_matches(visitor, log.schema, item, schema)) if matches else ()
     maps = visitor, item, learn_fields(logged, count), found, ids
     constants = tuple(map(constants_of, (log.contexts, versions.values[used], logged.values)))
+    ranges = tuple(map(learn_ranges, (contexts, items._replace(values=versions.values), pairs)))
     ages, dates = None, (*items.schema.named("date"), *pairs.schema.named("date"))
     if dates and time is not None:
         days = _dates(versions.values, items.schema)[row], _dates(logged.values, pairs.schema)
         ages = learn_ages(dates, np.hstack(days), time)
     tables = items.values, items.schema, pairs.schema, keys
-    return Encoder(log.schema, log.items, *maps, *tables, constants, ages)
+    return Encoder(log.schema, log.items, *maps, *tables, constants, ages, ranges)
 
 
 def with_own_field(of_items: Schema, ids: np.ndarray) -> Schema:

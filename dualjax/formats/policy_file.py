@@ -15,6 +15,7 @@ from dualjax.data.curves import Curves
 from dualjax.data.encoder import Encoder, PairSource
 from dualjax.data.field_map import FieldMap
 from dualjax.data.matches import Match
+from dualjax.data.ranges import Ranges
 from dualjax.data.scaling import Scaling
 from dualjax.data.schema import Schema
 from dualjax.data.sketch import N_DIGESTS, Sketch, capacity_for
@@ -38,7 +39,7 @@ MAY_HAVE_GAPS = (
 CLASSES: dict[str, type] = models.STORED | {
     models.snake_case(kind.__name__): kind
     for kinds in (
-        (Encoder, Schema, Keys, Scaling, FieldMap, Curves, Match, Ages),
+        (Encoder, Schema, Keys, Scaling, FieldMap, Curves, Match, Ages, Ranges),
         (additive.Additive, additive.Fixed, terms.Bias, terms.Main, terms.Cross, terms.Factors),
         (terms.Slopes, feature_maps.Hidden, feature_maps.Projection, feature_maps.Hinges),
         (shapes.Shapes, shapes.Trees, shapes.Ramps, shapes.Bumps, funnel.Funnel, Stages),

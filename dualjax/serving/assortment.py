@@ -44,12 +44,14 @@ def offered_in(log: Log) -> Offered:
 
 
 def assorted(known: Assortment, offered: Offered, encoder: Encoder) -> Assortment:
-    """An offered item that the policy cannot score is passed over."""
+    """It passes over an item that the policy cannot score, or that a table of items lacks."""
     place = lookup(as_ids(known.items), as_ids(offered.ids))
+    n_described = 0 if offered.features is None else offered.features.values.shape[0]
+    is_listed = np.arange(len(place)) < (n_described or len(place))
+    place[~is_listed] = -1
     items, features, pairs, changes = known.items, known.features, None, None
     if encoder.reads_items:
-        n_described = 0 if offered.features is None else offered.features.values.shape[0]
-        is_new = place < 0
+        is_new = (place < 0) & is_listed
         if encoder.item_schema.width:
             is_new[n_described:] = False
         place[is_new] = len(items) + np.arange(is_new.sum())
@@ -57,9 +59,12 @@ def assorted(known: Assortment, offered: Offered, encoder: Encoder) -> Assortmen
         features = _updated(features, len(items), place[:n_described], offered, encoder)
         if encoder.pair_schema.width and offered.pairs is not None:
             pairs = aligned_features(offered.pairs, encoder.pair_schema, "pair feature")
+            pairs = encoder.tamed(2, pairs)
         if (changes := offered.changes) is not None:
             dated = aligned_features(changes.features, encoder.item_schema, "item feature")
-            changes = changes._replace(features=FeatureTable(dated, encoder.item_schema))
+            changes = changes._replace(
+                features=FeatureTable(encoder.tamed(1, dated), encoder.item_schema)
+            )
     if offered.pair is None:
         allowed = np.bincount(place[place >= 0], minlength=len(items))[None] > 0
         return Assortment(items, features, sparse.csr_array(allowed), changes=changes)
@@ -100,7 +105,7 @@ def _updated(
     given = aligned_features(offered.features, encoder.item_schema, "item feature")
     row = np.arange(n_items)
     row[place] = stored.shape[0] + np.arange(len(place))
-    return stacked([stored, given])[row]
+    return stacked([stored, encoder.tamed(1, given)])[row]
 
 
 def _moved(table: sparse.csr_array, place: np.ndarray, n_items: int) -> sparse.csr_array:

@@ -10,7 +10,10 @@ import numpy as np
 import pandas as pd
 
 from dualjax.base.errors import InputError, check_count
+from dualjax.data.arrays import pick
+from dualjax.data.catalogue import FeatureTable
 from dualjax.data.encoder import Encoder, PairSource
+from dualjax.data.ranges import Ranges
 from dualjax.models.protocol import predict
 from dualjax.serving.blocks import Block, Measure, finite, item_blocks, pair_blocks
 from dualjax.serving.exploration import Exploration
@@ -49,6 +52,15 @@ class Engine:
     def of_one(self, record: Mapping[Any, Any], candidates: Any) -> Scored:
         """Raises `Unusual` at what only the readers of tables can take."""
         (context, item, pairs), encoder = self._reader(record, candidates), self.encoder
+        for (columns, ranges), raw in zip(self._ranges, (context, None, pairs), strict=False):
+            x = np.zeros((0, len(columns))) if raw is None else raw[:, columns]
+            if np.any(ranges.is_wild(x) | (abs(ranges.clipped(x) - x) > 0)):
+                raise Unusual
+        if (listed := self._listed) is not None:
+            item = np.arange(len(listed))[None] if item is None else item
+            if not (kept := listed[item[0]]).any():
+                raise Unusual
+            item, pairs = item[:, kept], pick(pairs, kept)
 
         def of_items(measure: Measure) -> Iterator[Block]:
             found = finite(measure, [context], 0, encoder.visitor)
@@ -79,6 +91,15 @@ class Engine:
     def _scored(self, items: np.ndarray, blocks: Callable[[Measure], Iterator[Block]]) -> Scored:
         score = partial(predict, self.model)
         return Scored(items, partial(blocks, score), partial(blocks, self.deviation))
+
+    @cached_property
+    def _ranges(self) -> list[tuple[np.ndarray, Ranges]]:
+        sides = zip(self.encoder.ranges, self.encoder.schemas, strict=False)
+        return [(each.of_table(FeatureTable(None, schema)), each) for each, schema in sides]
+
+    @cached_property
+    def _listed(self) -> np.ndarray | None:
+        return self.encoder.listed
 
     @cached_property
     def _source(self) -> PairSource:

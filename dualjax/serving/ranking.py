@@ -61,7 +61,7 @@ def _best_or_random(
     explores = random.random(len(scores)) < epsilon
     noise = random.random((explores.sum(), scores.shape[1]), np.float32)
     item[explores] = best(np.where(allowed[explores], noise, -np.inf), k)
-    return item, (1 - epsilon) * (item == greedy) + epsilon / allowed.sum(1, keepdims=True)
+    return item, (1 - epsilon) * (item == greedy) + epsilon / allowed.sum(1)[:, None].clip(1)
 
 
 def _slot_by_slot(

@@ -57,6 +57,7 @@ def as_requests(
             raise InputError("a Log brings its own items and candidates; give them to read_log")
         source = one_user_per_context(source) if encoder.schema.user else source
         matrix, assortment = requests_of(source, encoder).select(source.context)
+        has_table = source.catalogue is not None
     else:
         read = _read(source, encoder, (items, candidates))
         assortment = Assortment(encoder.items, encoder.item_features, read.allowed)
@@ -65,8 +66,10 @@ def as_requests(
             _check_scorable(assortment, read.offered, encoder)
         histories = read.histories or histories_of(read.matrix, encoder.schema)
         matrix = completed(read.matrix, encoder.schemas, assortment, read.time, histories)
-    if (bad := bad_rows(matrix, not_infinite)).any():
-        raise InputError(f"contexts, row {bad.argmax()}: a value is infinite")
+        if (bad := bad_rows(matrix, not_infinite)).any():
+            raise InputError(f"contexts, row {bad.argmax()}: a value is infinite")
+        matrix = encoder.tamed(0, matrix)
+        has_table = read.offered is not None and read.offered.features is not None
     encoder.visitor.check(matrix)
     check_pairs(assortment, encoder)
     if allowed is not None:
@@ -79,13 +82,26 @@ def as_requests(
             raise InputError(f"allowed has shape {mask.shape}, not {shape}")
         is_plain = assortment.pair is None and items is None and candidates is None
         assortment = _narrowed(assortment._replace(allowed=None) if is_plain else assortment, mask)
-    if assortment.allowed is not None and (empty := assortment.allowed.sum(axis=1) == 0).any():
-        raise InputError(f"row {empty.argmax()} allows none of the policy's items")
+    assortment = assortment if has_table else _listed(assortment, encoder)
+    if assortment.allowed is not None and matrix.shape[0] and not assortment.allowed.sum():
+        raise InputError("row 0 allows none of the policy's items")
     return Requests(matrix, assortment)
 
 
 def requests_of(log: Log, encoder: Encoder) -> Requests:
     """A row for each of the log's contexts. Some may allow none of the policy's items."""
+    contexts, assortment = _as_logged(log, encoder)
+    return Requests(contexts, assortment if log.catalogue else _listed(assortment, encoder))
+
+
+def _listed(assortment: Assortment, encoder: Encoder) -> Assortment:
+    if (listed := encoder.listed) is None:
+        return assortment
+    n_new = len(assortment.items) - len(listed)
+    return _narrowed(assortment, np.pad(listed, (0, n_new), constant_values=True)[None])
+
+
+def _as_logged(log: Log, encoder: Encoder) -> Requests:
     known = Assortment(encoder.items, encoder.item_features)
     assortment = assorted(known, offered_in(log), encoder)
     if log.allowed is None and log.catalogue is None:  # its items are only those that were shown
@@ -95,9 +111,8 @@ def requests_of(log: Log, encoder: Encoder) -> Requests:
         raise InputError(
             "the log's items change with time, which the policy has never read; fit anew"
         )
-    return Requests(
-        contexts_of(log, encoder.schemas, assortment, encoder.visitor.decay), assortment
-    )
+    contexts = contexts_of(log, encoder.schemas, assortment, encoder.visitor.decay)
+    return Requests(encoder.tamed(0, contexts), assortment)
 
 
 def aligned_log(log: Log, encoder: Encoder) -> Log:
@@ -106,9 +121,10 @@ def aligned_log(log: Log, encoder: Encoder) -> Log:
     schema = encoder.schema
     is_same = log.schema == schema and np.array_equal(log.items, encoder.items)
     if is_same and not encoder.reads_items:
-        return log
+        contexts = encoder.tamed(0, log.contexts)
+        return log if contexts is log.contexts else replace(log, contexts=contexts)
     log = one_user_per_context(log) if schema.user else log
-    contexts, (items, features, allowed, pair, pairs, changes) = requests_of(log, encoder)
+    contexts, (items, features, allowed, pair, pairs, changes) = _as_logged(log, encoder)
     place = lookup(as_ids(items), as_ids(log.items))
     if (unknown := place[log.action] < 0).any():
         item = log.items[log.action[unknown.argmax()]]
@@ -202,7 +218,7 @@ def _narrowed(assortment: Assortment, mask: HostMatrix | None) -> Assortment:
 def _check_scorable(assortment: Assortment, offered: Offered, encoder: Encoder) -> None:
     if not (lost := unscorable(assortment, offered)):
         return
-    if encoder.reads_items:
+    if encoder.reads_items and offered.features is None:
         raise InputError(f"the candidate {lost[0]!r} is new, so it needs a row in items=")
     warn_of([f"passed over items that the policy has no features to score: {listing(lost, 3)}"], 4)
 

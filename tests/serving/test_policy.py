@@ -76,7 +76,6 @@ def test_features_are_the_same_for_every_kind_of_matrix(scale):
         ({"contexts": [[1, np.nan, 0]]}, "row 0"),
         ({"contexts": X, "k": 9}, "k must be"),
         ({"contexts": X, "allowed": [0, 0, 0, 0]}, "allows none"),
-        ({"contexts": X, "k": 2, "allowed": [1, 0, 0, 0]}, "fewer than k"),
     ],
 )
 def test_bad_requests_are_named(arguments, message):

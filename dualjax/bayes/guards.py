@@ -1,0 +1,154 @@
+"""What an update checks before it learns: is this a day that the policy could have expected?"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+import numpy as np
+from scipy import sparse, special
+
+from dualjax.base.errors import InputError, check_choice
+from dualjax.checks.drift import in_time_order
+from dualjax.data.catalogue import FeatureTable
+from dualjax.data.encoder import Encoder, catalogue_of
+from dualjax.data.log import Log
+from dualjax.data.ranges import learn_ranges, sampled, tamed
+from dualjax.models.terms import Slopes
+from dualjax.solve.likelihood import Likelihood
+from dualjax.solve.posterior import Posterior
+from dualjax.solve.rows import Rows, unscaled
+
+LEVEL = "level"
+FACTOR, Z = 2.0, 3.0  # a day is refused if its rate is surely off by more than this factor
+N_STRETCHES = 20
+LEAST_LOSS = 30  # rewards that were due, from which a stretch or a group without any is broken
+_ACCEPT = "; mend the log, or if the change is real, pass accept='{}'"
+
+
+def with_checked_columns(encoder: Encoder, log: Log, accept: Collection[str]) -> Encoder:
+    """With ranges that also hold this log's numbers."""
+    for name in accept:
+        check_choice(
+            "accept=", name, [LEVEL, *(n for each in encoder.schemas for n in each.numeric)]
+        )
+    tables, found = (FeatureTable(log.contexts, log.schema), *catalogue_of(log)[:2]), []
+    for ranges, table in zip(encoder.ranges, tables, strict=False):
+        columns = ranges.of_table(table)
+        x, is_free = (
+            sampled(table.values, columns),
+            np.isin(ranges.names, [*accept]) | (columns < 0),
+        )
+        if len(x):
+            is_empty = (np.isnan(x).mean(axis=0) > ranges.gaps + 0.5) & (len(x) >= 50)
+            for j in np.flatnonzero(
+                (ranges.has_moved(x) | ranges.has_shrunk(x) | is_empty) & ~is_free
+            ):
+                now = "empty" if is_empty[j] else f"about {np.nanmedian(x[:, j]):.6g}"
+                raise InputError(
+                    f"{ranges.names[j]!r} was mostly from {ranges.usual[0, j]:.6g} to "
+                    f"{ranges.usual[1, j]:.6g}, and in the log it is {now}, as after a change of "
+                    f"unit or a failed join{_ACCEPT.format(ranges.names[j])}"
+                )
+            ranges = ranges.reaching(x)
+        held = ranges._replace(names=tuple("" if n in accept else n for n in ranges.names))
+        found.append(ranges.joined(learn_ranges(table._replace(values=tamed(table, held)[0]))))
+    return replace(encoder, ranges=tuple(found))
+
+
+def levelled(old: Posterior, log: Log, rows: Rows, accept: Collection[str]) -> Posterior:
+    """At the log's own level of rewards, where that differs clearly. Otherwise the items that were
+    shown would answer for a good or a bad day, and the others would not."""
+    fit, score, count = old.likelihood, rows.scores(unscaled(old.model)).astype(float), log.count
+    seen = 1.0 if old.position_bias is None else old.position_bias.take(rows.position, mode="clip")
+    expected = fit.reward(score) * seen
+    if LEVEL not in accept:
+        check_level(log, expected, fit, _evidence(old))
+    variance = np.abs(expected) if fit.is_logistic else fit.reward_scale**2
+    if abs((log.reward - expected) @ count) <= (Z + 1) * np.sqrt(
+        np.sum(variance * count) * _share(log)
+    ):
+        return old
+    shift, mean = 0.0, np.average(log.reward, weights=count)
+    if not fit.is_logistic:
+        return _shifted(old, np.average(log.reward - expected, weights=count) / fit.reward_scale)
+    for _ in range(8):
+        rate = np.average(special.expit(score + shift) * seen, weights=count)
+        shift += np.diff(special.logit(np.clip([rate, mean], 1e-6, 1 - 1e-6)))[0]
+    return _shifted(old, shift)
+
+
+def check_level(
+    log: Log, expected: np.ndarray, fit: Likelihood, n_known: float, may_rise: bool = False
+) -> None:
+    """`expected` is [events], from a model that has seen about `n_known` rewards."""
+    count, unit = log.count, fit.reward_scale
+    total, seen, n = expected @ count, log.reward @ count, count.sum()
+    is_rate = fit.is_logistic or (fit.level > 0 and total > 0 and log.reward.min() >= 0)
+    size = _share(log) * (1 if fit.is_logistic else unit / max(fit.level, 1e-9))  # of one reward
+
+    def margin(rewards: float) -> float:
+        return Z * np.sqrt(size * rewards + rewards**2 / max(n_known, 1))
+
+    if is_rate:
+        low, high = total / FACTOR - margin(total / FACTOR), total * FACTOR + margin(total * FACTOR)
+    else:
+        low, high = total + np.array([-1, 1]) * unit * (n + Z * np.sqrt(n * _share(log)))
+    is_blank = not log.reward.any() and n > 100 and not is_rate
+    parts = [("", np.ones(len(log), bool))] * bool(
+        seen < low or (seen > high and not may_rise) or is_blank
+    )
+    if is_rate and 0 < seen < total - margin(total) / 2:
+        parts += _empty_parts(log, expected * count / size, seen / total)
+    for where, rows in parts[:1]:
+        rates = (np.average(each[rows], weights=count[rows]) for each in (log.reward, expected))
+        raise InputError(
+            "the log's mean reward is {:.3g}{where}, where the policy expects {:.3g}, as after a "
+            "failed join".format(*rates, where=where)
+            + _ACCEPT.format(LEVEL)
+        )
+
+
+def _empty_parts(log: Log, due: np.ndarray, ratio: float) -> Iterator[tuple[str, np.ndarray]]:
+    """A stretch of time, an item or a kind of visitor that lacks the rewards that were `due`."""
+    won, order = log.reward != 0, in_time_order(log)
+    stretch = np.empty(len(log), int)
+    stretch[order] = np.arange(len(log)) * N_STRETCHES // len(log)
+    is_empty = np.bincount(stretch, won, N_STRETCHES) <= 0.02 * np.bincount(
+        stretch, due, N_STRETCHES
+    )
+    run = np.where(is_empty, np.cumsum(~is_empty) + 1, 0)[stretch]
+    longest = np.bincount(run, due * (run > 0)).argmax()
+    # Rows that are sorted by their reward leave the rest with far more than its due.
+    if (
+        longest
+        and due[run == longest].sum() > LEAST_LOSS
+        and ratio * due.sum() < 1.5 * due[run == 0].sum()
+    ):
+        yield f" in {np.mean(run == longest):.0%} of its length", run == longest
+    schema, least = log.schema, LEAST_LOSS * max(1, due.sum() / len(log) * 10)
+    items = sparse.csr_array((np.ones(len(log)), (np.arange(len(log)), log.action)))
+    levels = sparse.csr_array(log.contexts[:, len(schema.numeric) :])[log.context] != 0
+    columns = schema.columns[len(schema.numeric) :]
+    for members, names in ((items, [("item", item) for item in log.items]), (levels, columns)):
+        for j in np.flatnonzero((1.0 * won @ members == 0) & (due @ members > 2 * least))[:1]:
+            yield " for {} = {}".format(*names[j]), members[:, [j]].toarray()[:, 0] > 0
+
+
+def _share(log: Log) -> float:
+    """How many events a row's noise counts for. Only a weight that counts them adds none."""
+    return 1.0 if log.declared.weight_kind == "count" else log.count @ log.count / log.count.sum()
+
+
+def _evidence(posterior: Posterior) -> float:
+    """About how many rewards stand behind its level."""
+    for name, gaussian in posterior.gaussians.items():
+        if gaussian.hessian.ndim == 3 or name == "bias":
+            return float(gaussian.hessian[(..., 0, 0) if gaussian.hessian.ndim else ()].sum())
+    return np.inf
+
+
+def _shifted(old: Posterior, shift: float) -> Posterior:
+    if "bias" in old.gaussians:
+        return old.moved({"bias": np.float32(shift)})
+    name = next(name for name in old.weights if isinstance(old.model.terms[name], Slopes))
+    term = old.model.terms[name]
+    return old.with_terms(**{name: replace(term, bias=term.bias + np.float32(shift))})
