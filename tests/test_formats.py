@@ -129,8 +129,10 @@ def test_policy_version_3_after_an_update(data):
     np.testing.assert_allclose(policy.scores(visitors), expected["updated"], atol=1e-4)
     assert "100 of its 100 rows" in dualjax.audit(seen, policy).findings[0].evidence
     # Its posterior still serves: three hundred clicks make an item the favourite.
-    clicks = pd.DataFrame({"age": np.arange(300) % 50 + 18.5, "city": "north", "action": "c"})
-    later = policy.update(clicks.assign(reward=1, propensity=0.25), accept="level")
+    day = pd.DataFrame(
+        {"age": np.arange(900) % 50 + 18.5, "city": "north", "action": [*"abc"] * 300}
+    )
+    later = policy.update(day.assign(reward=1 * (day["action"] == "c"), propensity=1 / 3))
     assert later.recommend(visitors)[0, 0] == "c"
 
 
@@ -190,7 +192,9 @@ def test_every_other_stored_policy_learns_from_an_update(data, name, monkeypatch
     log = dualjax.Log.from_arrays(
         contexts, action, random.random(6000) < 0.02 + 0.9 * (action == worst)
     )
-    later = policy.update(replace(log, schema=policy.schema, items=policy.items), forget=1)
+    later = policy.update(
+        replace(log, schema=policy.schema, items=policy.items), forget=1, accept="level"
+    )
     assert np.mean(later.scores(contexts).argmax(1) == worst) > 0.9
 
 

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import linalg, sparse
 
 from dualjax.data.arrays import HostMatrix
+from dualjax.data.crowds import landmarks_of
 from dualjax.data.log import Log
 from dualjax.data.scaling import Scaling, learn_scaling
 from dualjax.io import LogSource, read_log
@@ -60,7 +61,7 @@ def kernel_features(
     Args:
         inputs: [contexts, inputs] of total variance 1, dense or sparse.
         seed: Picks the landmarks.
-        landmarks: How many contexts to compare the others with.
+        landmarks: How many points to compare a context with. Each is the mean of a few contexts.
         size: The most features to make.
 
     Returns:
@@ -71,8 +72,7 @@ def kernel_features(
         8
     """
     landmarks = min(landmarks, 1 + MAX_LANDMARK_VALUES // max(inputs.shape[1], 1))
-    marks = inputs[np.random.default_rng(seed).permutation(inputs.shape[0])[:landmarks]]
-    marks = marks.toarray() if sparse.issparse(marks) else marks
+    marks = landmarks_of(inputs, landmarks, np.random.default_rng(seed))
     kernel = Kernel(np.ascontiguousarray(marks.T), np.zeros(0), 0.0)
     value, axes = linalg.eigh(kernel.embed(marks), driver="evd")
     whiten = axes[:, (kept := value > 1e-5 * value[-1])] / np.sqrt(value[kept])

@@ -53,7 +53,7 @@ def read_archive(
                     f"which reads up to {version}; upgrade dualjax"
                 )
             names = [name for name in archive.namelist() if name.endswith(".npy")]
-            return header, {name[:-4]: _array(archive.read(name)) for name in names}
+            return header, {name[:-4]: array_of(archive.read(name)) for name in names}
     except InputError:
         raise
     except OSError as error:
@@ -82,7 +82,7 @@ def _check_directory(file: BinaryIO, archive: zipfile.ZipFile) -> None:
         archive.open(member).close()  # compares the listed name with the member's own
 
 
-def _array(data: bytes) -> np.ndarray:
+def array_of(data: bytes) -> np.ndarray:
     """Checks the claimed shape against the bytes first, so that it cannot exhaust memory."""
     file = io.BytesIO(data)
     np.lib.format.read_magic(file)

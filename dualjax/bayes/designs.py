@@ -106,7 +106,8 @@ def hinged_design(design: Design, inputs: HostMatrix, n_hinges: int, seed: int =
     """Adds random hinges relu(u . (x - an example)) to a design, for curves and interactions."""
     x, random = design.features.scores(_sample(inputs)), np.random.default_rng(seed)
     # Directions between examples follow the data, however many of the features are idle.
-    first, second = x[random.integers(0, len(x), (2, n_hinges))]
+    # Each is a blend of four, with the spread of one, so that no visitor's row is stored.
+    first, second = x[random.integers(0, len(x), (4, 2, n_hinges))].sum(axis=0) / 2
     direction = (first - second).T
     direction /= np.maximum((x[:10_000] @ direction).std(axis=0), 1e-6)
     offset = -np.einsum("hi,ih->h", (first + second) / 2, direction)

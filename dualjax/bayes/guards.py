@@ -19,6 +19,7 @@ from dualjax.solve.rows import Rows, unscaled
 
 LEVEL = "level"
 FACTOR, Z = 2.0, 3.0  # a day is refused if its rate is surely off by more than this factor
+OWN_CHANGE, COMMON_CHANGE = 0.3, 0.5  # of an item's score and of all, from one log to the next
 N_STRETCHES = 20
 LEAST_LOSS = 30  # rewards that were due, from which a stretch or a group without any is broken
 _ACCEPT = "; mend the log, or if the change is real, pass accept='{}'"
@@ -62,18 +63,19 @@ def levelled(old: Posterior, log: Log, rows: Rows, accept: Collection[str]) -> P
     expected = fit.reward(score) * seen
     if LEVEL not in accept:
         check_level(log, expected, fit, _evidence(old))
-    variance = np.abs(expected) if fit.is_logistic else fit.reward_scale**2
-    if abs((log.reward - expected) @ count) <= (Z + 1) * np.sqrt(
-        np.sum(variance * count) * _share(log)
-    ):
+    # An item may also change by itself, so the most shown one must not speak for all.
+    curvature = count * (expected * (1 - expected) if fit.is_logistic else 1.0) / _share(log)
+    trust = 1 / (1 + OWN_CHANGE**2 * np.bincount(log.action, curvature))[log.action]
+    weight, precision = count * trust / _share(log), curvature @ trust
+    if abs(slope := (log.reward - expected) @ weight / fit.reward_scale) <= Z * precision**0.5:
         return old
-    shift, mean = 0.0, np.average(log.reward, weights=count)
-    if not fit.is_logistic:
-        return _shifted(old, np.average(log.reward - expected, weights=count) / fit.reward_scale)
-    for _ in range(8):
-        rate = np.average(special.expit(score + shift) * seen, weights=count)
-        shift += np.diff(special.logit(np.clip([rate, mean], 1e-6, 1 - 1e-6)))[0]
-    return _shifted(old, shift)
+    shift = slope / precision
+    if fit.is_logistic:
+        shift, mean = 0.0, (log.reward @ weight + 0.5) / (weight.sum() + 1)
+        for _ in range(8):
+            rate = np.average(special.expit(score + shift) * seen, weights=weight)
+            shift += np.diff(special.logit(np.clip([rate, mean], 1e-9, 1 - 1e-9)))[0]
+    return _shifted(old, shift * precision / (precision + COMMON_CHANGE**-2))
 
 
 def check_level(

@@ -62,6 +62,7 @@ def _standard_scores(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     knots = np.quantile(values, special.ndtr(LEVELS), method="nearest")
     if knots[0] == knots[-1]:  # nearly constant
         knots = np.linspace(values.min(), values.max(), len(LEVELS))
+    knots = _coarse(knots)
     spread = np.clip(values, knots[0], knots[-1]) - knots[0]
     scores = knots - knots[0]
     if abs(stats.skew(spread)) > MAX_SKEW:
@@ -69,6 +70,14 @@ def _standard_scores(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         scores = (np.bincount(tie, LEVELS) / np.bincount(tie))[tie]
     seen = np.interp(values, knots, scores)
     return knots, (scores - seen.mean()) / seen.std()
+
+
+def _coarse(knots: np.ndarray) -> np.ndarray:
+    """With just the digits that keep them apart, as each is some visitor's own value."""
+    distinct, tie = np.unique(knots, return_inverse=True)
+    steps = np.diff(distinct, prepend=-np.inf, append=np.inf)
+    unit = 10 ** np.floor(np.log10(np.minimum(steps[:-1], steps[1:]) / 3))
+    return (np.round(distinct / unit) * unit)[tie]
 
 
 def _bent(score: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from dualjax.data.arrays import HostMatrix
+from dualjax.data.crowds import Level, common_levels
 from dualjax.data.log import Log
 from dualjax.data.merge import scramble
 from dualjax.data.schema import Schema
@@ -18,8 +19,8 @@ from dualjax.data.schema import Schema
 MAX_SKETCH = 2**19  # events, at 8 bytes each
 N_STRETCHES = 16  # of consecutive events, which stand for a longer log
 OUTCOME_BITS = 24
-
-
+OUTCOME = np.uint64(2**OUTCOME_BITS - 1)
+RUN_DOUBLINGS = 5  # a run spans 2^5 changes of the reward, which no schedule of items can repeat
 N_DIGESTS = 256  # of the latest logs
 _NONE = np.zeros(0, np.uint64)
 
@@ -34,6 +35,8 @@ class Sketch(NamedTuple):
     digests: np.ndarray = _NONE  # of whole logs
     n_logs: int = 1
     capacity: int = 0  # for `hashes` and `earlier` together, once there have been updates
+    runs: np.ndarray = _NONE  # some `run_hashes`, of rows whose own hashes are sealed
+    common: frozenset[Level] | None = None  # the levels that many visitors had, if known
 
     @property
     def is_whole(self) -> bool:
@@ -57,7 +60,7 @@ def extended(seen: Sketch | None, hashes: np.ndarray) -> Sketch:
     capacity = (
         capacity if len(hashes) <= capacity // 4 else max(capacity, capacity_for(len(hashes)))
     )
-    digests = np.append(digest(seen.hashes) if seen.n_logs == 1 else seen.digests, digest(hashes))
+    digests = np.append(seen.digests if len(seen.digests) else digest(seen.hashes), digest(hashes))
     recent, n_events = np.append(seen.hashes, hashes), seen.n_earlier + seen.n_events + len(hashes)
     n_old = 0 if seen.is_whole else len(seen.hashes)
     if len(seen.earlier) + len(recent) > capacity:
@@ -66,16 +69,26 @@ def extended(seen: Sketch | None, hashes: np.ndarray) -> Sketch:
     while len(earlier) > capacity - len(recent):
         earlier = earlier[np.arange(len(earlier)) // (capacity // 64) % 2 == 0]
     counts = n_events - len(recent), digests[-N_DIGESTS:], seen.n_logs + 1, capacity
-    return Sketch(recent, len(recent), earlier, *counts)
+    return Sketch(recent, len(recent), earlier, *counts, seen.runs, seen.common)
 
 
 def sketch(log: Log, schema: Schema) -> Sketch:
     if len(log) <= MAX_SKETCH:
-        return Sketch(event_hashes(log, schema), len(log))
+        return Sketch(event_hashes(log, schema), len(log), common=common_levels(log))
     size = MAX_SKETCH // N_STRETCHES
     starts = np.linspace(0, len(log) - size, N_STRETCHES).astype(int)
     rows = (starts[:, None] + np.arange(size)).ravel()
-    return Sketch(event_hashes(log.select(rows), schema), len(log))
+    return Sketch(event_hashes(log.select(rows), schema), len(log), common=common_levels(log))
+
+
+def run_hashes(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows at which the reward changes, and a hash of the items and rewards of the run that
+    starts at each. Saving a log again may round or fill its features, but leaves those."""
+    starts = np.flatnonzero(np.diff(hashes.astype(np.uint8).astype(np.int16), prepend=-1))
+    runs = np.add.reduceat(scramble(hashes & OUTCOME), starts)
+    for step in 2 ** np.arange(RUN_DOUBLINGS):
+        runs = scramble(runs[:-step]) + runs[step:]
+    return np.append(starts, len(hashes)), runs
 
 
 def event_hashes(log: Log, schema: Schema) -> np.ndarray:

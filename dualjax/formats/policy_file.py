@@ -1,13 +1,14 @@
 """The policy file, as docs/file-formats.md describes it."""
 
+import io
 from typing import Any
 
 import numpy as np
 
 from dualjax import models
 from dualjax.base.aliases import FilePath
-from dualjax.base.archive import read_archive, write_archive
-from dualjax.base.errors import InputError, check_choice, check_fraction
+from dualjax.base.archive import array_of, read_archive, write_archive
+from dualjax.base.errors import InputError, check_choice, check_fraction, warn_of
 from dualjax.base.options import SCALES
 from dualjax.data.ages import Ages
 from dualjax.data.catalogue import Keys
@@ -18,9 +19,10 @@ from dualjax.data.matches import Match
 from dualjax.data.ranges import Ranges
 from dualjax.data.scaling import Scaling
 from dualjax.data.schema import Schema
-from dualjax.data.sketch import N_DIGESTS, Sketch, capacity_for
+from dualjax.data.sketch import N_DIGESTS, Sketch, capacity_for, digest, run_hashes
 from dualjax.data.versions import Versions
-from dualjax.formats import version_3
+from dualjax.formats import privacy, version_3
+from dualjax.formats.keys import Key, key_for_saving, key_path, keys_beside
 from dualjax.formats.tree import ADVICE, Reader, Writer
 from dualjax.models import additive, feature_maps, funnel, shapes, terms
 from dualjax.models.protocol import is_model, is_ours, predict
@@ -31,6 +33,7 @@ from dualjax.solve.staged_posterior import Stages
 POLICY_VERSION = 4
 DETAILS = ("method", "hparams", "status", "loss", "iterations", "notes", "trained_on")
 TREES = ("encoder", "params", "posterior", "position_bias", "likelihood")
+RUN_STEP = 32  # so the runs that are stored in the clear lie end to end
 SKETCH_COUNTS = ("n_events", "n_earlier", "n_logs", "capacity")
 MAY_HAVE_GAPS = (
     "check", "encoder/item_features", "encoder/constants", "params/check", "pairs/catalogue/data",
@@ -53,19 +56,27 @@ def write(path: FilePath, policy: dict[str, Any]) -> None:
     """From the fields of a `Policy`."""
     if not (is_model(params := policy["params"]) or is_ours(params)):
         raise InputError(f"a policy file cannot hold a {type(params).__name__}, which is no model")
-    writer = Writer(CLASSES)
-    header = {name: policy[name] for name in DETAILS}
-    header |= {name: writer.describe(policy[name], name) for name in TREES}
-    arrays = writer.arrays | {"check": _probe(policy["encoder"], params)[:, :64]}
-    if (seen := policy["training_hashes"]) is not None:
-        header["seen"], arrays["seen"] = _packed(seen, policy["posterior"] is not None)
-    write_archive(path, "policy", POLICY_VERSION, header, arrays)
+    key, seen = key_for_saving(path), policy["training_hashes"]
+    policy = policy | {"encoder": privacy.sealed(policy["encoder"], seen and seen.common, key)}
+    header, exact = _described(policy)
+    coarse = {"posterior": privacy.with_coarse_curvature(policy["posterior"])}
+    arrays = _described(policy | coarse)[1]
+    if seen is not None:
+        header["seen"], exact["seen"] = _packed(seen, policy["posterior"] is not None)
+        arrays |= _coarse(seen, len(exact["seen"]))
+    secrets = {n: a for n, a in exact.items() if not np.array_equal(a, arrays.get(n, ()), True)}
+    arrays |= {f"sealed/{name}": _sealed(a, key) for name, a in secrets.items()}
+    arrays["check"] = _probe(policy["encoder"], params)[:, :64]
+    write_archive(path, "policy", POLICY_VERSION, header | {"key": key.name}, arrays)
 
 
 def read(path: FilePath, model: object) -> dict[str, Any]:
     """The fields of a `Policy`. `model` is for a user's own; see `tree.Reader`."""
     header, arrays = read_archive(path, "policy", POLICY_VERSION)
     try:
+        if (key := (keys := keys_beside(path)).get(header.get("key", ""))) is not None:
+            secrets = (name for name in arrays if name.startswith("sealed/"))
+            arrays |= {n.removeprefix("sealed/"): _opened(arrays[n], key) for n in secrets}
         if not all(np.isfinite(a).all() or n.startswith(MAY_HAVE_GAPS) for n, a in arrays.items()):
             raise ValueError("a weight is not finite")
         if header["version"] == POLICY_VERSION:
@@ -75,12 +86,35 @@ def read(path: FilePath, model: object) -> dict[str, Any]:
         _check(trees["encoder"], trees["params"], arrays.get("check", arrays.get("params/check")))
         details = {name: header[name] for name in DETAILS}
         details |= {"notes": tuple(header["notes"]), "hparams": dict(header["hparams"])}
-        seen = _unpacked(header["seen"], arrays["seen"]) if "seen" in header else None
+        seen = _unpacked(header["seen"], arrays) if "seen" in header else None
+        if seen is not None and "key" in header:
+            seen = seen._replace(common=frozenset(privacy.levels_of(trees["encoder"].schema)))
+        trees["encoder"] = privacy.opened(trees["encoder"], keys)
+        if lacking := privacy.lacking_keys(trees["encoder"], keys):
+            note = "{}: without {}, its ids and rare values of {} count as unknown"
+            warn_of(
+                [note.format(path, key_path(path, min(lacking.values())), ", ".join(lacking))], 2
+            )
         return trees | details | {"training_hashes": seen}
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except (AttributeError, LookupError, MemoryError, RecursionError, TypeError, ValueError) as e:
         raise InputError(f"{path}: damaged policy ({type(e).__name__}: {e})") from None
+
+
+def _described(policy: dict[str, Any]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    writer = Writer(CLASSES)
+    trees = {name: writer.describe(policy[name], name) for name in TREES}
+    return {name: policy[name] for name in DETAILS} | trees, writer.arrays
+
+
+def _sealed(array: np.ndarray, key: Key) -> np.ndarray:
+    np.save(file := io.BytesIO(), array, allow_pickle=False)
+    return np.frombuffer(key.seal(file.getvalue()), np.uint8)
+
+
+def _opened(sealed: np.ndarray, key: Key) -> np.ndarray:
+    return array_of(key.open(sealed.tobytes()))
 
 
 def _check(encoder: Encoder, params: Any, then: np.ndarray | None) -> None:
@@ -130,7 +164,21 @@ def _packed(seen: Sketch, has_room: bool) -> tuple[dict[str, Any], np.ndarray]:
     return counts | {"lengths": [*map(len, parts)]}, np.pad(whole, (0, max(0, size - len(whole))))
 
 
-def _unpacked(entry: dict[str, Any], whole: np.ndarray) -> Sketch:
-    parts = np.split(whole.astype(np.uint64).ravel(), np.cumsum(entry["lengths"]))
+def _coarse(seen: Sketch, room: int) -> dict[str, np.ndarray]:
+    """What finds whole logs and long runs of rows again without the key. Zeros fill their room."""
+    runs = run_hashes(np.append(seen.earlier, seen.hashes))[1]
+    runs = np.append(seen.runs, runs[::RUN_STEP])[-(n_runs := room // RUN_STEP + 1) :]
+    digests = seen.digests if len(seen.digests) else digest(seen.hashes)
+    return {
+        "coarse/runs": np.pad(runs, (0, n_runs - len(runs))),
+        "coarse/digests": np.pad(digests, (0, N_DIGESTS - len(digests))),
+    }
+
+
+def _unpacked(entry: dict[str, Any], arrays: dict[str, np.ndarray]) -> Sketch:
     counts: dict[str, Any] = {name: int(entry[name]) for name in SKETCH_COUNTS}
+    if "seen" not in arrays:  # the key is missing
+        counts |= {name: np.trim_zeros(arrays[f"coarse/{name}"]) for name in ("runs", "digests")}
+        return Sketch(np.zeros(0, np.uint64), **counts)
+    parts = np.split(arrays["seen"].astype(np.uint64).ravel(), np.cumsum(entry["lengths"]))
     return Sketch(parts[0], earlier=parts[1], digests=parts[2], **counts)

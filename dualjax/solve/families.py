@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import optimize, sparse
 
+from dualjax.data.crowds import landmarks_of
 from dualjax.models.feature_maps import Kernel
 from dualjax.models.shapes import Bumps, Ramps
 from dualjax.solve.boosting import boost
@@ -96,7 +97,7 @@ def _bumps(
     """Nystroem's approximation, with each input as long as the trees found it useful."""
     share = (gains + 0.1 * gains.mean() + 1e-9) / (1.1 * gains.sum() + 1e-9 * len(gains))
     scale = (np.sqrt(share) / x.std(axis=0).clip(0.3)).astype(np.float32)
-    landmarks = scale * x[random.permutation(len(x))[: min(MAX_LANDMARKS, MAX_VALUES // len(x))]]
+    landmarks = landmarks_of(scale * x, min(MAX_LANDMARKS, MAX_VALUES // len(x)), random)
     kernel = Kernel(landmarks.T.copy(), np.zeros(0), np.float32(0))
     size, axes = np.linalg.eigh(kernel.embed(landmarks).astype(float))
     basis = (axes / np.sqrt(size.clip(1e-2))).astype(np.float32)
