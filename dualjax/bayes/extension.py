@@ -25,9 +25,9 @@ from dualjax.data.identities import MIN_USER_EVENTS, MIN_USER_VISITS, ids_of
 from dualjax.data.implied import MOMENT, with_implied
 from dualjax.data.log import Log
 from dualjax.data.matches import find_matches
+from dualjax.data.names import lookup, lookup_items
 from dualjax.data.scaling import Scaling
 from dualjax.data.schema import BAGS, Schema
-from dualjax.io.cells import lookup
 from dualjax.serving.alignment import as_ids
 from dualjax.serving.assortment import appended
 from dualjax.serving.requests import aligned_log
@@ -40,16 +40,17 @@ def extended(encoder: Encoder, log: Log, room: int) -> tuple[Encoder, Log]:
     """Also the log in its columns. A model of items' ids has `room` for so many more inputs."""
     known, (items, pairs) = encoder.schemas, catalogue_of(log)[:2]
     given = with_implied(log.schema, items.schema, None), items.schema, pairs.schema
+    place = lookup_items(as_ids(encoder.items), as_ids(log.items))
     if encoder.reads_items:
         users = _users(log, known[0], MIN_USER_VISITS)
         rooms = [MAX_COLUMNS_OF_SIDE - s.width for s in known]
-        shown = pd.Index(log.items[np.unique(log.action)].astype(str))
+        spelt = np.where(place < 0, log.items.astype(str), encoder.items.astype(str)[place])
+        shown = pd.Index(spelt[np.unique(log.action)])
         most = (MAX_OWN_TERMS - len(encoder.ids)) * (OWN_TERM in encoder.item.names)
         ids = np.append(encoder.ids, shown[~shown.isin(encoder.ids)][:most].to_numpy(str))
     else:
         users, rooms, ids = _users(log, known[0], MIN_USER_EVENTS), [room, 0, 0], encoder.ids
-        new = log.items[lookup(as_ids(encoder.items), as_ids(log.items)) < 0]
-        encoder = replace(encoder, items=appended(encoder.items, new))
+        encoder = replace(encoder, items=appended(encoder.items, log.items[place < 0]))
     schemas = [_widened(*each, users) for each in zip(known, given, rooms, strict=True)]
     encoder = with_schemas(encoder, *schemas, ids=ids)
     log = aligned_log(log, encoder)
@@ -90,17 +91,19 @@ def with_schemas(
 def _widened(schema: Schema, given: Schema, room: int, users: Sequence[str]) -> Schema:
     """New names go to the end of their own field, up to `room` of them in all."""
 
-    def longer(known: tuple[str, ...], offered: Sequence[str]) -> tuple[str, ...]:
+    def longer(known: tuple[str, ...], name: str | None, offered: Sequence[str]) -> tuple[str, ...]:
         nonlocal room
-        new = [offered[j] for j in np.flatnonzero(lookup(known, offered) < 0)[: max(room, 0)]]
+        place = lookup(known, offered, apart=name is None or name in (*schema.forms, schema.user))
+        new = [offered[j] for j in np.flatnonzero(place < 0)[: max(room, 0)]]
         room -= len(new)
         return *known, *new
 
     offered = {name.casefold(): levels for name, levels in given.categorical.items()}
     offered.pop("position", None)
-    numeric = longer(schema.numeric, given.numeric if schema.kind == "tokens" else ())
+    numeric = longer(schema.numeric, None, given.numeric if schema.kind == "tokens" else ())
+    offered |= {schema.user.casefold(): tuple(users)} if schema.user else {}
     levels = {
-        name: longer(known, users if name == schema.user else offered.get(name.casefold(), ()))
+        name: longer(known, name, offered.get(name.casefold(), ()))
         for name, known in schema.categorical.items()
     }
     return replace(schema, numeric=numeric, categorical=levels)

@@ -9,6 +9,7 @@ from dualjax.base.errors import check_choice
 from dualjax.checks import leaks, visitors
 from dualjax.checks.drift import check_drift, is_in_time_order
 from dualjax.checks.findings import CHECKS
+from dualjax.checks.missing_rows import set_aside_findings
 from dualjax.checks.propensities import check_propensities
 from dualjax.checks.sample import Sample, draw_sample
 from dualjax.checks.weighting import Weighting, read_weights, weight_findings
@@ -59,7 +60,7 @@ def examine(log: Log, *, for_verdict: bool = True) -> Examination:
         weighting = Weighting(log.declared.weight_kind or "count")
     sample = replace(sample, is_counted=weighting.kind == "count")
     sample = sample.with_log(weight=None) if weighting.kind == "feature" else sample
-    findings = weight_findings(log, weighting)
+    findings = set_aside_findings(log) + weight_findings(log, weighting)
     findings += visitors.check_duplicates(sample) if for_verdict else []
     notes = ["there are no propensities to check"] * (log.propensity is None)
 

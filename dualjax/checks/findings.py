@@ -16,6 +16,7 @@ CHECKS = (
     "overlap",
     "drift",
     "heavy tails",
+    "set aside",
 )
 FALSE_ALARMS = 0.002  # the share of clean logs on which each statistical test may fire
 

@@ -17,7 +17,7 @@ from dualjax import sim
 from dualjax.base.atomic import atomic_write
 from dualjax.base.errors import InputError, check_choice, check_count
 from dualjax.cli.flags import FILE, FIT, READER, VERDICT, WORLD, candidates, given
-from dualjax.cli.output import describe_run, print_ranking, show, show_facts
+from dualjax.cli.output import as_csv, describe_run, print_ranking, show, show_facts
 from dualjax.data.log import Log
 from dualjax.evaluation.judging import reading_for
 from dualjax.evaluation.targets import TargetSource
@@ -142,7 +142,9 @@ def inspect(flags: Namespace) -> None:
 
 def _read(flags: Namespace, *policies: TargetSource) -> Log:
     options = given(flags, READER) | reading_for(policies)
-    return dualjax.read_log(flags.files, progress=getattr(flags, "progress", None), **options)
+    log = dualjax.read_log(flags.files, progress=getattr(flags, "progress", None), **options)
+    _save(flags.set_aside, flags.set_aside and as_csv(log.set_aside))
+    return log
 
 
 def _load(path: str, model: str | None) -> Policy:

@@ -157,6 +157,7 @@ def parser() -> argparse.ArgumentParser:
 def _inspect(command: argparse.ArgumentParser) -> None:
     command.add_argument("log", metavar="FILE", nargs="+", help="a log or a policy")
     _add(command, "json", bool, "print JSON")
+    _set_aside(command)
     _own_model(command)
     _group(command, "reading the log", READER)
 
@@ -254,6 +255,12 @@ def _simulate(command: argparse.ArgumentParser) -> None:
 def _logs(command: argparse.ArgumentParser) -> None:
     about = "a file, a folder, a pattern, several of those, or - for standard input"
     command.add_argument("log", metavar="LOG", nargs="+", help=about)
+    _set_aside(command)
+
+
+def _set_aside(command: argparse.ArgumentParser) -> None:
+    about = "write the log's unusable rows, each with its place and cause"
+    _add(command, "set_aside", str, about, metavar="FILE.csv")
 
 
 def _own_model(command: argparse.ArgumentParser) -> None:

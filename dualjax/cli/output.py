@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 
 from dualjax.base.errors import InputError
 from dualjax.cli.flags import OPTIONS
@@ -68,8 +70,8 @@ def check_outputs(flags: argparse.Namespace) -> None:
     given = (getattr(flags, name, None) for name in INPUT_FLAGS if name != replaced)
     inputs = (name for each in given for name in (each if isinstance(each, list) else [each]))
     taken = [Path(name) for name in inputs if name and os.path.exists(name)]
-    for option in ("out", "report", "checkpoint"):
-        if (name := getattr(flags, option, None)) is None:
+    for option in ("out", "report", "checkpoint", "set-aside"):
+        if (name := getattr(flags, option.replace("-", "_"), None)) is None:
             continue
         path = Path(name)
         if path.is_dir() or name.endswith(("/", os.sep)):
@@ -118,13 +120,21 @@ def _context_cells(sheet: Sheet, header: list[str]) -> dict[str, np.ndarray]:
             continue
         if key(name) in map(key, header):
             raise sheet.error(f"the output has a column {name!r} of its own; rename this one")
-        values, other = try_numbers(sheet, name)
-        codes, texts = labels(sheet[name])
-        if not other.any() and sheet.decimal == "," and texts.str.contains(",").any():
-            found[name] = np.where(np.isnan(values), "", values.astype(str)).astype(object)
-        else:
-            found[name] = np.array([*map(cell, texts), ""], object)[codes]
+        codes, texts = labels(column := sheet[name])
+        if pa.types.is_struct(column.type):  # which JSON can print with any gap or date inside
+            objects = (json.dumps(each, default=str) if each else "" for each in column.to_pylist())
+            codes, texts = labels(pa.chunked_array([[*objects]]))
+        found[name] = np.array([*map(cell, texts), ""], object)[codes]
+        if sheet.decimal == "," and texts.str.contains(",").any():
+            values, other = try_numbers(sheet, name)
+            if not other.any():
+                found[name] = np.where(np.isnan(values), "", values.astype(str)).astype(object)
     return found
+
+
+def as_csv(table: pd.DataFrame) -> str:
+    rows = [table.columns, *table.itertuples(index=False)]
+    return "".join(",".join(cell("" if v is None else str(v)) for v in row) + "\n" for row in rows)
 
 
 def cell(text: str) -> str:

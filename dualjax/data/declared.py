@@ -2,8 +2,21 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+import pandas as pd
+
 WEIGHT_KINDS = ("count", "sampling")
 PROPENSITY_KINDS = ("marginal", "conditional", "list")
+
+
+@dataclass(frozen=True, eq=False)
+class SetAside:
+    """The rows that a reader could not use, and what is known of them. NaN is unknown."""
+
+    table: pd.DataFrame  # as `Log.set_aside`
+    reward: np.ndarray  # [rows]
+    propensity: np.ndarray  # [rows]
+    share: np.ndarray  # [rows] of all events, so that it also holds for a part of the log
 
 
 @dataclass(frozen=True)
@@ -19,3 +32,5 @@ class Declared:
     enriched: bool = False  # likewise, it has the implied features that are of any use
     propensity_kind: str = "marginal"  # of the item in its slot; given the slots above; of the list
     reward_per_page: bool = False  # each row then holds an equal share of its page's one reward
+    set_aside: SetAside | None = None
+    unlisted: tuple[str, ...] = ()  # the log's items that its table of items lacks

@@ -9,6 +9,7 @@ from scipy import sparse
 
 from dualjax.data.arrays import pick
 from dualjax.data.log import CONTEXT_TABLES, Log
+from dualjax.data.names import lookup
 
 MIN_USER_EVENTS = 8  # for a user to get factors beside a model of items' ids
 MIN_USER_VISITS = 3  # for a user's id to be a feature of a model of pairs
@@ -33,7 +34,7 @@ def with_user_feature(log: Log, name: str, known: Sequence[str]) -> Log:
     level = np.full(log.contexts.shape[0], -1)
     if log.user is not None:
         users, user = np.unique(log.user, return_inverse=True)
-        level[log.context] = pd.Index(known).get_indexer(ids_of(log, users))[user]
+        level[log.context] = lookup(known, ids_of(log, users))[user]
     rows = np.flatnonzero(level >= 0)
     entries = np.ones(len(rows), np.float32), (rows.astype(np.int32), level[rows].astype(np.int32))
     who = sparse.csr_array(entries, shape=(len(level), len(known)))

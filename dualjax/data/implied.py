@@ -13,6 +13,7 @@ from scipy import sparse
 
 from dualjax.data.arrays import HostMatrix, dense
 from dualjax.data.catalogue import padded
+from dualjax.data.names import lookup
 from dualjax.data.schema import Schema
 from dualjax.data.times import DAY
 from dualjax.data.versions import Versions
@@ -154,7 +155,7 @@ class Implied:
 
 def over_items(seen: HostMatrix, names: pd.Index, ids: np.ndarray) -> sparse.csr_array:
     """A [rows, names] history as [rows, items], without the names that are no item's."""
-    item = pd.Index(ids.astype(str)).get_indexer(names)
+    item = lookup(ids.astype(str), names)
     known = np.flatnonzero(item >= 0)
     moves = np.ones(len(known), np.float32), (known, item[known])
     return sparse.csr_array(seen) @ sparse.csr_array(moves, (len(names), len(ids)))

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from dualjax.base.errors import InputError, check_count
+from dualjax.base.errors import EventError, InputError, check_count
 from dualjax.data.arrays import (
     HostMatrix,
     as_codes,
@@ -20,10 +20,10 @@ from dualjax.data.arrays import (
     bad_rows,
     not_infinite,
     pick,
-    refuse,
 )
 from dualjax.data.catalogue import Catalogue
 from dualjax.data.declared import Declared
+from dualjax.data.names import lookup
 from dualjax.data.schema import Schema
 from dualjax.data.views import Views
 
@@ -31,6 +31,13 @@ MAX_ITEMS = 1_000_000
 MAX_EVENTS = 200_000_000
 CONTEXT_TABLES = ("contexts", "allowed", "logging", "pair")  # the fields with a row for each
 MIN_PROPENSITY = 1e-30  # its inverse, times a count, must stay finite in float32
+
+
+class BadEvents(EventError):
+    """All events with one kind of fault, so that a reader may go on without them."""
+
+    bad: np.ndarray  # [events]
+    kind: str  # the cause, without a value
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,13 +62,15 @@ class Log:
         n_features: The width of a context.
         n_users: The users; if there are none, the pages or else the events.
         mean_reward: Over the events.
+        set_aside: A DataFrame of the few unusable rows that the reader left out, by their numbers
+            from 0: the `place` and `cause` of each, and then its cells.
 
     Example:
         >>> log.n_items, log.contexts[log.context].shape == (len(log), log.n_features)
         (10, True)
 
-    Internal: `catalogue`, `count`, `declared`, `fingerprint`, `ids`, `outcomes`, `pair`, `schema`,
-    `time`, `cluster`, `user_column`, `user_ids`, `views`.
+    Internal: `catalogue`, `count`, `declared`, `fingerprint`, `ids`, `listed`, `outcomes`, `pair`,
+    `schema`, `time`, `cluster`, `user_column`, `user_ids`, `views`.
     """
 
     contexts: HostMatrix  # [contexts, features] float32, raw
@@ -205,6 +214,18 @@ class Log:
     def mean_reward(self) -> float:
         return float(np.average(self.reward, weights=self.weight))
 
+    @property
+    def listed(self) -> np.ndarray:
+        """[items] False for one that was shown, but that the log's table of items lacks."""
+        return ~np.isin(
+            np.arange(self.n_items), lookup(self.items.astype(str), self.declared.unlisted)
+        )
+
+    @property
+    def set_aside(self) -> pd.DataFrame:
+        found = self.declared.set_aside
+        return pd.DataFrame(columns=["place", "cause"]) if found is None else found.table
+
     @cached_property
     def fingerprint(self) -> str:
         """Recognises these events again, in any row order and from any file format."""
@@ -269,6 +290,15 @@ def deal_users(user: np.ndarray, n_folds: int, seed: int) -> np.ndarray:
     fold = np.zeros(present[-1] + 1, np.int32)
     fold[present] = np.random.default_rng(seed).permutation(len(present)) % n_folds
     return fold[user]
+
+
+def refuse(bad: np.ndarray, cause: str, values: np.ndarray | None = None) -> None:
+    """The first bad event's value takes the place of `{}` in the cause."""
+    if bad.any():
+        event = int(bad.argmax())
+        error = BadEvents(event, cause.format("" if values is None else f"{values[event]:.10g}"))
+        error.bad, error.kind = bad, cause.replace("to {},", "to something,").replace(" {}", "")
+        raise error
 
 
 def _check(log: Log) -> None:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
 
 from dualjax.data.arrays import HostMatrix, stacked
 from dualjax.data.catalogue import Changes
+from dualjax.data.names import lookup
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +24,7 @@ class Versions:
         every = np.arange(len(ids))
         if changes is None:
             return cls(ids, values, every, np.zeros(0))
-        item = pd.Index(ids.astype(str)).get_indexer(changes.ids)
+        item = lookup(ids.astype(str), changes.ids)
         dated, since = changes.features.values[item >= 0], changes.since[item >= 0]
         return cls(ids, stacked([values, dated]), np.append(every, item[item >= 0]), since)
 

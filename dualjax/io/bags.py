@@ -1,8 +1,12 @@
 """Columns whose cells hold several things: tags, the ids of a history, or the words of a text."""
 
+import ast
+import json
 import re
 import unicodedata
+import warnings
 from collections.abc import Container, Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -11,6 +15,7 @@ import pandas as pd
 import pyarrow as pa
 from scipy import sparse
 
+from dualjax.data.names import composed, lookup
 from dualjax.io import cells
 from dualjax.io.cells import Labels
 
@@ -23,7 +28,7 @@ _ALONE = (
     r"\u3001-\u30ff\u3400-\u9fff\U0001f000-\U0003ffff"
 )
 _WORD = re.compile(rf"[^\s{_ALONE}]+|\S")
-_QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
+QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _PROSE = re.compile(r"title|headline|text|descr|summary|abstract|query|body|caption", re.IGNORECASE)
 _OF_ITEMS = re.compile(r"hist|seen|view|bought|purchas|click|watch|item|cart|basket", re.IGNORECASE)
 
@@ -35,7 +40,7 @@ class Bag(NamedTuple):
 
     def over(self, levels: Sequence[str]) -> "Bag":
         """With a column for each of these, and none for its other names."""
-        column = cells.lookup(levels, self.names).astype(np.int32)[self.matrix.indices]
+        column = lookup(levels, self.names).astype(np.int32)[self.matrix.indices]
         parts = self.matrix.data * (column >= 0), np.maximum(column, 0), self.matrix.indptr.copy()
         matrix = sparse.csr_array(parts, (self.matrix.shape[0], max(len(levels), 1)))
         matrix.eliminate_zeros()
@@ -55,11 +60,19 @@ def members(text: str, marks: str, known: Container[str] = ()) -> list[str]:
         return [text]
     inner = text.strip().removeprefix("set" * (text == "set()"))
     if inner[:1] + inner[-1:] in ("[]", "()", "{}"):
-        if quoted := _QUOTED.findall(inner):
-            return [one or other for one, other in quoted]
+        if quoted := re.findall(QUOTED, inner):
+            return [*map(_unquoted, quoted)]
         inner, marks = inner[1:-1], ", "
     mark = next((mark for mark in marks if mark in inner), "\0")
     return [part for part in map(str.strip, inner.split(mark)) if part]
+
+
+def _unquoted(text: str) -> str:
+    """As JSON or Python printed it."""
+    for parse in (json.loads, ast.literal_eval) if "\\" in text else ():
+        with suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):
+            return parse(text)
+    return text[1:-1]
 
 
 def marks_of(form: str) -> str:
@@ -97,7 +110,7 @@ def in_order(bag: Bag) -> Bag:
     """With its commonest names, sorted."""
     n_holders = np.bincount(bag.matrix.indices, minlength=len(bag.names))
     kept = bag.names[np.argsort(-n_holders, kind="stable")[:MAX_NAMES]]
-    return bag.over(kept[cells.composed(kept).argsort()].tolist())
+    return bag.over(kept[composed(kept).argsort()].tolist())
 
 
 def form_of(name: str, values: pa.ChunkedArray, ids: pd.Index | None) -> str | None:
@@ -114,7 +127,7 @@ def form_of(name: str, values: pa.ChunkedArray, ids: pd.Index | None) -> str | N
         return None
     if ids is not None and _mark(texts, marks_of("history")):
         lists = read_bag(some, "history")
-        if lists.names.isin(ids).mean() >= 0.3 and not texts.isin(ids).all():
+        if _share_among(ids, lists.names) >= 0.3 and _share_among(ids, texts) < 1:
             return "history"
     n_words = np.mean([sum(map(str.isalnum, _WORD.findall(text[:200]))) for text in texts])
     if mark := _mark(texts, MARKS):
@@ -123,7 +136,7 @@ def form_of(name: str, values: pa.ChunkedArray, ids: pd.Index | None) -> str | N
         if is_short and (mark != "," or len(parts) >= 2 * len(set(parts))):
             return "set"
     is_prose = n_words >= 1.5 if _PROSE.search(name) else n_words >= 3 and len(texts) > 50
-    return "text" if is_prose else None
+    return "text" if is_prose and cells.like_numbers(texts).mean() < 0.5 else None
 
 
 def _form_of_lists(name: str, lists: pa.ChunkedArray, ids: pd.Index | None) -> str | None:
@@ -135,10 +148,14 @@ def _form_of_lists(name: str, lists: pa.ChunkedArray, ids: pd.Index | None) -> s
     names, is_even = found.names, len(np.unique(lengths)) == 1
     if not len(names) or (cells.are_numbers(names) and not names.str.fullmatch(r"-?\d+").all()):
         return None
-    is_history = ids is not None and names.isin(ids).mean() >= 0.3
+    is_history = ids is not None and _share_among(ids, names) >= 0.3
     if is_even and cells.are_numbers(names):
         return "history" if is_history and _OF_ITEMS.search(name) else None
     return "history" if is_history else "set"
+
+
+def _share_among(ids: pd.Index, names: pd.Index) -> float:
+    return float(np.mean(lookup(ids, names, apart=False) >= 0))
 
 
 def _mark(texts: pd.Index, marks: str) -> str:

@@ -1,9 +1,10 @@
 """Cells as numbers, labels, times and lists, however they were typed."""
 
-import unicodedata
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -12,15 +13,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pandas.tseries.api import guess_datetime_format
 
+from dualjax.data.names import composed, plain
+from dualjax.data.names import lookup as lookup
 from dualjax.data.times import as_seconds
-from dualjax.io.sheet import Sheet, show
+from dualjax.io.sheet import Sheet, listing, show
 
 _MISSING = ["", "na", "n/a", "nan", "null", "none", "<na>", "#n/a", "-", "?", r"\n"]
 _TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}
 _SHORT_TRUTH = {"y": 1.0, "n": 0.0, "t": 1.0, "f": 0.0}  # as a feature, these may be sizes or sexes
+ANY_TRUTH = _TRUTH | _SHORT_TRUTH
+_AS_ASCII = {0x2212: "-", 0xA0: " ", 0x202F: " "} | {j + 0xFEE0: chr(j) for j in range(0x21, 0x7F)}
 _CURRENCY = r"[$€£¥₹]|\b(?:usd|eur|gbp|chf|jpy)\b"
 _EITHER = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"  # 1,234 may be a little over one, or over a thousand
 _NUMBER = r"[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)"
+# The apostrophe that keeps a spreadsheet from running a cell as a formula.
+_GUARD = r"^'[\s\pZ']*([-+=@])|^'[\t\r]\s*"
 _WRITTEN = {  # numbers by their decimal mark, with or without groups of thousands
     ".": r"[-+]?([1-9]\d{0,2}([, ']\d{3})+(\.\d*)?|\d*\.\d+(e[-+]?\d+)?)",
     ",": r"[-+]?([1-9]\d{0,2}([. ']\d{3})+(,\d*)?|\d*,\d+(e[-+]?\d+)?)",
@@ -47,13 +54,8 @@ def is_number(cells: pa.ChunkedArray) -> bool:
     return any(test(cells.type) for test in tests)
 
 
-def is_total(cell: object) -> bool:
-    """Whether a cell reads like the label of a spreadsheet's last row."""
-    return str(cell).strip(" :").lower() in ("total", "totals", "grand total", "sum")
-
-
 def labels(cells: pa.ChunkedArray) -> Labels:
-    """The cells as written. Only an empty one is missing: `NA` is a name."""
+    """The cells as written, but `bare`. Only an empty one is missing: `NA` is a name."""
     if pa.types.is_dictionary(cells.type):
         cells = cells.cast(cells.type.value_type)
     if pa.types.is_nested(cells.type) or pa.types.is_interval(cells.type):
@@ -64,41 +66,47 @@ def labels(cells: pa.ChunkedArray) -> Labels:
     distinct, codes = encoded.dictionary, np.array(encoded.indices.fill_null(-1))
     if pa.types.is_integer(cells.type):
         return Labels(codes, pd.Index(distinct.cast(pa.large_string()).to_pandas(), dtype=str))
-    if is_text(cells):
-        text = distinct.cast(pa.large_string()).to_pandas()
-    else:
-        text = pd.Series([_spell(value) for value in distinct.to_pylist()], dtype=str)
+    if not is_text(cells):
+        distinct = pa.array([_spell(value) for value in distinct.to_pylist()], pa.large_string())
+    text = pd.Index(bare(written := distinct.cast(pa.large_string())).to_pandas(), dtype=str)
     spelling = composed(text)
-    if is_text(cells) and spelling.equals(pd.Index(text, dtype=str)) and not (text == "").any():
+    if is_text(cells) and pa.array(spelling).equals(written) and not (text == "").any():
         return Labels(codes, spelling)
     merged = pd.factorize(spelling.where(text != ""))[0]
     names = text[(merged >= 0) & ~pd.Index(merged).duplicated()]
-    return Labels(np.append(merged, -1).astype(np.int32)[codes], pd.Index(names, dtype=str))
+    return Labels(np.append(merged, -1).astype(np.int32)[codes], names)
 
 
-def composed(names: Iterable[str]) -> pd.Index:
-    """In Unicode's composed form, in which an accented letter has one spelling."""
-    text = pa.array(pd.Index(names, dtype=str), pa.large_string())
-    if pc.all(pc.string_is_ascii(text)).as_py() is not False:
-        return pd.Index(names, dtype=str)
-    return pd.Index([unicodedata.normalize("NFC", name) for name in names], dtype=str)
+def bare(text: pa.Array) -> pa.Array:
+    """Without what a file adds to a value, so that every kind of file gives the same."""
+    text = pc.utf8_trim_whitespace(text)
+    if not pc.any(pc.starts_with(text, "'")).as_py():
+        return text
+    return pc.replace_substring_regex(text, _GUARD, r"\1")
 
 
-def lookup(known: Iterable[str], names: Iterable[str]) -> np.ndarray:
-    """The position of each name among the known ones, or -1."""
-    index = composed(known)
-    first = np.flatnonzero(~index.duplicated())
-    return np.append(first, -1)[index[first].get_indexer(composed(names))]
+def names_in(sheet: Sheet, column: str) -> Labels:
+    """Ids or levels. What several files spell differently gets the spelling of the first."""
+    found = whole(labels(sheet[column]))
+    if sheet.file is None or (keys := plain(found.names)).is_unique:
+        return found
+    group, n_names = pd.factorize(keys)[0], len(keys)
+    is_twin = found.spread(keys.duplicated(keep=False), False)
+    if is_twin.sum() < 10 and n_names - group.max() <= 2:  # one rare pair shows no habit
+        return found
+    uses = pd.unique(sheet.file[is_twin].astype(np.int64) * n_names + found.codes[is_twin])
+    file, name = np.divmod(uses, n_names)
+    in_one_file = group[name][pd.Index(file * n_names + group[name]).duplicated()]
+    merged = pd.factorize(np.where(np.isin(group, in_one_file), -1 - np.arange(n_names), group))[0]
+    names = found.names[~pd.Index(merged).duplicated()]
+    return Labels(found.spread(merged.astype(np.int32), -1), names)
 
 
 def near_twins(what: str, names: Iterable[str]) -> list[str]:
-    """A note, if two ids differ only in case or width. They stay two, as real codes do."""
-    some = pd.Index(names, dtype=str)[:20_000]
-    plain = some.str.normalize("NFKC").str.casefold().str.strip(" .")
-    if not (twins := plain.duplicated()).any():
-        return []
-    first, second = some[plain == plain[twins.argmax()]][:2]
-    return [f"{show(first)} and {show(second)} are taken as different {what}"]
+    """A note on the names of one table that differ only in spelling, as real codes may."""
+    some = pd.Index([*islice(names, 20_000)], dtype=str)
+    twins = some[plain(some).duplicated(keep=False)].tolist()
+    return [f"{what}: these are spelt nearly alike, and stay apart: {listing(twins)}"] * bool(twins)
 
 
 def _spell(value: object) -> str:
@@ -117,7 +125,7 @@ def whole(found: Labels) -> Labels:
 
 
 def required_labels(sheet: Sheet, column: str) -> Labels:
-    found = labels(sheet[column])
+    found = names_in(sheet, column)
     sheet.refuse(found.codes < 0, f"{show(column)} is empty")
     return found
 
@@ -131,9 +139,22 @@ def decimal_mark(text: pd.Series) -> str:
 
 
 def are_numbers(names: pd.Index) -> bool:
-    """Whether each is written as a number in some locale, or is missing."""
-    text = filled(names).str.strip().str.lower()
-    return bool(np.all(text.str.fullmatch(f"({'|'.join([_NUMBER, *_WRITTEN.values()])})")))
+    """Whether each is written as a number, or is missing."""
+    return bool(like_numbers(filled(names)).all())
+
+
+def like_numbers(names: pd.Index) -> np.ndarray:
+    """[names] whether it is a number, an amount or a percentage in some locale."""
+    text = _simplified(names).str.replace(f"{_CURRENCY}|%$", "", regex=True).str.strip()
+    return text.str.fullmatch(f"({'|'.join([_NUMBER, *_WRITTEN.values()])})").to_numpy(bool)
+
+
+def _simplified(names: pd.Index) -> pd.Series:
+    """In lower case, with plain digits, signs and spaces."""
+    text = pd.Series(names)
+    is_odd = text.str.contains("[^ -~]").to_numpy(bool)
+    text[is_odd] = text[is_odd].str.translate(_AS_ASCII)
+    return text.str.lower()
 
 
 def filled(names: pd.Index) -> pd.Index:
@@ -153,11 +174,12 @@ def try_numbers(
         except pa.ArrowException:
             pass  # not plain numbers: look at each distinct spelling
     found = labels(cells)
-    text = pd.Series(found.names).str.strip().str.lower().str.replace("\u2212", "-")
-    text = text.str.replace("[\u00a0\u202f]", " ", regex=True)
+    text = _simplified(found.names)
     missing = text.isin(_MISSING).to_numpy()
+    truth = truth | {"0": 0.0, "1": 1.0, "0.0": 0.0, "1.0": 1.0}  # files may differ in this
     if (text.isin(list(truth)) | missing).all():
-        return found.spread(text.map(truth).to_numpy(float), np.nan), np.zeros(len(cells), bool)
+        values = text.map(truth).to_numpy(float)
+        return found.spread(values, np.nan), np.zeros(len(cells), bool)
     if text.str.extract(f"({_CURRENCY})")[0].nunique() == 1:  # amounts in two are not comparable
         amounts = text.str.replace(rf" ?({_CURRENCY}) ?", "", regex=True)
         text = text.where(text.str.fullmatch(r"\D+"), amounts)
@@ -170,11 +192,12 @@ def try_numbers(
         doubtful_mark = "." if sheet.decimal == "," else ","
         doubt = text.str.fullmatch(_EITHER) & text.str.contains(doubtful_mark, regex=False)
         cause = "could have a decimal mark or a thousands separator; save it without separators"
-        sheet.refuse(found.spread(doubt.to_numpy(), False), cause, column)
+        whole_file = replace(sheet, origin=None)  # its habit, and not a fault of some rows
+        whole_file.refuse(found.spread(doubt.to_numpy(), False), cause, column)
         mark = sheet.decimal or "."
     plain = text.str.replace("[, ']" if mark == "." else "[. ']", "", regex=True)
     text = text.mask(text.str.fullmatch(_WRITTEN[mark]), plain.str.replace(",", "."))
-    good = text.str.fullmatch(_NUMBER).to_numpy()
+    good = text.str.fullmatch(_NUMBER.replace(r"\d", "[0-9]")).to_numpy()
     values = pa.array(text.where(good), from_pandas=True).cast(pa.float64())
     scaled = np.asarray(values, float) / np.where(percent, 100, 1)
     return found.spread(scaled, np.nan), found.spread(~good & ~missing, False)
@@ -182,7 +205,7 @@ def try_numbers(
 
 def numbers(sheet: Sheet, column: str) -> np.ndarray:
     """[rows] float64, NaN where the cell is empty."""
-    values, other = try_numbers(sheet, column, _TRUTH | _SHORT_TRUTH)
+    values, other = try_numbers(sheet, column, ANY_TRUTH)
     sheet.refuse(other, "is not a number", column)
     return values
 

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from dualjax.base.errors import InputError
 from dualjax.data import times
-from dualjax.data.arrays import stacked
+from dualjax.data.arrays import HostMatrix, stacked
 from dualjax.data.catalogue import Changes, FeatureTable
 from dualjax.data.versions import Versions
 from dualjax.io import cells
@@ -37,11 +37,17 @@ def dating(table: Sheet, column: str, ids: Labels) -> tuple[np.ndarray, list[str
     raise table.error(f"{show(table[column][row].as_py())} in {show(column)} {cause}", row)
 
 
+def blank_rows(like: FeatureTable, n_rows: int) -> HostMatrix:
+    """Each number is a gap, and no level is set."""
+    values, schema = like
+    gaps = np.where(np.arange(schema.width) < len(schema.numeric), np.float32("nan"), 0)[None]
+    return (sparse.csr_array(gaps) if sparse.issparse(values) else gaps)[np.zeros(n_rows, int)]
+
+
 def as_changes(rows: FeatureTable, ids: Labels, since: np.ndarray) -> tuple[FeatureTable, Changes]:
     """The items as they are now, in the order of their names; and all of their rows."""
     names, (values, schema) = ids.names.to_numpy(str), rows
-    gaps = np.where(np.arange(schema.width) < len(schema.numeric), np.float32("nan"), 0)[None]
-    blank = (sparse.csr_array(gaps) if sparse.issparse(values) else gaps)[np.zeros(len(names), int)]
+    blank = blank_rows(rows, len(names))
     changes = Changes(
         np.append(names[ids.codes], names),
         np.append(since, np.full(len(names), -np.inf)),

@@ -15,6 +15,7 @@ import pyarrow as pa
 from dualjax.data.arrays import own_random
 from dualjax.data.log import Log
 from dualjax.io import roles
+from dualjax.io.cells import ANY_TRUTH, try_numbers
 from dualjax.io.containers.joining import aligned, stacked
 from dualjax.io.layouts.side_tables import own_options
 from dualjax.io.layouts.table import read_table
@@ -72,7 +73,7 @@ def _condensed(
     room, reward = _room(first), _rewards(first, parts)
     mean, floor = reward.mean(), 0.1 * reward.std() or 1.0
     places: list[Callable[[int], str]] = []
-    held, threshold, n_rows = [], 0.0, 0
+    held, threshold, n_rows, names = [], 0.0, 0, []
     for batch in (aligned(batch, first) for batch in batches):
         rows = np.arange(batch.n_rows)
         size, draw = np.abs(_rewards(batch, parts) - mean) + floor, 1 - random.random(len(rows))
@@ -81,6 +82,7 @@ def _condensed(
         held.append(new.above(threshold))
         # A text's own `place` would keep all of it in memory.
         places.append(batch.place if batch.format == "Parquet" else _counted_place(batch.name))
+        names.append(batch.name)
         n_rows += batch.n_rows
         if sum(len(each.origin) for each in held) > 1.2 * room:
             held = held if threshold else _merged(held)
@@ -100,7 +102,8 @@ def _condensed(
     how = "sampled, rare rewards first" if threshold else "merged where equal"
     note = f"too large to hold whole: {n_rows:,} rows were {how}, to {len(weight):,} with weights"
     sheet = replace(first, n_rows=len(weight), fetch=kept.columns.__getitem__, place=place)
-    return replace(sheet, notes=(*first.notes, note)), weight, not threshold
+    file = np.unique(names, return_inverse=True)[1].astype(np.int32)[kept.origin >> ROW_BITS]
+    return replace(sheet, notes=(*first.notes, note), file=file), weight, not threshold
 
 
 def _room(sheet: Sheet) -> int:
@@ -110,10 +113,9 @@ def _room(sheet: Sheet) -> int:
 
 
 def _rewards(sheet: Sheet, parts: Roles) -> np.ndarray:
-    outcome: Roles = {part: parts[part] for part in ("reward", "cost") if part in parts}
-    reward = roles.event_values(sheet, outcome)["reward"]
-    sheet.refuse(~np.isfinite(reward), "reward is missing, NaN or infinite")
-    return reward
+    """A cell without one counts as 0 here. What it is gets settled when all is read."""
+    reward = try_numbers(sheet, parts.get("reward") or parts["cost"], ANY_TRUTH)[0]
+    return np.where(np.abs(reward) < 1e30, reward, 0)
 
 
 def _counted_place(name: str) -> Callable[[int], str]:

@@ -16,6 +16,7 @@ from dualjax.base.errors import DualjaxWarning, warn_of
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.catalogue import FeatureTable, Offered
 from dualjax.data.encoder import Encoder
+from dualjax.data.names import lookup
 from dualjax.data.schema import Schema
 from dualjax.data.views import Views
 from dualjax.io import cells, features, joins, roles
@@ -30,7 +31,8 @@ from dualjax.io.layouts import stream, vw
 from dualjax.io.layouts.obp import feedback_sheet, is_feedback
 from dualjax.io.layouts.vw_text import VW_MODES, known_format
 from dualjax.io.roles import ReadOptions, Roles
-from dualjax.io.sheet import Sheet, Text, is_unnamed, key, listing, show
+from dualjax.io.sheet import Sheet, Text, is_unnamed, key, listing
+from dualjax.io.totals import TOTALS, without_totals
 
 _CLEAR = 5  # so many different ids in a row are a header, not counts that happen to equal them
 
@@ -77,15 +79,15 @@ def read_contexts(
             contexts, unknown = _from_vw(vw.all_text(parts), encoder, format)
             sheet = unnamed_requests(contexts.matrix.shape[0])
         else:
-            (sheet := joined(parts, name)).require_rows()
+            levels = [*schema.categorical.values(), items.astype(str)]
+            (sheet := joined([*without_totals(parts, levels)], name)).require_rows()
+            warn_of([note for note in sheet.notes if note.endswith(TOTALS)], 2)
             is_stream = stream.VIEWS in schema.forms and not sheet.find(stream.VIEWS)
             read = _from_table if schema.kind == "table" and not is_stream else _from_views
             contexts, unknown = read(sheet, schema, items)
             if is_stream:
                 contexts = _as_history(contexts, schema)
                 sheet = unnamed_requests(contexts.matrix.shape[0])
-            elif contexts.views is None:
-                _warn_of_totals(sheet, schema)
         contexts = contexts._replace(sheet=sheet if schema.kind == "table" else None)
     _warn_of_unknown(name, unknown)
     if sides[0] is None and sides[1] is None:
@@ -117,23 +119,13 @@ def read_sides(
     )
     readers = (partial(read_like, schema) for schema in schemas)
     with reading("items" if candidates is None else "candidates"):
-        return joins.read_offered(requests, *tables, keys, *readers, is_whole=False)[0]
+        return joins.read_offered(requests, *tables, keys, *readers)[0]
 
 
 def _warn_of_unknown(name: str, unknown: Unknown) -> None:
     if found := [f"{where} {listing(names, 3)}" for where, names in unknown.items() if len(names)]:
         message = f"{name}: passed over what training never saw: {'; '.join(found)}"
         warnings.warn(message, DualjaxWarning, stacklevel=3)
-
-
-def _warn_of_totals(sheet: Sheet, schema: Schema) -> None:
-    """Only a warning, since a visitor may really go by such a name."""
-    if sheet.n_rows < 2 or not sheet.columns:
-        return
-    label = sheet.fetch(0)[-1].as_py()
-    if cells.is_total(label) and all(label not in known for known in schema.categorical.values()):
-        cause = f"{show(label)} looks like a row of totals, and is taken as a visitor; remove it"
-        warnings.warn(f"{sheet.place(sheet.n_rows - 1)}: {cause}", DualjaxWarning, stacklevel=3)
 
 
 def _from_vw(texts: list[Text], encoder: Encoder, format: str | None) -> tuple[Contexts, Unknown]:
@@ -160,7 +152,7 @@ def _allowed(
     lists = item_lists(sheet, column, known)
     matrix, listed = lists.matrix(items), lists.mention.ids.names
     sheet.refuse(np.diff(matrix.indptr) == 0, "holds no item that the policy knows", column)
-    return matrix, {"allowed items": listed[cells.lookup(known, listed) < 0]}
+    return matrix, {"allowed items": listed[lookup(known, listed) < 0]}
 
 
 def _from_table(sheet: Sheet, schema: Schema, items: np.ndarray) -> tuple[Contexts, Unknown]:
@@ -174,6 +166,10 @@ def _from_table(sheet: Sheet, schema: Schema, items: np.ndarray) -> tuple[Contex
     return Contexts(matrix, allowed, None, time=time, histories=histories), unlisted | unknown
 
 
+def _blank(sheet: Sheet) -> Sheet:
+    return replace(sheet, columns=("",), fetch=lambda _: pa.chunked_array([[""] * sheet.n_rows]))
+
+
 def _rich_features(sheet: Sheet, schema: Schema) -> dict[str, Feature]:
     """Dates, sets and text. A table may lack them, as a new visitor lacks a history."""
     found: dict[str, Feature] = {}
@@ -181,9 +177,8 @@ def _rich_features(sheet: Sheet, schema: Schema) -> dict[str, Feature]:
     columns = _feature_columns(sheet, names)
     if absent := [name for name in names if name not in columns]:
         warn_of([f"{sheet.name}: there is no column {listing(absent)}; it counts as empty"], 5)
-    empty = replace(sheet, columns=("",), fetch=lambda _: pa.chunked_array([[""] * sheet.n_rows]))
     for name in names:
-        leaf, column = columns.get(name, (empty, ""))
+        leaf, column = columns.get(name, (_blank(sheet), ""))
         alone = replace(leaf, columns=(name,), fetch=lambda _, cells=leaf[column]: cells)  # type: ignore[misc]
         known = set(schema.categorical.get(name, ()))
         found |= features.rich(alone, name, schema.forms[name], schema.text_model, known)
@@ -213,9 +208,7 @@ def _features_like(sheet: Sheet, schema: Schema) -> tuple[HostMatrix, Unknown, d
             found[name] = features.in_range(leaf, column, cells.numbers(leaf, column))
             continue
         given, levels = cells.labels(leaf[column]), pd.Index(schema.categorical[name])
-        if not given.names.isin(levels).any():
-            given = cells.whole(given)
-        level = cells.lookup(levels, given.names)
+        level = lookup(levels, given.names, apart=name == schema.user)
         codes = given.spread(level, levels.get_indexer([""])[0])
         found[name] = Labels(codes, levels)
         empty = ["(empty)"] if (codes[given.codes < 0] < 0).any() else []
@@ -236,9 +229,16 @@ def _feature_columns(sheet: Sheet, names: list[str]) -> dict[str, tuple[Sheet, s
     lacking = {key(name): name for name in names if name not in found}
     roots = {re.split(r"[.\[]", name)[0] for name in lacking.values()}
     for column in filter(None, map(sheet.find, roots - wanted)):
-        for leaf in features.leaves(sheet, column):
+        parts = [*features.leaves(sheet, column)]
+        for leaf in parts:
             if name := lacking.get(key(leaf.columns[0]), ""):
                 found[name] = (leaf, leaf.columns[0])
+        # A key that no row has is a gap, as it is where only some rows lack it.
+        is_plain = [leaf.columns for leaf in parts] == [(column,)]
+        if not is_plain or cells.labels(sheet[column]).names.isin(["{}", "[]"]).all():
+            mark = "[.[]" if is_plain else r"\."
+            keys = (n for n in lacking.values() if key(re.split(mark, n)[0]) == key(column))
+            found = dict.fromkeys(keys, (_blank(sheet), "")) | found
     return found
 
 
@@ -247,12 +247,10 @@ def _is_header(row: list[str], ids: Sequence[str]) -> bool:
     row = [re.sub(r"(?<=\d)\.0+$", "", cell) for cell in row]
     if pd.to_numeric(pd.Series(row).str.replace(",", "."), errors="coerce").isna().any():
         return True
-    names = set(row)
-    if len(names) < len(row):
+    if len(set(row)) < len(row):
         return False
-    if len(row) != len(ids) or names == set(ids):
-        return True
-    return len(row) >= _CLEAR and 2 * len(names & set(ids)) > len(row)
+    n_ids = int(np.count_nonzero(lookup(ids, row) >= 0))
+    return len(row) != len(ids) or n_ids == len(ids) or (_CLEAR <= len(row) < 2 * n_ids)
 
 
 def _from_views(sheet: Sheet, schema: Schema, items: np.ndarray) -> tuple[Contexts, Unknown]:
@@ -286,14 +284,15 @@ def _refuse_doubtful_header(sheet: Sheet, ids: list[str]) -> None:
 
 
 def _without_prefix(sheet: Sheet, ids: list[str]) -> list[str]:
-    """The columns' names, with `item_3` or `3.0` as `3`, or in the case that the ids have."""
+    """The columns' names as the ids are spelt, also where `3` is `item_3`."""
     names = [
         c if is_unnamed(c) else re.sub(r"^[A-Za-z_ ]+(?=\d+$)|\.0+$", "", c) for c in sheet.columns
     ]
-    by_key = {key(name): name for name in ids}
-    for found in (names, [by_key.get(key(column), column) for column in sheet.columns]):
-        if set(ids) <= set(found):
-            return found
+    for found in (sheet.columns, names, [*map(key, sheet.columns)]):
+        place = lookup(found, ids if found in (sheet.columns, names) else [*map(key, ids)])
+        if place.min() >= 0 and len(set(place)) == len(ids):
+            renamed = dict(zip(place.tolist(), ids, strict=True))
+            return [renamed.get(j, column) for j, column in enumerate(sheet.columns)]
     missing = pd.Index(ids).difference(sheet.columns, sort=False)
     raise sheet.error(
         f"needs a column of view counts for each of {len(ids):,} items (none for "
@@ -331,7 +330,7 @@ def _from_stream(
     user, item = history.user[history.view_rows][item >= 0], item[item >= 0]
     bounds = np.searchsorted(user, np.arange(history.user.max() + 2))
     views = Views(user, item, bounds[:-1], bounds[1:])
-    unknown = history.viewed.ids.names[cells.lookup(ids, history.viewed.ids.names) < 0]
+    unknown = history.viewed.ids.names[lookup(ids, history.viewed.ids.names) < 0]
     seen = Bag(views.counts(len(ids)), pd.Index(ids), "history")
     found = Contexts(seen.matrix, None, views, histories={stream.VIEWS: seen} if takes_new else {})
     return found, {"views of": unknown}

@@ -3,8 +3,9 @@
 import ast
 import json
 import re
-from collections.abc import Collection, Iterable, Iterator, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Set
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from scipy import sparse
 from dualjax.base.errors import InputError
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.catalogue import FeatureTable
+from dualjax.data.names import composed
 from dualjax.data.schema import Schema
 from dualjax.data.times import DAY, is_calendar
 from dualjax.io import bags, cells, items
@@ -27,12 +29,17 @@ from dualjax.io.sentences import sentence_vectors
 from dualjax.io.sheet import Sheet, is_unnamed, key, listing, show
 
 MAX_LEVELS = 100_000
+MAX_CODES = 50  # of a column that is named like an id, and is a category
 MAX_CELLS = 2_000_000_000  # rows x feature columns, a categorical column counting once
 LIKE_AN_ID = "too many different values, like an id"
 TOO_LATE = "not known before the recommendation"
 _DENSE_WIDTH = 64
 _ID = re.compile(r"(?i:(^|[\s_.-])(id|uuid|guid)|^(index|row|level_0))$|[a-z](Id|ID)$")
 _ID_KEYS = {"sessionid", "eventid", "requestid", "impressionid", "rowid", "orderid"}
+_OF_ONE = re.compile(  # one visitor, event, item or run, which tells nothing of the next
+    r"^(id|uid|u?[ug]uid|index|level0)$|user|visit|customer|client|member|account|cookie|session|"
+    r"event|request|impression|row|order|item|action|batch|run|job|model|policy"
+)
 _TIME = re.compile(r"(^|[\s_.-])(time|date|ts|at)$|timestamp|datetime", re.IGNORECASE)
 _MONTH = r"(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
 _DATE = (
@@ -103,7 +110,7 @@ def _unprinted(values: pa.ChunkedArray) -> pa.ChunkedArray:
     if np.all(texts.str.fullmatch(r"[\[(]([-+\d.e,\s]|nan|None|null|np\.\w+\(|\))*[\])]")):
         words = texts.str.replace(r"np\.\w+\(|[\[\],()]", " ", regex=True).str.strip()
         parsed = pc.utf8_split_whitespace(pa.array(words, pa.large_string()))
-    elif np.all(texts.str.fullmatch(r"(?s)[\[({](\s*('[^']*'|\"[^\"]*\"),?)*[\])}]|set\(\)")):
+    elif np.all(texts.str.fullmatch(rf"(?s)[\[({{](\s*({bags.QUOTED}),?)*[\])}}]|set\(\)")):
         parsed = pa.array([bags.members(text, "") for text in texts], pa.list_(pa.string()))
     else:
         try:
@@ -145,7 +152,7 @@ def choose(
     left: dict[str, list[str]] = {}
     for column in columns:
         asked, is_name = column in wishes.asked, column in wishes.categorical
-        if not asked and (reason := suspect_name(column)):
+        if not asked and (reason := _suspect(column, partial(sheet.__getitem__, column))):
             left.setdefault(reason, []).append(column)
             continue
         form = wishes.forms.get(column)
@@ -187,13 +194,25 @@ def suspect_name(name: str) -> str | None:
     return TOO_LATE if key(name) in _OUTCOMES else None
 
 
+def _suspect(name: str, fetch: Callable[[], pa.ChunkedArray]) -> str | None:
+    """As `suspect_name`; but an id with few values, such as `appID`, is a category."""
+    if (reason := suspect_name(name)) != "id" or _OF_ONE.search(key(name)):
+        return reason
+    if pa.types.is_nested((values := fetch()).type):
+        return reason
+    most = min(MAX_CODES, len(values) // 10)
+    is_few = len(cells.labels(values[:1000]).names) <= most
+    return None if is_few and 1 < len(cells.labels(values).names) <= most else reason
+
+
 def _feature(leaf: Sheet, asked: bool, categorical: bool) -> Feature | str:
     """The one column of `leaf` as a feature, or the reason why it is none."""
     name = leaf.columns[0]
     values = leaf[name]
     if not asked:
-        if reason := suspect_name(name):
+        if reason := _suspect(name, lambda: values):
             return reason
+        categorical = categorical or suspect_name(name) == "id"
         if pa.types.is_nested(values.type):
             return "lists of different lengths, or maps"
     if not categorical and not (asked and cells.is_number(values)) and is_moment(name, values):
@@ -249,9 +268,9 @@ def in_range(sheet: Sheet, column: str, numbers: np.ndarray) -> np.ndarray:
 
 def category(sheet: Sheet, column: str) -> Labels:
     """The column with its levels sorted. An empty cell is a level of its own, named ""."""
-    codes, names = cells.whole(cells.labels(sheet[column]))
+    codes, names = cells.names_in(sheet, column)
     values = items.integers(names)
-    order = cells.composed(names).argsort() if values is None else values.argsort()
+    order = composed(names).argsort() if values is None else values.argsort()
     codes = Labels(codes, names).spread(order.argsort().astype(np.int32), len(order))
     names = names[order]
     return Labels(codes, names.append(pd.Index([""])) if (codes == len(order)).any() else names)
@@ -278,6 +297,8 @@ def describe(schema: Schema) -> list[str]:
         title = _TITLES[schema.forms.get(name, "category")]
         kinds.setdefault(title, []).append(f"{name} ({len(levels):,})")
     notes = [f"{title}: {listing(names)}" for title, names in kinds.items()]
+    for name, levels in schema.categorical.items():
+        notes += [] if name in schema.forms else cells.near_twins(name, levels)
     return notes or ["no features: every row has the same context"]
 
 

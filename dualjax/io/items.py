@@ -11,6 +11,7 @@ from scipy import sparse
 
 from dualjax.base.errors import InputError
 from dualjax.data.log import MAX_ITEMS
+from dualjax.data.names import lookup
 from dualjax.io import cells
 from dualjax.io.cells import Labels
 from dualjax.io.sheet import Sheet, short_message, show
@@ -37,12 +38,12 @@ class Mention(NamedTuple):
 
     def among(self, items: np.ndarray) -> np.ndarray:
         """The position of each id in `items`, or -1."""
-        known = cells.lookup(items.astype(str), self.ids.names)
+        known = lookup(items.astype(str), self.ids.names)
         return self.ids.spread(known.astype(np.int32), -1)
 
 
 def mention(sheet: Sheet, column: str) -> Mention:
-    return Mention(sheet, cells.whole(cells.required_labels(sheet, column)))
+    return Mention(sheet, cells.required_labels(sheet, column))
 
 
 def integers(names: pd.Index) -> np.ndarray | None:
@@ -53,8 +54,10 @@ def integers(names: pd.Index) -> np.ndarray | None:
 
 
 def all_names(mentions: list[Mention]) -> pd.Index:
-    names = mentions[0].ids.names.append([m.ids.names for m in mentions[1:]])
-    return names[~cells.composed(names).duplicated()]
+    names = mentions[0].ids.names
+    for more in (found.ids.names for found in mentions[1:]):
+        names = names.append(more[lookup(names, more) < 0])
+    return names
 
 
 def positions(mentions: list[Mention], n_items: int | None, at_least: int = 1) -> np.ndarray:
@@ -143,8 +146,9 @@ def item_lists(sheet: Sheet, column: str, known: pd.Index) -> Lists:
 
 def _split(texts: pd.Index, known: pd.Index) -> pa.Array:
     """Splits at one separator for the whole column, and never inside a `known` id."""
-    inner = texts.where(texts.isin(known), texts.str.replace(r"^[\[({]|[\])}]$", "", regex=True))
-    several = inner[~inner.isin(known)]
+    is_known = lookup(known, texts, apart=False) >= 0
+    inner = texts.where(is_known, texts.str.replace(r"^[\[({]|[\])}]$", "", regex=True))
+    several = inner[lookup(known, inner, apart=False) < 0]
     array = pc.utf8_trim_whitespace(pa.array(inner, pa.large_string()))
     for mark in "|;,":
         if np.any(several.str.contains(mark, regex=False)):

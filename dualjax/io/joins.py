@@ -6,17 +6,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 from scipy import sparse
 
+from dualjax.data.arrays import stacked
 from dualjax.data.catalogue import FeatureTable, Keys, Offered
-from dualjax.io import cells, items
+from dualjax.data.names import lookup, lookup_items
+from dualjax.io import items
 from dualjax.io.cells import Labels
-from dualjax.io.changes import as_changes, dating
+from dualjax.io.changes import as_changes, blank_rows, dating
 from dualjax.io.containers.columnar import from_frame
 from dualjax.io.containers.opening import is_frame, open_table, reading
 from dualjax.io.roles import NAMES
-from dualjax.io.sheet import Sheet, listing, show
+from dualjax.io.sheet import Sheet, listing, located, show
+from dualjax.io.totals import is_total
 
 ITEM_NAMES = ("item_id", "item", "action_id", "action", "arm", "id")
 Reader = Callable[[Sheet, list[str]], FeatureTable]  # the features among these columns
@@ -33,21 +35,10 @@ class Key(NamedTuple):
     def of(cls, sheet: Sheet, column: str) -> "Key":
         return cls(sheet, column, items.mention(sheet, column).ids)
 
-    def among(self, other: "Key", required: bool = True) -> np.ndarray:
-        """[rows] each id's place among the other's names, or -1 if it need not be there."""
-        _refuse_other_type(self, other)
-        place = cells.lookup(other.ids.names, self.ids.names)
-        if len(lost := self.ids.names[place < 0]):
-            twin = cells.lookup(_plain(other.ids.names), _plain(lost[:1000]))
-            if (twin >= 0).any() and (required or (place < 0).all()):
-                first = int(np.argmax(twin >= 0))
-                raise self.error(
-                    lost[first],
-                    f"is typed differently in {other.sheet.name}, as "
-                    f"{show(other.ids.names[twin[first]])}; write the ids alike in both",
-                )
-            if required:
-                raise self.error(lost[0], f"has no row in {other.sheet.name}")
+    def among(self, other: "Key") -> np.ndarray:
+        """[rows] each id's place among the other's names, or -1."""
+        with located(f"{self.sheet.name} and {other.sheet.name}", str):
+            place = lookup_items(other.ids.names, self.ids.names)
         return self.ids.spread(place.astype(np.int32), -1)
 
     def error(self, name: str, cause: str) -> Exception:
@@ -87,19 +78,14 @@ def read_offered(
     keys: Keys,
     read_items: Reader,
     read_pairs: Reader,
-    *,
-    is_whole: bool,
 ) -> tuple[Offered, np.ndarray]:
-    """What each row of `requests` is offered; and the rows of `candidates` that this took.
-
-    With `is_whole`, every candidate must be in the `table` of items.
-    """
+    """What each row of `requests` is offered; and the rows of `candidates` that this took."""
     names, features, known, changes = pd.Index([], dtype=str), None, None, None
     if table is not None:
         known = item_key(table, keys)
         names, is_dated = known.ids.names, len(known.ids.names) < table.n_rows
         since, dates = dating(table, known.column, known.ids) if is_dated else (None, [])
-        if len(names) > 1 and cells.is_total(names[-1]):
+        if len(names) > 1 and is_total(names[-1]):
             cause = "looks like a row of totals; remove it, or move it up if it is an item"
             raise known.error(names[-1], cause)
         features = read_items(table, [c for c in table.columns if c not in (known.column, *dates)])
@@ -113,9 +99,9 @@ def read_offered(
         candidates, request = candidates.take(used), request[used]
         listed = Key.of(candidates, listed.column)
     if known is not None:
-        listed.among(known, required=is_whole)
-    names = names.append(listed.ids.names[cells.lookup(names, listed.ids.names) < 0])
-    item = listed.ids.spread(cells.lookup(names, listed.ids.names).astype(np.int32), -1)
+        listed.among(known)  # refuses ids that could be either of two
+    names = names.append(listed.ids.names[lookup(names, listed.ids.names) < 0])
+    item = listed.ids.spread(lookup(names, listed.ids.names).astype(np.int32), -1)
     rows = np.arange(1, len(item) + 1, dtype=np.int32)
     pair = sparse.csr_array((rows, (request, item)), (asked.max() + 1, len(names)))
     if pair.nnz < len(rows):
@@ -140,11 +126,9 @@ def _request_codes(
                 f"{listing(sheet.columns)}; if it has another name, give it as request="
             )
     asked, offered = Key.of(requests, ours or ""), Key.of(candidates, theirs or "")
-    request = offered.among(asked, required=False)
+    request = offered.among(asked)
     sizes = np.bincount(request + 1, minlength=1 + len(asked.ids.names))[1:]
-    if not sizes.all():
-        cause = f"has no candidates in {candidates.name}"
-        raise asked.error(asked.ids.names[sizes.argmin()], cause)
+    requests.refuse(sizes[asked.ids.codes] == 0, f"has no candidates in {candidates.name}", ours)
     return asked.ids.codes, request, theirs
 
 
@@ -154,31 +138,22 @@ def _as_ids(names: pd.Index, source: Key | None) -> np.ndarray:
     return names.to_numpy(str) if (values := items.integers(names)) is None else values
 
 
-def _refuse_other_type(one: Key, other: Key) -> None:
-    """Text files have no types, and agree with anything."""
-    kinds = [_kind(each.sheet, each.column) for each in (one, other)]
-    if None not in kinds and kinds[0] != kinds[1]:
-        raise one.sheet.error(
-            f"the ids are typed differently: {show(one.column)} holds {kinds[0]} here, and "
-            f"{kinds[1]} in {other.sheet.name}; convert one of them"
-        )
-
-
-def _kind(sheet: Sheet, column: str) -> str | None:
-    if sheet.format not in ("Parquet", sheet.name):  # a frame's format is its name
-        return None
-    kind = sheet[column].type
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-    return "numbers" if pa.types.is_integer(kind) or pa.types.is_floating(kind) else "text"
-
-
-def _plain(names: pd.Index) -> pd.Index:
-    return names.str.strip().str.casefold().str.replace(r"^0+(?=\d)|\.0+$", "", regex=True)
-
-
 def _holds_tables(source: Any) -> bool:
     first = next(iter(source), None)
     return is_frame(first) or (isinstance(first, str | os.PathLike) and os.path.isfile(first))
+
+
+def with_unlisted(offered: Offered, shown: Key) -> Offered:
+    """With the shown items that it lacks, and a blank row for each item without features."""
+    names = pd.Index(offered.ids.astype(str))
+    if offered.pair is None:
+        names = names.append(shown.ids.names[lookup(names, shown.ids.names) < 0])
+    assert offered.features is not None
+    values, schema = offered.features
+    if not (n_new := len(names) - values.shape[0]):
+        return offered
+    features = FeatureTable(stacked([values, blank_rows(offered.features, n_new)]), schema)
+    return offered._replace(ids=_as_ids(names, shown), features=features)
 
 
 def in_order(offered: Offered, order: np.ndarray) -> Offered:

@@ -24,6 +24,7 @@ from dualjax.io.layouts.vw import all_text, read_vw
 from dualjax.io.layouts.vw_text import known_format
 from dualjax.io.roles import ReadOptions
 from dualjax.io.sheet import Sheet, Text
+from dualjax.io.totals import without_totals
 
 LogSource: TypeAlias = FilePath | pd.DataFrame | Mapping[str, Any] | Sequence[Any] | Log
 MAX_CONDENSED = 10_000_000_000  # rows
@@ -64,6 +65,8 @@ def read_log(
     progress: bool | None = None,
 ) -> Log:
     """Reads a log, whose format is told from its content. `Log.notes` says what was used.
+
+    A few unusable rows are left out, and are in `Log.set_aside`.
 
     Args:
         source: A file, a folder or a pattern of files, a list of those, `"-"` for standard input,
@@ -145,7 +148,9 @@ def read_log(
             log = read_feedback(source, options)  # type: ignore[arg-type]
         else:
             parts = open_parts(source, hints_for(wanted, bool, encoding, options.format))
-            log = _read_parts(parts, source_name(source), options, condense, progress)
+            log = _read_parts(
+                without_totals(parts), source_name(source), options, condense, progress
+            )
     return replace(log, declared=replace(log.declared, **told)) if told else log
 
 

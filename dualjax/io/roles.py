@@ -1,7 +1,7 @@
 """Which column plays which part: by option, or else by its usual names."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -150,21 +150,6 @@ def assign(sheet: Sheet, options: ReadOptions, stream: bool) -> Roles:
     return roles
 
 
-def for_our_output(sheet: Sheet, options: ReadOptions) -> ReadOptions:
-    """The options that `dualjax recommend`'s own columns imply, once rewards are joined to them."""
-    if sheet.find("conditional_propensity") and options.propensity is None:
-        options = replace(options, propensity_kind=options.propensity_kind or "conditional")
-    if tuple(sheet.columns[:4]) != ("row", "rank", "item", "score") or options.features is not None:
-        return options
-    is_list = len(cells.labels(sheet["rank"]).names) > 1
-    return replace(
-        options,
-        ignore=(*options.ignore, "score", *["rank"] * (not is_list)),
-        position=options.position or ("rank" if is_list else None),
-        request=options.request or (None if sheet.find("request_id") or not is_list else "row"),
-    )
-
-
 def refuse_event_types(sheet: Sheet, roles: Roles, options: ReadOptions) -> None:
     """In many logs `action` is what the visitor did, and another column holds the item."""
     other = sheet.find(*NAMES["action"][1:])
@@ -187,13 +172,27 @@ def require(sheet: Sheet, roles: Roles, *parts: str) -> None:
         )
 
 
+def known_values(sheet: Sheet, roles: Roles, part: str) -> tuple[np.ndarray, np.ndarray]:
+    """As `try_numbers`. In a file without a 0, an empty outcome is the 0 of a left join."""
+    values, other = cells.try_numbers(sheet, roles[part], cells.ANY_TRUTH)
+    if part in ("reward", "cost") and (is_empty := np.isnan(values) & ~other).any():
+        file = np.zeros(len(values), int) if sheet.file is None else sheet.file
+        is_joined = (np.bincount(file, values == 0) == 0) & (np.bincount(file, ~is_empty) > 0)
+        values = np.where(is_empty & is_joined[file], 0, values)
+    return values, other
+
+
 def event_values(sheet: Sheet, roles: Roles) -> dict[str, Any]:
     """The numbers that the rows have, under the names by which `Log.from_arrays` takes them."""
-    parts = [part for part in ("reward", "propensity", "weight") if part in roles]
-    values: dict[str, Any] = {part: cells.numbers(sheet, roles[part]) for part in parts}
-    if "cost" in roles:
-        values["reward"] = 0.0 - cells.numbers(sheet, roles["cost"])
-    return values
+    found: dict[str, Any] = {}
+    for part in filter(roles.__contains__, ("reward", "cost", "propensity", "weight")):
+        values, other = known_values(sheet, roles, part)
+        name, values = ("reward", 0.0 - values) if part == "cost" else (part, values)
+        sheet.refuse(other, "is not a number", roles[part])
+        sheet.refuse(np.isnan(values), f"{name} is missing or NaN")
+        sheet.refuse(np.abs(values) > 1e30, "is infinite or too large", roles[part])
+        found[name] = values
+    return found
 
 
 def declared(roles: Roles, options: ReadOptions, features: Sequence[str] = ()) -> Declared:
@@ -206,10 +205,13 @@ def declared(roles: Roles, options: ReadOptions, features: Sequence[str] = ()) -
     )
 
 
-def describe(roles: Roles) -> list[str]:
+def describe(sheet: Sheet, roles: Roles) -> list[str]:
     used = [part if key(column) == part else f"{part} = {column}" for part, column in roles.items()]
     notes = [f"columns: {', '.join(used)}"]
     notes += ["reward = -cost"] * ("cost" in roles)
+    for column in filter(None, map(roles.get, OUTCOMES[:2])):
+        if n_empty := np.isnan(cells.try_numbers(sheet, column, cells.ANY_TRUTH)[0]).sum():
+            notes.append(f"{column}: {n_empty:,} empty cells are 0, as no other cell is")
     if "propensity" not in roles:
         notes.append("no propensity column: methods and estimators that need one will refuse")
     return notes

@@ -3,10 +3,12 @@
 import io
 import re
 import unicodedata
+from array import array
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,9 +16,19 @@ import pandas as pd
 import pyarrow as pa
 
 from dualjax.base.errors import EventError, InputError
+from dualjax.data.arrays import pick
+from dualjax.data.log import BadEvents
 
 MAX_COLUMNS = 100_000
 _UNNAMED = re.compile(r"|unnamed: ?\d+(\.\d+)?|__index_level_\d+__", re.IGNORECASE)
+
+
+class BadRows(InputError):
+    """The message speaks of the first. `rows` are the `origin` of all, if they have one."""
+
+    def __init__(self, message: str, cause: str = "", rows: np.ndarray | None = None) -> None:
+        super().__init__(message)
+        self.cause, self.rows = cause, rows
 
 
 class Text(NamedTuple):
@@ -45,6 +57,8 @@ class Sheet:
     place: Callable[[int], str]  # where the user finds a row: "log.csv, line 7"
     decimal: str = ""  # the decimal mark, where a text file shows which it uses
     notes: tuple[str, ...] = ()
+    file: np.ndarray | None = None  # [rows] a number for each file, where several were joined
+    origin: np.ndarray | None = None  # [rows] their numbers in a log, which may do without some
 
     def __post_init__(self) -> None:
         if len(self.columns) > MAX_COLUMNS:
@@ -81,6 +95,8 @@ class Sheet:
             n_rows=len(rows),
             fetch=lambda j: self.fetch(j).take(rows),
             place=lambda row: self.place(int(rows[row])),
+            file=pick(self.file, rows),
+            origin=pick(self.origin, rows),
         )
 
     def renamed(self, columns: Sequence[str]) -> "Sheet":
@@ -98,14 +114,34 @@ class Sheet:
         if bad.any():
             row = int(bad.argmax())
             cell = "" if column is None else f"{show(self[column][row].as_py())} in {show(column)} "
-            raise self.error(cell + cause, row)
+            kind = cause if column is None else f"{show(column)} {cause}"
+            raise BadRows(str(self.error(cell + cause, row)), kind, pick(self.origin, bad))
+
+
+def line_finder(name: str, first_lines: Callable[[], Iterator[int]]) -> Callable[[int], str]:
+    """A `place` for text, which is scanned once and only as far as the rows that are asked for."""
+    lines, scan = array("q"), cache(first_lines)
+
+    def place(row: int) -> str:
+        with suppress(InputError):
+            lines.extend(islice(scan(), max(row + 1 - len(lines), 0)))
+        return f"{name}, line {lines[row]}" if row < len(lines) else f"{name}, row {row + 1}"
+
+    return place
 
 
 @contextmanager
-def located(name: str, place: Callable[[int], str]) -> Iterator[None]:
+def located(
+    name: str, place: Callable[[int], str], origin: np.ndarray | None = None
+) -> Iterator[None]:
     """Puts the file, and the row in place of the event, into what `Log` objects to."""
     try:
         yield
+    except BadRows:
+        raise
+    except BadEvents as error:
+        message = f"{place(error.event)}: {error.cause}"
+        raise BadRows(message, error.kind, pick(origin, error.bad)) from None
     except EventError as error:
         raise InputError(f"{place(error.event)}: {error.cause}") from None
     except InputError as error:
@@ -125,7 +161,7 @@ def refusing(name: str, cause: str, *errors: type[Exception]) -> Iterator[None]:
 
 def key(name: str) -> str:
     """A column name without its case and separators: `Item ID` is `item_id`."""
-    return re.sub(r"[\s_.-]+", "", unicodedata.normalize("NFC", name).casefold())
+    return re.sub(r"[\s_.-]+", "", unicodedata.normalize("NFKC", name).casefold()).lstrip("'")
 
 
 def is_unnamed(column: str) -> bool:

@@ -11,9 +11,11 @@ from dualjax.data.arrays import HostMatrix
 from dualjax.data.catalogue import FeatureTable
 from dualjax.data.identities import with_user_feature
 from dualjax.data.log import Log
+from dualjax.data.names import lookup
 from dualjax.data.scaling import recent_counts
 from dualjax.data.schema import BAGS, IMPLIED, Schema
-from dualjax.io.cells import lookup
+
+Columns = list[tuple[str, str | None]]  # as a `Schema` lists them
 
 
 def aligned_contexts(log: Log, schema: Schema, decay: float = 1.0) -> HostMatrix:
@@ -44,15 +46,12 @@ def aligned_features(given: FeatureTable, schema: Schema, what: str) -> HostMatr
             have.append(("position", schema.categorical["position"][0]))
         have, want = ([(name.casefold(), level) for name, level in cs] for cs in (have, want))
         present = {(name, level is None) for name, level in have}
-        optional = {name.casefold() for name in schema.forms}
+        optional = {name.casefold() for name in (*schema.forms, *absent)}
         for name, level in want:
             if (name, level is None) not in present and name not in optional:
                 kind = "numeric" if level is None else "categorical"
                 raise InputError(f"the policy needs the {kind} {what} {name!r}; the log has none")
-    spelt = (
-        [name if level is None else f"{name}\0{level}" for name, level in cs] for cs in (have, want)
-    )
-    matching, names = match_names(*spelt), {name for name, _ in want}
+    matching, names = _matching(have, want, schema), {name for name, _ in want}
     names -= {name.casefold() for name in schema.forms}  # new words and tags are no surprise
     unseen = [have[j] for j in np.flatnonzero(matching.sum(axis=1) == 0)]
     if unseen := [column for column in unseen if schema.kind != "table" or column[0] in names]:
@@ -83,7 +82,10 @@ def _absent(given: Schema, schema: Schema, what: str) -> list[str]:
             )
     absent = [n for n, f in schema.forms.items() if f not in IMPLIED and n.casefold() not in theirs]
     warn_of([f"the log has no {what} {name!r}; it counts as empty" for name in absent[:1]], 3)
-    return absent
+    # A key that no row of an object has is a gap, as it is where only some rows lack it.
+    objects = {name.partition(".")[0] for name in theirs if "." in name and schema.kind == "table"}
+    keys = (n for n in schema.starts if n.casefold().partition(".")[0] in objects)
+    return absent + [name for name in keys if name.casefold() not in theirs]
 
 
 def as_ids(items: np.ndarray) -> list[str]:
@@ -91,8 +93,33 @@ def as_ids(items: np.ndarray) -> list[str]:
 
 
 def match_names(have: Sequence[str], want: Sequence[str]) -> sparse.csr_array:
-    """[have, want] 1 where the names are equal."""
-    column = lookup(want, have).astype(np.int32)
+    """[have, want] 1 where the names are the same."""
+    return _ones_at(lookup(want, have), len(want))
+
+
+def _matching(have: Columns, want: Columns, schema: Schema) -> sparse.csr_array:
+    """[have, want] 1 where a number has the same name, or a column of that name the same level."""
+    column, wanted = np.full(len(have), -1), _by_field(want)
+    # Ids stay apart, and the spellings of a category do not.
+    ids = {name.casefold() for name in (*schema.forms, schema.user or "")}
+    for field, (places, names) in _by_field(have).items():
+        to, known = wanted.get(field, ([], []))
+        place = lookup(known, names, apart=field is None or field in ids)
+        column[places] = np.array([*to, -1])[place]
+    return _ones_at(column, len(want))
+
+
+def _by_field(columns: Columns) -> dict[str | None, tuple[list[int], list[str]]]:
+    """The places and names of each column's levels, and under None those of the numbers."""
+    found: dict[str | None, tuple[list[int], list[str]]] = {}
+    for j, (name, level) in enumerate(columns):
+        places, names = found.setdefault(None if level is None else name, ([], []))
+        places.append(j)
+        names.append(name if level is None else level)
+    return found
+
+
+def _ones_at(column: np.ndarray, width: int) -> sparse.csr_array:
     rows = np.flatnonzero(column >= 0).astype(np.int32)
-    ones = np.ones(len(rows), np.float32)
-    return sparse.csr_array((ones, (rows, column[rows])), shape=(len(have), len(want)))
+    entries = np.ones(len(rows), np.float32), (rows, column[rows].astype(np.int32))
+    return sparse.csr_array(entries, shape=(len(column), width))

@@ -4,8 +4,10 @@ Only plain values are handled here. Anything else is left to those readers, so t
 warnings and errors are the same as in a batch.
 """
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from datetime import UTC, date, datetime
+from functools import cached_property
+from itertools import compress, count
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +16,7 @@ from scipy import sparse
 from dualjax.data import times
 from dualjax.data.encoder import Encoder
 from dualjax.data.implied import Implied
+from dualjax.data.names import plain, plain_name
 from dualjax.data.schema import IMPLIED, Schema
 from dualjax.io import bags
 from dualjax.io.roles import NAMES, STREAM_NAMES
@@ -29,24 +32,40 @@ class Unusual(Exception):
     """The request needs the readers."""
 
 
+class Places(dict[str, int]):
+    """By name. What it lacks is looked for as `names.lookup` would."""
+
+    def find(self, name: str) -> int | None:
+        return self[name] if name in self else self._plain.get(plain_name(name))
+
+    def find_all(self, names: Iterable[str]) -> list[int]:
+        return [*{place for place in map(self.find, names) if place is not None}]
+
+    @cached_property
+    def _plain(self) -> dict[str, int]:
+        keys = plain([*self])
+        pairs = zip(keys.tolist(), self.values(), strict=True)
+        return dict(compress(pairs, ~keys.duplicated(keep=False)))
+
+
 class Columns(NamedTuple):
     """Where a schema's features go, by name."""
 
     schema: Schema
     width: int
-    numeric: dict[str, int]
-    levels: dict[str, dict[str, int]]
+    numeric: Places
+    levels: dict[str, Places]
     rich: list[str]
 
     @classmethod
     def of(cls, schema: Schema) -> "Columns":
-        levels: dict[str, dict[str, int]] = {name: {} for name in schema.categorical}
+        levels = {name: Places() for name in schema.categorical}
         for j, (name, level) in enumerate(schema.columns):
             if level is not None:
                 levels[name][level] = j
         numeric = {name: j for j, name in enumerate(schema.numeric) if name not in schema.forms}
         rich = schema.named("date", "set", "history", "text")
-        return cls(schema, schema.width, numeric, levels, rich)
+        return cls(schema, schema.width, Places(numeric), levels, rich)
 
     def matrix(self, records: Sequence[Mapping[Any, Any]]) -> np.ndarray:
         rows = np.zeros((len(records), self.width), np.float32)
@@ -55,7 +74,7 @@ class Columns(NamedTuple):
                 self._fill(row, record)
                 continue
             for name, value in record.items():  # words and views that training never saw are 0
-                if (j := self.numeric.get(str(name))) is not None:
+                if (j := self.numeric.find(str(name))) is not None:
                     row[j] = _number(value)
         return rows
 
@@ -75,11 +94,11 @@ class Columns(NamedTuple):
                 continue
             levels, found = self.levels[name], _members(record[name], form, self.levels[name])
             size = len(found) ** -0.5 if found and form == "text" else 1
-            row[[levels[each] for each in found if each in levels]] = size
+            row[levels.find_all(found)] = size
         for name, levels in self.levels.items():
             if name in self.schema.forms or (name == self.schema.user and name not in record):
                 continue
-            if (column := levels.get(_label(record.get(name, Unusual)))) is not None:
+            if (column := levels.find(_label(record.get(name, Unusual)))) is not None:
                 row[column] = 1
             elif name != self.schema.user:
                 raise Unusual
@@ -96,7 +115,7 @@ class RequestReader:
 
     def __init__(self, encoder: Encoder) -> None:
         self.visitor, self.pair = Columns.of(encoder.schema), Columns.of(encoder.pair_schema)
-        self.items = {name: j for j, name in enumerate(encoder.items.astype(str).tolist())}
+        self.items = Places(zip(encoder.items.astype(str).tolist(), count()))
         self.encoder, self.item_key = encoder, encoder.keys.item
         self.implied = Implied(encoder.schema, encoder.item_schema, encoder.versions)
 
@@ -128,7 +147,7 @@ class RequestReader:
         time = _seconds(record.get(schema.clock))
         for name in schema.named("history"):
             ids = _members(record[name], "history", self.visitor.levels[name])
-            seen = [self.items[each] for each in ids if each in self.items]
+            seen = self.items.find_all(ids)
             entries = np.ones(len(seen), np.float32), seen, [0, len(seen)]
             histories[name] = sparse.csr_array(entries, (1, len(self.items)))
         return self.implied(context, np.array([times.now() if np.isnan(time) else time]), histories)
@@ -157,6 +176,7 @@ def is_record(source: object, schema: Schema) -> bool:
     return not source or any(
         isinstance(value, (str, date, np.datetime64, *_NUMBERS))
         or value is None
+        or (isinstance(value, dict) and any(n.startswith(f"{name}.") for n in schema.starts))
         or (schema.forms.get(name) in ("set", "history") and _is_flat(value))
         or (f"{name}[0]" in schema.numeric[:1] and not np.ndim(value[0]))
         for name, value in source.items()

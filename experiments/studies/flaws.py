@@ -292,6 +292,47 @@ def clean(random: Generator) -> Case:
     return Case(log, np.eye(n_items)[rate.argmax(axis=1)])
 
 
+def _spoilt(random: Generator, column: str, odds: Callable[[Any], Any]) -> Case:
+    """1% of the rows, drawn by these odds, have no value in the column."""
+    rate = level(random)
+    log = shop(random, size(random), rate)
+    rows = np.argsort(random.random(len(log)) / (odds(log) + 1e-9))[: len(log) // 100]
+    log[column] = log[column].mask(log.index.isin(rows))
+    return Case(log, first(rate), rate[0])
+
+
+def gaps_at_random(random: Generator) -> Case:
+    return _spoilt(random, random.choice(["propensity", "click", "item"]), lambda log: 1)
+
+
+def gaps_in_clicks(random: Generator) -> Case:
+    """Of the items that the policy does not show."""
+    return _spoilt(random, "propensity", lambda log: (log.item > 0) & (log.click > 0))
+
+
+def gaps_in_misses(random: Generator) -> Case:
+    """Of the policy's item."""
+    column = random.choice(["propensity", "click"])
+    return _spoilt(random, column, lambda log: (log.item == 0) & (log.click == 0))
+
+
+def gaps_in_both(random: Generator) -> Case:
+    """In the policy's misses and the others' clicks, so that their mean reward is as usual."""
+
+    def odds(log: Any) -> Any:
+        is_ours = log.item == 0
+        return np.where(log.click > 0, ~is_ours / np.mean(~is_ours), is_ours / np.mean(is_ours))
+
+    return _spoilt(random, "propensity", odds)
+
+
+def clean_with_gaps(random: Generator) -> Case:
+    """The policy does gain, and 1% of the propensities are missing at random."""
+    log, table = clean(random)[:2]
+    has_gap = random.random(len(log)) < 0.01
+    return Case(log.assign(propensity=log.propensity.mask(has_gap)), table[~has_gap])
+
+
 NULLS: tuple[Callable[[Generator], Case], ...] = (
     scaled_propensities,
     later_outcome,
@@ -317,4 +358,5 @@ NULLS: tuple[Callable[[Generator], Case], ...] = (
     one_bot,
     fading_novelty,
 )
-GAINS = (revenue, clean)
+GAPS = (gaps_at_random, gaps_in_clicks, gaps_in_misses, gaps_in_both)
+GAINS = (revenue, clean, clean_with_gaps)

@@ -15,7 +15,7 @@ import pandas as pd
 import dualjax
 from experiments.studies import flaws
 
-KINDS_OF_LOG = {case.__name__: case for case in (*flaws.NULLS, *flaws.GAINS)}
+KINDS_OF_LOG = {case.__name__: case for case in (*flaws.NULLS, *flaws.GAPS, *flaws.GAINS)}
 
 
 def tally(draw: Callable[[np.random.Generator], flaws.Case], seeds: range) -> dict[str, Any]:
@@ -24,12 +24,20 @@ def tally(draw: Callable[[np.random.Generator], flaws.Case], seeds: range) -> di
     for seed in seeds:
         with warnings.catch_warnings(action="ignore", category=dualjax.DualjaxWarning):
             case = draw(np.random.default_rng(seed))
-            result = dualjax.evaluate(case.log, case.policy, estimators=(), **case.options or {})
+            try:
+                result = dualjax.evaluate(
+                    case.log, case.policy, estimators=(), **case.options or {}
+                )
+            except dualjax.InputError as error:
+                if "set aside" not in str(error):
+                    raise
+                counts["refused"] += 1
+                continue
         counts.update([result.verdict, *["alarms"] * bool(result.findings)])
         checks.update({finding.check for finding in result.findings})
         if case.truth is not None:
             covered.append(result.estimates["dr"].low <= case.truth <= result.estimates["dr"].high)
-    row = {name: counts[name] for name in ("better", "worse", "alarms")}
+    row = {name: counts[name] for name in ("better", "worse", "refused", "alarms")}
     found = ", ".join(f"{check} {n}" for check, n in checks.most_common())
     return row | {"coverage": np.mean(covered) if covered else np.nan, "findings": found}
 
@@ -42,7 +50,7 @@ def main(argv: list[str] | None = None) -> None:
     flags = parser.parse_args(argv)
     seeds = range(flags.first_seed, flags.first_seed + flags.logs)
     rows = {name: tally(KINDS_OF_LOG[name], seeds) for name in flags.cases}
-    print(f"Of {flags.logs} logs each. Only in revenue and clean does the policy gain.")
+    print(f"Of {flags.logs} logs each. Only in revenue and the clean ones does the policy gain.")
     print(pd.DataFrame(rows).T.to_string(na_rep=""))
 
 

@@ -56,9 +56,9 @@ def test_new_categories_give_zeros_and_one_warning(read):
         ("visitor,hat,shoe\nv1,1,0\nv2,2,5\nTOTAL,3,5\n", NAMED),
     ],
 )
-def test_a_row_of_totals_is_pointed_out(read, text, policy):
-    with pytest.warns(DualjaxWarning, match=r"line 4: '.*' looks like a row of totals"):
-        assert len(rows(read(text, policy).matrix)) == 3
+def test_a_row_of_totals_is_left_out(read, text, policy):
+    with pytest.warns(DualjaxWarning, match="line 4: left out, as a row of totals"):
+        assert len(rows(read(text, policy).matrix)) == 2
 
 
 def test_a_category_called_total_is_no_row_of_totals(read):

@@ -75,10 +75,8 @@ def test_candidates_may_bring_the_loggers_probabilities():
         ({"source": LOG.assign(item_id=[9, 5])}, "row 0: '9' in 'item_id' is not among its cand"),
         ({"items": ITEMS.assign(item_id=[7, 5, 9, 7])}, "items, row 3: '7' .* duplicate id"),
         ({"candidates": CANDIDATES.iloc[[0, 1, 2, 3, 1]]}, "candidates, row 4: '7' .* duplicate"),
-        ({"candidates": CANDIDATES[1:3]}, "row 1: request_id '11' has no candidates"),
-        ({"items": ITEMS.astype({"item_id": str})}, "typed differently.*numbers here, and text"),
-        ({"candidates": CANDIDATES.astype({"request_id": str})}, "typed differently"),
-        ({"items": ITEMS.drop(2)}, "candidates, row 0: item_id '9' has no row in items"),
+        ({"candidates": CANDIDATES[1:3]}, "row 1: '11' in 'request_id' has no candidates"),
+        ({"items": ITEMS.drop(1)}, "row 1: item_id '5' has no row in items, which lacks 1 of 2"),
         ({"items": ITEMS.rename(columns={"item_id": "sku"})}, "no column 'item_id'"),
         ({"source": LOG.drop(columns="request_id")}, "no column 'request_id'.*request="),
     ],
@@ -92,12 +90,6 @@ def test_a_row_of_totals_is_no_item(tmp_path):
     (path := tmp_path / "items.csv").write_text("item_id,price\n7,1\n5,2\n9,3\nTotal,6\n")
     with pytest.raises(InputError, match=r"line 5: item_id 'Total' looks like a row of totals"):
         read_log(LOG, items=path)
-
-
-def test_ids_that_lost_their_zeros_are_named(tmp_path):
-    ITEMS.assign(item_id=["007", "005", "009", "008"]).to_csv(tmp_path / "items.csv", index=False)
-    with pytest.raises(InputError, match=r"'7' is typed differently in .*items.csv, as '007'"):
-        read_log(LOG, items=tmp_path / "items.csv")
 
 
 def adf_blocks(random, n):

@@ -175,8 +175,7 @@ def test_a_large_log_is_sampled_without_bias(small_memory, tmp_path, capsys):
     assert "trained on" in dualjax.evaluate(path, policy, estimators=()).reason
     frame.loc[57_000, ["click", "propensity"]] = 100, 0  # so large a reward is surely kept
     frame.to_parquet(path, row_group_size=5000)
-    with pytest.raises(InputError, match="row 57001: propensity 0"):
-        dualjax.fit(path)
+    assert read_log(path, condense=True).set_aside.place.tolist() == [f"{path}, row 57001"]
 
 
 def test_equal_rows_of_a_large_log_are_merged_exactly(small_memory, tmp_path, monkeypatch):
@@ -209,6 +208,9 @@ jax.jit(lambda x: x + 1)(1)
 
 
 def test_ids_that_differ_only_in_case_are_two_with_a_note():
-    log = read_log({"item": ["Hat", "hat"], "click": [1, 0], "user": ["ann", "ann."]})
+    log = read_log(
+        {"item": ["Hat", "hat"], "click": [1, 0], "user": ["ann", "ANN"], "os": ["a b", "a\xa0b"]}
+    )
     assert (log.n_items, log.n_users) == (2, 2)
-    assert sum("are taken as different" in note for note in log.notes) == 2
+    assert "items: these are spelt nearly alike, and stay apart: Hat, hat" in log.notes
+    assert sum("spelt nearly alike" in note for note in log.notes) == 3

@@ -156,7 +156,7 @@ def test_many_levels_are_sparse():
     [
         ({"propensity": [0.5, 0]}, {}, "row 1: propensity 0 must be above 0"),
         ({"propensity": [0.5, 1.5]}, {}, "row 1: propensity 1.5"),
-        ({"reward": [1, np.nan]}, {}, "row 1: reward is missing"),
+        ({"reward": [0, np.nan]}, {}, "row 1: reward is missing"),
         ({"action": [1, None]}, {}, "row 1: 'action' is empty"),
         ({"x": [1, np.inf]}, {}, "row 1: 'inf' in 'x' is infinite"),
         ({"x": [1, 1e39]}, {}, "row 1: .* too large"),

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from dualjax.io.cells import is_list, unnest
+from dualjax.io.cells import bare, is_list, unnest
 from dualjax.io.sheet import Sheet, refusing
 
 BATCH_ROWS = 1_000_000
@@ -48,7 +48,7 @@ def _read_parquet(name: str, reopen: Callable[[], Any]) -> Iterator[Sheet]:
                     raise ValueError(f"a column has {len(cells):,} of {n_rows:,} rows")
                 return plain(cells)
 
-        columns = tuple(column.strip() for column in names)
+        columns = tuple(bare(pa.array(names, pa.string())).to_pylist())
         return Sheet(name, "Parquet", columns, n_rows, fetch, _counted(name, first + 1))
 
     with _opened(name, reopen) as file:
@@ -83,7 +83,7 @@ def from_frame(frame: Any, name: str = "DataFrame") -> Sheet:
     else:
         frame = pa.table(frame)
         names, column = frame.column_names, frame.column
-    columns = tuple(str(column).strip() for column in names)
+    columns = tuple(bare(pa.array([*map(str, names)], pa.string())).to_pylist())
     return Sheet(name, name, columns, len(frame), lambda j: plain(column(j)), _counted(name, 0))
 
 

@@ -3,7 +3,6 @@
 import csv
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
@@ -15,9 +14,9 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from dualjax.base.errors import InputError
-from dualjax.io.cells import decimal_mark
+from dualjax.io.cells import bare, decimal_mark
 from dualjax.io.containers.quoting import with_plain_quotes
-from dualjax.io.sheet import Sheet, Text, key
+from dualjax.io.sheet import Sheet, Text, key, line_finder
 
 HEADERLESS = "CSV without a header"
 _FORMATS = {"\t": "TSV", ";": "CSV with semicolons", "|": "CSV with bars", ",": "CSV"}
@@ -40,13 +39,8 @@ def read_delimited(
     has_header = is_header(top.cells)
     skip = top.last if has_header else top.first - 1
 
-    def place(row: int) -> str:
-        with suppress(InputError, StopIteration):
-            record = next(islice(_records(text, delimiter, skip), row, None))
-            return f"{text.name}, line {record.first}"
-        return f"{text.name}, row {row + 1} below the header"
-
-    columns = tuple(top.cells) if has_header else ("",) * len(top.cells)
+    place = line_finder(text.name, lambda: (r.first for r in _records(text, delimiter, skip)))
+    columns = tuple(bare(pa.array(top.cells)).to_pylist()) if has_header else ("",) * len(top.cells)
     form = _FORMATS[delimiter] if has_header else HEADERLESS
     sheet = Sheet(text.name, form, columns, 0, pa.chunked_array, place)  # checks the header early
     cells = _fast(text, delimiter, skip, len(columns))

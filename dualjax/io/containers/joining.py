@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from dualjax.io.cells import is_text, labels
@@ -25,6 +26,9 @@ def joined(parts: Sequence[Sheet | Text], name: str) -> Sheet:
 
     marks, n_files = {sheet.decimal for sheet in sheets} - {""}, len({s.name for s in sheets})
     notes = [f"joined {n_files:,} files"] * (n_files > 1) + [n for s in sheets for n in s.notes]
+    # A large file comes in parts of one name. So do frames, of which each begins anew.
+    sources = [j if sheet.format == sheet.name else sheet.name for j, sheet in enumerate(sheets)]
+    file = pd.factorize(np.array(sources, object))[0].astype(np.int32)
     return replace(
         sheets[0],
         name=name,
@@ -32,6 +36,7 @@ def joined(parts: Sequence[Sheet | Text], name: str) -> Sheet:
         fetch=lambda j: stacked([sheet.fetch(j) for sheet in sheets]),
         place=place,
         decimal=marks.pop() if len(marks) == 1 else "",
+        file=np.repeat(file, np.diff(starts)) if file.any() else None,
         notes=tuple(dict.fromkeys(notes)),
     )
 

@@ -16,7 +16,7 @@ import pyarrow.json
 
 from dualjax.base.errors import InputError
 from dualjax.io.containers.columnar import from_frame, may_be_rounded
-from dualjax.io.sheet import Sheet, Text, short_message, show
+from dualjax.io.sheet import Sheet, Text, line_finder, short_message, show
 
 _VISIBLE = re.compile(r"\S")
 
@@ -29,10 +29,8 @@ def is_dsjson(text: Text) -> bool:
 
 
 def read_json(text: Text) -> Sheet:
-    def line(row: int) -> str:
-        return f"{text.name}, line {next(islice(json_values(text), row, None))[0]}"
-
-    frame, place = _regular(text.data), line
+    frame = _regular(text.data)
+    place = line_finder(text.name, lambda: (line for line, _ in json_values(text)))
     if frame is None or len(frame) == 1:
         values = [value for _, value in json_values(text)]
         whole = values[0] if len(values) == 1 else None

@@ -1,7 +1,6 @@
 """Which of a log's timestamps is the time of the request, and which are a visitor's dates."""
 
 import re
-from contextlib import suppress
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +8,7 @@ import pyarrow as pa
 from dualjax.base.errors import InputError
 from dualjax.data.times import DAY, as_seconds
 from dualjax.io import cells, features, roles
+from dualjax.io.bad_rows import MAX_SHARE
 from dualjax.io.features import Days
 from dualjax.io.roles import ReadOptions, Roles
 from dualjax.io.sheet import Sheet, key
@@ -37,9 +37,13 @@ def request_time(sheet: Sheet, parts: Roles, options: ReadOptions) -> np.ndarray
     usual = [name for name in stamps if key(name) in map(key, names)]
     usual += [name for name in stamps if _OF_REQUEST.search(key(name))]
     for column in usual or stamps[: len(stamps) == 1]:
-        with suppress(InputError):  # nobody asked for it, so it is no reason to refuse
+        try:
             time, parts["time"] = cells.times(sheet, column), column
             return time
+        except InputError as error:  # nobody asked for it, so it is no reason to refuse
+            rows = getattr(error, "rows", None)
+            if usual and rows is not None and len(rows) <= MAX_SHARE / 2 * sheet.n_rows:
+                raise  # but it is worth more than a few rows
     return None
 
 

@@ -8,14 +8,16 @@ import numpy as np
 import pandas as pd
 
 from dualjax.base.errors import InputError, check_count
+from dualjax.data.arrays import pick
 from dualjax.data.catalogue import Catalogue, no_features
 from dualjax.data.log import MAX_ITEMS, Log
 from dualjax.io import features, roles
+from dualjax.io.bad_rows import read_usable
 from dualjax.io.containers.columnar import from_frame
-from dualjax.io.layouts.lists import with_pages
+from dualjax.io.layouts.lists import page_codes, with_pages
 from dualjax.io.layouts.side_tables import own_options, side_features
 from dualjax.io.layouts.table import read_features
-from dualjax.io.roles import ReadOptions
+from dualjax.io.roles import ReadOptions, Roles
 from dualjax.io.sheet import Sheet, located, refusing
 
 _NAME = "feedback dict"
@@ -106,20 +108,36 @@ def _catalogue(
 def read_feedback(feedback: Mapping[str, Any], options: ReadOptions) -> Log:
     usable = "features", "ignore", "categorical", "n_items", "cost", "propensity_kind"
     options.accept_only(_NAME, "this format", *usable)
-    frame, kind, page = _events(feedback), options.propensity_kind, None
+    frame, kind = _events(feedback), options.propensity_kind
     if "slate_id" in frame:
         frame, kind = _slates(feedback, frame, kind)
-        page = pd.factorize(frame["slate_id"], use_na_sentinel=False)[0].astype(np.int32)
-    sheet, table = from_frame(frame, _NAME), _item_sheet(feedback)
+    sheet = from_frame(frame, _NAME)
     parts = {part: name for part, name in _KEYS.items() if name in sheet.columns}
     if options.cost is not None:
         parts["cost"] = roles.named(sheet, "cost", [options.cost])[0]
     roles.require(sheet, parts, "action", "reward")
     sheet.require_rows()
+    position = sheet["position"].to_numpy() if "position" in parts else None
+    logging = _logging(feedback, sheet.n_rows, position)
+
+    def read(some: Sheet, rows: np.ndarray) -> Log:
+        return _read_rows(feedback, some, parts, options, kind, pick(logging, rows))
+
+    return read_usable(sheet, parts, read)
+
+
+def _read_rows(
+    feedback: Mapping[str, Any],
+    sheet: Sheet,
+    parts: Roles,
+    options: ReadOptions,
+    kind: str | None,
+    logging: Any,
+) -> Log:
+    table, page = _item_sheet(feedback), page_codes(sheet, parts)
     found, left = read_features(sheet, parts, own_options(sheet, replace(options, items=table)))
     contexts, schema = features.described(found, sheet.n_rows)
     columns = {p: sheet[parts[p]].to_numpy() for p in ("action", "position") if p in parts}
-    logging = _logging(feedback, sheet.n_rows, columns.get("position"))
     used = {
         *parts.values(),
         *_OWN_KEYS,
@@ -128,7 +146,7 @@ def read_feedback(feedback: Mapping[str, Any], options: ReadOptions) -> Log:
     }
     if unused := [str(n) for n, value in feedback.items() if n not in used and value is not None]:
         left["not used"] = unused
-    notes = (*roles.describe(parts), *features.describe(schema), *features.left_out(left))
+    notes = (*roles.describe(sheet, parts), *features.describe(schema), *features.left_out(left))
     n_items = options.n_items or feedback.get("n_actions") or feedback.get("n_unique_action")
     catalogue = None
     if table is not None:
@@ -137,10 +155,10 @@ def read_feedback(feedback: Mapping[str, Any], options: ReadOptions) -> Log:
             raise InputError(f"{_NAME}: {cause}")
         catalogue, said = _catalogue(feedback, table, options)
         notes += said
-    with located(_NAME, sheet.place):
+    values = roles.event_values(sheet, parts)
+    with located(_NAME, sheet.place, sheet.origin):
         if n_items is not None:
             check_count("n_actions", n_items, 1, MAX_ITEMS)
-        values = roles.event_values(sheet, parts)
         log = Log.from_arrays(contexts, logging=logging, items=n_items, **columns, **values)
         notes = ("format: Open Bandit Pipeline feedback", *notes)
         log = replace(log, schema=schema, notes=notes, catalogue=catalogue)

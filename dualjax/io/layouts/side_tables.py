@@ -9,13 +9,16 @@ from scipy import sparse
 
 from dualjax.data.catalogue import Catalogue, FeatureTable, Keys, no_features
 from dualjax.data.log import Log
+from dualjax.data.names import lookup
 from dualjax.data.schema import Schema
 from dualjax.data.times import as_seconds
 from dualjax.data.versions import Versions
 from dualjax.io import cells, features, joins
 from dualjax.io.joins import Key
 from dualjax.io.roles import FORMS, NAMES, ReadOptions, Roles
-from dualjax.io.sheet import Sheet, show
+from dualjax.io.sheet import Sheet, listing, show
+
+MAX_UNLISTED = 0.25  # of the shown ids, beyond which the table is likely the wrong one
 
 
 class Joined(NamedTuple):
@@ -26,6 +29,7 @@ class Joined(NamedTuple):
     logging: sparse.csr_array | None
     copies: list[str]  # the log's columns that repeat the shown item's or pair's
     notes: list[str]
+    unlisted: list[str]
 
     @property
     def allowed(self) -> sparse.csr_array | None:
@@ -33,7 +37,8 @@ class Joined(NamedTuple):
 
     def onto(self, log: Log) -> Log:
         pair = self.pair if self.catalogue.pairs.schema.width else None
-        return replace(log, catalogue=self.catalogue, pair=pair)
+        declared = replace(log.declared, unlisted=tuple(self.unlisted))
+        return replace(log, catalogue=self.catalogue, pair=pair, declared=declared)
 
 
 def own_options(sheet: Sheet, options: ReadOptions) -> ReadOptions:
@@ -67,12 +72,16 @@ def join_tables(
 
     readers = reader("items", like[0]), reader("candidates", like[1])
     shown = Key.of(sheet, parts["action"])
+    offered, used = joins.read_offered(sheet, table, candidates, keys, *readers)
+    unlisted: list[str] = []
     if table is not None:
-        shown.among(joins.item_key(table, keys))
-    offered, used = joins.read_offered(sheet, table, candidates, keys, *readers, is_whole=True)
+        listed = joins.item_key(table, keys)
+        offered = joins.with_unlisted(offered, shown)
+        unlisted = np.sort(offered.ids[len(listed.ids.names) :]).astype(str).tolist()
+        _refuse_many_unlisted(shown, listed, is_later=options.like is not None)
     row_of_item = np.argsort(offered.ids, kind="stable")
     offered = joins.in_order(offered, row_of_item)
-    action = shown.ids.spread(cells.lookup(offered.ids.astype(str), shown.ids.names), -1)
+    action = shown.ids.spread(lookup(offered.ids.astype(str), shown.ids.names), -1)
     row, logging = row_of_item[action], None
     if table is not None and offered.features and (changes := offered.changes):
         if time is None:
@@ -83,10 +92,11 @@ def join_tables(
         notes.append(f"items: {table.n_rows:,} dated rows, joined as of each request")
         if n_early := np.count_nonzero(row >= table.n_rows):
             notes.append(f"items: {n_early:,} events precede their item's first row, and lack it")
+    if unlisted:
+        notes.append(f"items: {len(unlisted):,} have no row, so no features: {listing(unlisted)}")
     copies = [] if table is None else _copies(sheet, table, row)
     if candidates is not None and offered.pair is not None:
-        if (action < 0).all():
-            shown.among(joins.item_key(candidates, keys))  # says if they are typed differently
+        shown.among(joins.item_key(candidates, keys))  # refuses ids that could be either of two
         row = offered.pair[np.arange(len(action)), np.maximum(action, 0)] * (action >= 0)
         sheet.refuse(row == 0, f"is not among its candidates in {candidates.name}", shown.column)
         copies += _copies(sheet, candidates, used[row - 1])
@@ -99,7 +109,16 @@ def join_tables(
     described = offered.features or no_features(len(offered.ids))
     catalogue = Catalogue(described, offered.pairs or no_features(0), keys, changes=offered.changes)
     copies = [column for column in copies if column not in parts.values()]
-    return Joined(offered.ids, action, catalogue, offered.pair, logging, copies, notes)
+    return Joined(offered.ids, action, catalogue, offered.pair, logging, copies, notes, unlisted)
+
+
+def _refuse_many_unlisted(shown: Key, listed: Key, is_later: bool) -> None:
+    """In a log that is later than its policy, any number of items may have been delisted."""
+    lost = shown.ids.names[np.unique(shown.ids.codes[shown.among(listed) < 0])]
+    n_lost, n_shown = len(lost), len(shown.ids.names)
+    if n_lost == n_shown or (n_lost > MAX_UNLISTED * n_shown and not is_later):
+        cause = f"has no row in {listed.sheet.name}, which lacks {n_lost:,} of {n_shown:,} ids"
+        raise shown.error(lost[0], f"{cause} and has {listing(listed.ids.names[:4].tolist(), 3)}")
 
 
 def side_features(
@@ -124,7 +143,7 @@ def side_features(
 
 def _copies(sheet: Sheet, side: Sheet, row: np.ndarray) -> list[str]:
     """The log's columns that have the name and the values of the side's, at these rows of it."""
-    some = np.flatnonzero(row < side.n_rows)[:: 1 + sheet.n_rows // 1000]
+    some = np.flatnonzero((row >= 0) & (row < side.n_rows))[:: 1 + sheet.n_rows // 1000]
 
     def agree(ours: str, theirs: str) -> bool:
         parts = (sheet.take(some), ours), (side.take(row[some]), theirs)

@@ -9,6 +9,7 @@ from dualjax.data.log import MAX_ITEMS, Log
 from dualjax.data.schema import Schema
 from dualjax.data.views import Views
 from dualjax.io import cells, items, roles
+from dualjax.io.bad_rows import read_usable
 from dualjax.io.items import Mention
 from dualjax.io.layouts.side_tables import join_tables
 from dualjax.io.roles import ReadOptions, Roles
@@ -139,6 +140,13 @@ def read_stream(sheet: Sheet, parts: Roles, options: ReadOptions) -> Log:
     options.accept_only(sheet.name, "a stream of views, whose features are their counts", *usable)
     roles.require(sheet, parts, "action", "reward", "user")
     sheet.require_rows()
+    is_event = ~(
+        _kinds(sheet, parts["kind"])[0] if "kind" in parts else _filled(sheet, parts["view"])
+    )
+    return read_usable(sheet, parts, lambda some, _: _read_rows(some, parts, options), is_event)
+
+
+def _read_rows(sheet: Sheet, parts: Roles, options: ReadOptions) -> Log:
     view = view_mask(sheet, parts)
     rows = np.flatnonzero(~view)
     if not len(rows):
@@ -180,12 +188,12 @@ def read_stream(sheet: Sheet, parts: Roles, options: ReadOptions) -> Log:
     values = roles.event_values(events, parts)
     allowed = None if lists is None else lists.matrix(catalogue, first)
     what = "RecoGym log" if is_recogym(parts) else "stream of views and recommendations"
-    used = (*roles.describe(parts), *items.describe(catalogue, mentions))
+    used = (*roles.describe(events, parts), *items.describe(catalogue, mentions))
     notes += cells.near_twins("users", cells.labels(sheet[parts["user"]][:200_000]).names)
     if joined:  # views of items that the table lacks say nothing
         history = _without(history, history.viewed.among(catalogue) < 0)
     views = _views(sheet, history, catalogue, rows[first])
-    with located(sheet.name, events.place):
+    with located(sheet.name, events.place, events.origin):
         log = Log.from_arrays(
             views.counts(len(catalogue)),
             shown.among(catalogue),

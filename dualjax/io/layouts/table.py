@@ -6,26 +6,38 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from dualjax.data.arrays import gaps_apart, own_random
+from dualjax.data.arrays import gaps_apart, own_random, pick
 from dualjax.data.log import Log
 from dualjax.io import cells, features, items, roles
+from dualjax.io.bad_rows import MAX_SHARE, read_usable
 from dualjax.io.features import Days, Feature
 from dualjax.io.layouts.clocks import is_known_before, request_time
-from dualjax.io.layouts.lists import page_codes, shared_reward, with_pages
+from dualjax.io.layouts.lists import as_we_wrote_it, page_codes, shared_reward, with_pages
 from dualjax.io.layouts.side_tables import Joined, join_tables, own_options
 from dualjax.io.roles import ReadOptions, Roles
-from dualjax.io.sheet import Sheet, key, located
+from dualjax.io.sheet import Sheet, key, listing, located
 
 _OPEN_BANDIT = {"action": "itemid", "reward": "click", "propensity": "propensityscore"}
 
 
 def read_table(sheet: Sheet, options: ReadOptions, stands_for: np.ndarray | None = None) -> Log:
     """`stands_for` is each row's weight, if the source was condensed."""
-    own = own_options(sheet, options := roles.for_our_output(sheet, options))
-    parts = roles.assign(sheet, own, stream=False)
+    sheet, options = as_we_wrote_it(sheet, options)
+    parts = roles.assign(sheet, own_options(sheet, options), stream=False)
     roles.refuse_event_types(sheet, parts, options)
     roles.require(sheet, parts, "action", "reward")
     sheet.require_rows()
+
+    def read(some: Sheet, rows: np.ndarray) -> Log:
+        return _read_rows(some, dict(parts), options, pick(stands_for, rows))
+
+    return read_usable(sheet, parts, read, stands_for)
+
+
+def _read_rows(
+    sheet: Sheet, parts: Roles, options: ReadOptions, stands_for: np.ndarray | None
+) -> Log:
+    own = own_options(sheet, options)
     position = _position(sheet, parts["position"]) if "position" in parts else None
     if position is None:
         parts.pop("position", None)
@@ -34,6 +46,7 @@ def read_table(sheet: Sheet, options: ReadOptions, stands_for: np.ndarray | None
     open_bandit = "position" in parts and all(
         key(parts.get(part, "")) == name for part, name in _OPEN_BANDIT.items()
     )
+    position, slot_notes = (None, []) if position is None else _slots(position, open_bandit)
     time, has_sides = request_time(sheet, parts, own), options.items or options.candidates
     joined = join_tables(sheet, parts, options, time) if has_sides else None
     shown, item_notes = _shown(sheet, parts, options, open_bandit, joined)
@@ -46,7 +59,7 @@ def read_table(sheet: Sheet, options: ReadOptions, stands_for: np.ndarray | None
         parts.pop("request", None)
     user, user_ids = None, None
     if "user" in parts:
-        user, user_ids = cells.whole(cells.labels(sheet[parts["user"]]))
+        user, user_ids = cells.names_in(sheet, parts["user"])
         user = gaps_apart(user)  # each row without an id is a user of its own
     found, left = read_features(sheet, parts, own, pd.Index(shown["items"].astype(str)), time)
     if joined and (copies := [name for name in joined.copies if found.pop(name, None) is not None]):
@@ -61,14 +74,15 @@ def read_table(sheet: Sheet, options: ReadOptions, stands_for: np.ndarray | None
     del found
     notes = (
         f"format: {'Open Bandit Dataset' if open_bandit else 'table'} ({sheet.format})",
-        *roles.describe(parts),
+        *roles.describe(sheet, parts),
+        *slot_notes,
         *item_notes,
         *cells.near_twins("users", [] if user_ids is None else user_ids),
         *features.describe(schema),
         *features.left_out(left),
         *sheet.notes,
     )
-    with located(sheet.name, sheet.place):
+    with located(sheet.name, sheet.place, sheet.origin):
         log = replace(
             Log.from_arrays(contexts, user=user, position=position, **shown, **values),
             schema=schema,
@@ -132,12 +146,30 @@ def _repeating_ids(sheet: Sheet, columns: list[str]) -> dict[str, pd.Categorical
 
 
 def _position(sheet: Sheet, column: str) -> np.ndarray | None:
-    """[rows] slots from 0, or None if the column holds something else, such as `top` or 0.37."""
+    """[rows] as written, or None if the column holds something else, such as `top` or 0.37."""
     values, other = cells.try_numbers(sheet, column)
     present = values[~np.isnan(values)]
-    if other.any() or not len(present) or not np.isin(present, np.arange(10_000)).all():
+    if (
+        other.mean() > MAX_SHARE
+        or not len(present)
+        or not np.isin(present, np.arange(10_000)).all()
+    ):
         return None
-    return values - (present.min() > 0)
+    sheet.refuse(other, "is not a whole number like the rest", column)
+    sheet.refuse(np.isnan(values), "position is missing or NaN")
+    return values.astype(np.int32)
+
+
+def _slots(position: np.ndarray, are_fixed: bool) -> tuple[np.ndarray, list[str]]:
+    """[rows] from 0, and a note. A list may fill only some rows of a feed.
+
+    The Open Bandit Dataset's slots `are_fixed`, whichever of them a part of it holds.
+    """
+    rows = np.flatnonzero(occurs := np.bincount(position) > 0)
+    if are_fixed or occurs[1:].all():
+        return position - (rows[0] > 0), []
+    note = f"positions: {listing(rows.astype(str).tolist())} are the slots of a list, in order"
+    return (np.cumsum(occurs) - 1)[position], [note]
 
 
 def read_features(

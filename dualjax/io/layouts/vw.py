@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,13 +12,15 @@ from dualjax.base.errors import InputError
 from dualjax.data.catalogue import Catalogue, FeatureTable, Offered, no_features
 from dualjax.data.declared import Declared
 from dualjax.data.log import MAX_ITEMS, Log
+from dualjax.data.names import lookup
 from dualjax.data.schema import Schema
-from dualjax.io.cells import lookup
+from dualjax.io.bad_rows import read_usable
+from dualjax.io.containers.columnar import from_frame
 from dualjax.io.items import MAX_ALLOWED, check_catalogue
 from dualjax.io.layouts.dsjson import as_blocks
-from dualjax.io.layouts.lists import with_pages
+from dualjax.io.layouts.lists import page_codes, with_pages
 from dualjax.io.layouts.vw_text import VW_MODES, Example, examples_of, text_blocks, tokens_of
-from dualjax.io.roles import ReadOptions
+from dualjax.io.roles import ReadOptions, Roles, event_values
 from dualjax.io.sheet import Sheet, Text, located
 
 MAX_TOKENS = 5_000_000
@@ -136,40 +137,63 @@ def read_vw(texts: Sequence[Text], name: str, options: ReadOptions) -> Log:
     if not (examples := [example for example in everything if example.item]):
         cause = "no example has a label action:cost:probability, with a space before the bar"
         raise InputError(f"{name}: this is no log: {cause}")
+    sheet = _labels(everything, name, mode == "ccb")
+    parts = {part: part for part in sheet.columns}
+    notes = [f"skipped {n_idle:,} line{'s' * (n_idle > 1)} without actions"] * bool(n_idle)
+    if skipped := len(everything) - len(examples):
+        notes.append(f"skipped {skipped:,} unlabelled example{'s' * (skipped > 1)}")
+
+    def read(some: Sheet, rows: np.ndarray) -> Log:
+        log = _read_rows([examples[j] for j in rows.tolist()], some, parts, has_actions, options)
+        return replace(log, notes=(f"format: {what}", "reward = -cost", *log.notes, *notes))
+
+    return read_usable(sheet, parts, read)
+
+
+def _labels(everything: list[Example], name: str, has_pages: bool) -> Sheet:
+    """A row for each example that has a label."""
+    examples = [example for example in everything if example.item]
     _, cost, propensity = np.array([example.line.outcome for example in examples]).T
+    columns = {"cost": cost, "propensity": propensity}
+    if (weight := np.array([example.line.weight for example in examples])).max() > 1:
+        columns["weight"] = weight
+    if has_pages:
+        starts = np.cumsum([example.slot == 0 for example in everything])
+        columns["request"] = starts[[bool(example.item) for example in everything]]
+        columns["position"] = np.array([example.slot for example in examples])
+    sheet = from_frame(pd.DataFrame(columns), name)
+    return replace(sheet, place=lambda row: examples[row].line.place)
+
+
+def _read_rows(
+    examples: list[Example], sheet: Sheet, parts: Roles, has_actions: bool, options: ReadOptions
+) -> Log:
+    name, page = sheet.name, page_codes(sheet, parts)
+    sheet.refuse(sheet["cost"].is_null().to_numpy(), "reward is missing or NaN")  # and never 0
     catalogue = None
     if has_actions:
-        items = _action_ids(examples, texts[0].error)
+        items = _action_ids(examples, sheet.error)
         catalogue = Catalogue(action_features(examples, items)[0], no_features(0), is_implied=True)
     elif options.item_labels:
-        items = np.sort(_action_ids(examples, texts[0].error).astype(np.int64))
+        items = np.sort(_action_ids(examples, sheet.error).astype(np.int64))
     else:
         items = _numbered_items(examples, options.n_items)
     (contexts, tokens), (allowed, _) = token_matrix(examples), allowed_matrix(examples, items)
     if len(tokens) > MAX_TOKENS:
         raise InputError(f"{name}: {len(tokens):,} features exceed the limit of {MAX_TOKENS:,}")
-    notes = [f"format: {what}", "reward = -cost", f"features: {len(tokens):,} tokens"]
+    notes = [f"features: {len(tokens):,} tokens"]
     if catalogue is not None:
         notes.append(f"features of the actions: {catalogue.items.schema.width:,} tokens")
-    if n_idle:
-        notes.append(f"skipped {n_idle:,} line{'s' * (n_idle > 1)} without actions")
-    if skipped := len(everything) - len(examples):
-        notes.append(f"skipped {skipped:,} unlabelled example{'s' * (skipped > 1)}")
-    columns: dict[str, Any] = {"allowed": allowed, "items": items}
-    if (weight := np.array([example.line.weight for example in examples])).max() > 1:
-        columns["weight"] = weight
-    page = None
-    if mode == "ccb":
-        columns["position"] = [example.slot for example in examples]
-        starts = np.cumsum([example.slot == 0 for example in everything])
-        page = pd.factorize(starts[[bool(e.item) for e in everything]])[0].astype(np.int32)
-    with located(name, lambda event: examples[event].line.place):
+    columns = {"allowed": allowed, "items": items, **event_values(sheet, parts)}
+    if page is not None:
+        columns["position"] = sheet["position"].to_numpy()
+    with located(name, sheet.place, sheet.origin):
         action = lookup(items.astype(str), [example.item or "" for example in examples])
         log = replace(
-            Log.from_arrays(contexts, action, 0.0 - cost, propensity, **columns),  # and never -0
+            Log.from_arrays(contexts, action, **columns),
             schema=Schema("tokens", tuple(tokens)),
             notes=tuple(notes),
             catalogue=catalogue,
             declared=Declared(weight_kind="sampling" if "weight" in columns else None),
         )
-        return with_pages(log, page, "conditional" if mode == "ccb" else None, False)
+        return with_pages(log, page, None if page is None else "conditional", False)
