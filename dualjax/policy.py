@@ -22,12 +22,12 @@ from dualjax.checks.examination import examine
 from dualjax.checks.overlap import overlap_with
 from dualjax.data.encoder import Encoder, lists_items
 from dualjax.data.log import Log
+from dualjax.data.names import lookup
 from dualjax.data.schema import Schema
 from dualjax.data.sketch import Sketch, event_hashes, extended, sketch
 from dualjax.data.slots import slot_notes
 from dualjax.formats import policy_file
 from dualjax.io import LogSource, read_log
-from dualjax.io.cells import lookup
 from dualjax.io.contexts import read_sides, unnamed_requests
 from dualjax.losses.compose import LossFunction, as_loss
 from dualjax.losses.shrinkage import PENALTIES
@@ -375,7 +375,7 @@ class Policy:
         policy = replace(self, encoder=with_checked_columns(self.encoder, fresh, accept))
         policy = _updated(policy, fresh, 1 - float(forget), loss, accept)
         is_whole = items is not None or lists_items(fresh)
-        today = fresh.items if is_whole else fresh.items[:0]
+        today = fresh.items[fresh.listed & is_whole]
         return replace(policy, encoder=_relisted(policy.encoder, today, add=not is_whole))
 
     def save(self, path: FilePath) -> None:

@@ -16,8 +16,8 @@ from dualjax.bayes.shaping import with_new_things
 from dualjax.checks.overlap import Overlap
 from dualjax.data.encoder import Encoder
 from dualjax.data.log import Log
+from dualjax.data.names import lookup
 from dualjax.data.subsampling import subsample
-from dualjax.io.cells import lookup
 from dualjax.models.terms import Slopes
 from dualjax.serving.alignment import as_ids
 from dualjax.solve.block_newton import BlockNewton

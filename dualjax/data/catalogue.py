@@ -50,6 +50,7 @@ class Offered(NamedTuple):
     pair: HostMatrix | None = None  # [requests, ids] 1 + a candidate's row of `pairs`; None for all
     pairs: FeatureTable | None = None
     changes: Changes | None = None
+    has_row: np.ndarray | None = None  # [ids] False where `features` only holds a blank
 
 
 def no_features(n_rows: int) -> FeatureTable:

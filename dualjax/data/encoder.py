@@ -57,7 +57,8 @@ class Encoder:
         constants = (constants_of(log.contexts),) if log.schema.kind == "table" else ()
         is_scaled = visitor is not None and visitor.scale == "standard" and constants
         ranges = (learn_ranges(FeatureTable(log.contexts, log.schema)),) if is_scaled else ()
-        return cls(log.schema, log.items, visitor or Scaling(), constants=constants, ranges=ranges)
+        found = cls(log.schema, log.items, visitor or Scaling(), constants=constants, ranges=ranges)
+        return found.listing(log.listed)
 
     @property
     def reads_items(self) -> bool:
@@ -243,7 +244,8 @@ def learn_pair_encoder(log: Log, *, matches: bool = True) -> Encoder:
         days = _dates(versions.values, items.schema)[row], _dates(logged.values, pairs.schema)
         ages = learn_ages(dates, np.hstack(days), time)
     tables = items.values, items.schema, pairs.schema, keys
-    return Encoder(log.schema, log.items, *maps, *tables, constants, ages, ranges)
+    encoder = Encoder(log.schema, log.items, *maps, *tables, constants, ages, ranges)
+    return encoder.listing(log.listed)
 
 
 def with_own_field(of_items: Schema, ids: np.ndarray) -> Schema:

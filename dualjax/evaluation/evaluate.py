@@ -94,7 +94,7 @@ def evaluation_of(judging: Judging, number: int) -> Evaluation:
         hidden_choice = gains.hidden_choice(side, side.logger)
 
     def audited(part: Part) -> Part:
-        cause = judging.objection(number, None, part.verdict)
+        cause = judging.objection(number, None, part)
         return part if cause is None else part._replace(verdict=UNSURE, reason=cause)
 
     def judge_each(named_rows: Iterable[tuple[str, np.ndarray]], level: float) -> tuple[Part, ...]:

@@ -14,6 +14,7 @@ from dualjax.checks.propensities import depends_on_item_alone
 from dualjax.data.arrays import gaps_apart
 from dualjax.data.encoder import catalogue_of
 from dualjax.data.log import Log
+from dualjax.data.names import lookup
 from dualjax.evaluation.parts import named_column
 from dualjax.evaluation.targets import Target, event_blocks
 from dualjax.fitting.propensity import with_estimated_propensity
@@ -37,8 +38,9 @@ def item_groups(log: Log, groups: Groups) -> np.ndarray:
             raise InputError(f"groups={groups!r}: the item {str(item)!r} is in more than one")
         labels = shown.first().reindex(range(log.n_items))
     elif isinstance(groups, Mapping | pd.Series):
-        labels = pd.Series({str(item): group for item, group in groups.items()})
-        if (labels := labels.reindex(as_ids(log.items))).isna().all():
+        given = {str(item): group for item, group in groups.items()}
+        labels = pd.Series([*given.values()]).reindex(lookup([*given], as_ids(log.items)))
+        if labels.isna().all():
             examples = as_ids(log.items[:3])
             raise InputError(f"groups= names none of the log's items, such as {examples}")
     elif np.shape(groups) == (log.n_items,):

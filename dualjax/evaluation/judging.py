@@ -11,6 +11,7 @@ from dualjax.base.errors import InputError, check_count
 from dualjax.checks import drift
 from dualjax.checks.examination import Examination, examine
 from dualjax.checks.findings import FALSE_ALARMS
+from dualjax.checks.missing_rows import could_undo
 from dualjax.checks.propensities import check_mean_weight
 from dualjax.data.identities import one_user_per_context
 from dualjax.data.log import Log
@@ -95,7 +96,7 @@ class Judging:
         overall, latest = judge(*sides, level, sequential), None
         if (rows := self._latest_rows(*sides, overall.difference.value)) is not None:
             latest = judge_rows("the latest tenth", *sides, rows, level, sequential)
-        if cause := self.objection(ours, theirs, overall.verdict):
+        if cause := self.objection(ours, theirs, overall):
             return Verdict(UNSURE, cause, overall.difference), latest
         if overall.verdict == UNSURE:
             return overall, latest
@@ -111,16 +112,22 @@ class Judging:
             return Verdict(UNSURE, reason, overall.difference), latest
         return overall, latest
 
-    def objection(self, ours: int, theirs: int | None, verdict: str) -> str | None:
+    def objection(self, ours: int, theirs: int | None, found: Verdict | Part) -> str | None:
         """Why this verdict cannot stand, on the log or on any part of it."""
+        verdict, sides = found.verdict, self.pair(ours, theirs)
         for number, flattered in ((ours, "better"), (theirs, "worse")):
             for finding in () if number is None else self.findings[number]:
                 # Having seen the log only flatters a policy, so it may still lose.
                 is_spared = finding.check == "overlap" and verdict not in (flattered, UNSURE)
                 if finding.blocks and not is_spared:
                     return finding.evidence
-        if self.options.estimate_propensity and verdict != UNSURE:
-            factor = gains.hidden_choice(*self.pair(ours, theirs))
+        if verdict == UNSURE:
+            return None
+        events = found.events if isinstance(found, Part) else sides[0].found.events
+        if cause := could_undo(self.audit.log, *sides, found.difference, events):
+            return f"it looks {verdict}, but {cause}"
+        if self.options.estimate_propensity:
+            factor = gains.hidden_choice(*sides)
             return (
                 f"it looks {verdict}, going by estimated propensities; if something unlogged "
                 f"changed the logger's odds of an item {factor:.3g}-fold, that could undo it"

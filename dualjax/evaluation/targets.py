@@ -11,9 +11,9 @@ from scipy import sparse
 from dualjax.base.errors import InputError, check_choice, check_fraction
 from dualjax.data.arrays import HostMatrix, bad_rows
 from dualjax.data.log import Log
+from dualjax.data.names import lookup
 from dualjax.data.pages import has_slots, in_top_slot, n_slots, page_events
 from dualjax.evaluation.lists import Served, open_counts, page_product, ratio_kind
-from dualjax.io.cells import lookup
 from dualjax.policy import Policy
 from dualjax.serving.alignment import as_ids
 from dualjax.serving.blocks import SCORES_PER_BLOCK
@@ -146,6 +146,8 @@ def _tabled(log: Log, table: Any) -> Target:
     except (TypeError, ValueError):
         raise InputError('policy must be a Policy, "uniform" or a table of probabilities') from None
     shape = (len(log), log.n_items)
+    if len(aside := log.set_aside.index) and table.shape[:2] == (len(log) + len(aside), shape[1]):
+        table = table[np.setdiff1d(np.arange(table.shape[0]), aside)]
     if table.shape == shape[1:]:
         table = np.broadcast_to(table, shape)
     if table.shape[:2] != shape or table.ndim > 3:
@@ -175,8 +177,8 @@ def _tabled(log: Log, table: Any) -> Target:
 def _by_item(frame: pd.DataFrame, log: Log) -> pd.DataFrame:
     """Columns named after the items may come in any order."""
     names, ids = [str(name) for name in frame.columns], as_ids(log.items)
-    if sorted(names) == sorted(ids):
-        return frame.set_axis(names, axis=1)[ids]
+    if len(names) == len(ids) and (place := lookup(names, ids)).min() >= 0:
+        return frame.iloc[:, place]
     if isinstance(frame.columns, pd.RangeIndex):
         return frame
     odd = sorted(set(names) ^ set(ids))[:3]

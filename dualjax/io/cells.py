@@ -14,7 +14,6 @@ import pyarrow.compute as pc
 from pandas.tseries.api import guess_datetime_format
 
 from dualjax.data.names import composed, plain
-from dualjax.data.names import lookup as lookup
 from dualjax.data.times import as_seconds
 from dualjax.io.sheet import Sheet, listing, show
 

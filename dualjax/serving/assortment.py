@@ -10,8 +10,8 @@ from dualjax.data.arrays import HostMatrix, stacked
 from dualjax.data.catalogue import Changes, FeatureTable, Offered, no_features
 from dualjax.data.encoder import Encoder
 from dualjax.data.log import Log
+from dualjax.data.names import lookup, lookup_items
 from dualjax.data.versions import Versions
-from dualjax.io.cells import lookup
 from dualjax.serving.alignment import aligned_features, as_ids
 
 
@@ -40,12 +40,12 @@ def offered_in(log: Log) -> Offered:
         return Offered(log.items, None, pair)
     features = catalogue.items if catalogue.items.schema.width else None
     pairs = None if log.pair is None else catalogue.pairs
-    return Offered(log.items, features, pair, pairs, catalogue.changes)
+    return Offered(log.items, features, pair, pairs, catalogue.changes, log.listed)
 
 
 def assorted(known: Assortment, offered: Offered, encoder: Encoder) -> Assortment:
     """It passes over an item that the policy cannot score, or that a table of items lacks."""
-    place = lookup(as_ids(known.items), as_ids(offered.ids))
+    place = lookup_items(as_ids(known.items), as_ids(offered.ids))
     n_described = 0 if offered.features is None else offered.features.values.shape[0]
     is_listed = np.arange(len(place)) < (n_described or len(place))
     place[~is_listed] = -1
@@ -104,7 +104,8 @@ def _updated(
         return stored
     given = aligned_features(offered.features, encoder.item_schema, "item feature")
     row = np.arange(n_items)
-    row[place] = stored.shape[0] + np.arange(len(place))
+    is_given = True if offered.has_row is None else offered.has_row | (place >= stored.shape[0])
+    row[place] = np.where(is_given, stored.shape[0] + np.arange(len(place)), place)
     return stacked([stored, encoder.tamed(1, given)])[row]
 
 

@@ -18,8 +18,8 @@ from dualjax.data.catalogue import Catalogue, FeatureTable, Offered, no_features
 from dualjax.data.encoder import Encoder
 from dualjax.data.identities import one_user_per_context
 from dualjax.data.log import Log
+from dualjax.data.names import lookup
 from dualjax.data.schema import IMPLIED, Schema
-from dualjax.io.cells import lookup
 from dualjax.io.containers.opening import is_frame
 from dualjax.io.contexts import read_sides, unnamed_requests
 from dualjax.io.sheet import listing
@@ -91,6 +91,9 @@ def as_requests(
 def requests_of(log: Log, encoder: Encoder) -> Requests:
     """A row for each of the log's contexts. Some may allow none of the policy's items."""
     contexts, assortment = _as_logged(log, encoder)
+    if not (listed := log.listed).all():
+        place = lookup(as_ids(log.items), as_ids(assortment.items))
+        assortment = _narrowed(assortment, np.append(listed, False)[None, place])
     return Requests(contexts, assortment if log.catalogue else _listed(assortment, encoder))
 
 

@@ -14,9 +14,9 @@ from dualjax.data.catalogue import candidate_table, places_of
 from dualjax.data.examples import Examples, Predicted
 from dualjax.data.identities import one_user_per_context
 from dualjax.data.log import Log
+from dualjax.data.names import lookup
 from dualjax.data.pages import in_top_slot
 from dualjax.io import LogSource, read_log
-from dualjax.io.cells import lookup
 from dualjax.packing.batch import Batch
 from dualjax.packing.padding import longest, pad_alike, stack, to_batches
 from dualjax.policy import Policy

@@ -11,6 +11,7 @@ import pytest
 import dualjax
 from dualjax import DualjaxWarning, InputError, read_log
 from dualjax.cli import main
+from dualjax.data.arrays import dense
 from dualjax.models import Linear
 
 N = 1000
@@ -85,12 +86,24 @@ def test_many_rows_or_unlike_ones_are_refused():
         read_log(spoilt(frame.assign(weight=[500] + [1] * (N - 1)), "propensity", None, [0]))
 
 
-def test_a_verdict_does_not_lean_on_them():
-    log = read_log(spoilt(shop(), "propensity", None, [1, 2]))
+def test_a_clear_gain_stands_and_the_audit_tells():
+    table = np.tile(np.eye(4)[0], (N, 1))  # with rows for those too
     with pytest.warns(DualjaxWarning, match="set aside: 2 .propensity is missing"):
-        assert dualjax.evaluate(log, np.eye(4)[0], estimators=()).verdict == "cannot tell"
+        result = dualjax.evaluate(spoilt(shop(), "propensity", None, [1, 2]), table, estimators=())
+    assert result.verdict == "better"
+
+
+@pytest.mark.filterwarnings("ignore::dualjax.DualjaxWarning")
+def test_a_gain_that_they_could_have_made_is_none():
+    j = np.arange(6000)
+    click = j // 10 % 20 < np.where(j % 10, 2, 3)  # the first item earns 0.15, and the rest 0.1
+    frame = pd.DataFrame({"item": j % 10, "click": 1 * click, "propensity": 0.1})
+    log = read_log(spoilt(frame, "propensity", None, j[::29]))
+    result = dualjax.evaluate(log, np.eye(10)[0], estimators=(), periods=1)
+    assert "207 rows that were set aside could change" in result.reason
+    assert result.verdict == result.periods[0].verdict == "cannot tell"
     trusted = read_log(log, trust="set aside")
-    assert dualjax.evaluate(trusted, np.eye(4)[0], estimators=()).verdict == "better"
+    assert dualjax.evaluate(trusted, np.eye(10)[0], estimators=()).verdict == "better"
 
 
 def test_a_page_goes_with_its_row():
@@ -123,6 +136,23 @@ def test_items_without_a_row_have_no_features():
     assert log.items[~log.listed].tolist() == [0, 1]
     with pytest.raises(InputError, match="has no row in items, which lacks 22 of 40"):
         read_log(frame, items=table[20:])
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::dualjax.DualjaxWarning")
+def test_items_without_a_row_are_not_served_and_keep_their_features():
+    frame, table = shop(n_items=8), pd.DataFrame({"item": range(8), "price": range(1, 9)})
+    asked, later = (
+        frame[["age"]][:50],
+        shop(N + 1, 8).sample(frac=1, random_state=0).assign(age=lambda f: f.age + 0.5),
+    )
+    whole = dualjax.fit(read_log(frame, items=table))
+    assert 0 in whole.recommend(asked)
+    updated = whole.update(later, items=table[1:])
+    for policy in (dualjax.fit(log := read_log(frame, items=table[1:])), ridge(log), updated):
+        assert 0 not in policy.recommend(asked, 7)
+    assert 0 not in whole.recommend(log, 7)
+    assert dense(updated.encoder.item_features)[:, 0].tolist() == table.price.tolist()
 
 
 def test_a_pinned_row_and_a_request_without_candidates():

@@ -61,6 +61,9 @@ def test_a_log_is_judged_alike(policy, spell):
     gains = day.click * (day["item"].map(SKUS.index) == day.city.map(CITIES.index)) * 3
     result = dualjax.evaluate(respelt(day, spell), policy, estimators=())
     assert result.estimates["ips"].value == pytest.approx(gains.mean())
+    table = pd.DataFrame(np.eye(3)[day.city.map(CITIES.index)], columns=[*map(spell, SKUS)])
+    result = dualjax.evaluate(day, table, estimators=(), groups=dict.fromkeys(table.columns, "a"))
+    assert result.estimates["ips"].value == pytest.approx(gains.mean())
 
 
 @pytest.mark.slow
