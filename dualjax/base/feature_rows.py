@@ -1,5 +1,6 @@
 """The inputs of a model that scores pairs, in NumPy or in JAX."""
 
+import math
 from dataclasses import dataclass, field, replace
 
 import jax
@@ -40,7 +41,14 @@ class FeatureRows:
 
     def __matmul__(self, weights: Array) -> Array:
         """[..., k] from [columns, k] weights, which may end before the rarest columns do."""
-        return self._spread(self.block @ weights[: self.block.shape[-1]] + self._sum(weights))
+        block, first = self.block, weights[: self.block.shape[-1]]
+        if not (isinstance(block, np.ndarray) and isinstance(weights, np.ndarray)):
+            return self._spread(block @ first + self._sum(weights))
+        # NumPy would make a small product for each leading index.
+        flat = block.reshape(math.prod(block.shape[:-1]), len(first))
+        flat = flat * first if len(first) == 1 else np.dot(flat, first)
+        total = flat.reshape(*block.shape[:-1], weights.shape[1])
+        return self._spread(total + self._sum(weights) if self.column.shape[-1] else total)
 
     def dense(self) -> Array:
         """[..., width] all columns as an array."""
@@ -113,6 +121,21 @@ class FeatureRows:
 
     def _spread(self, table: Array) -> Array:
         return table if self.row is None else take(table, self.row)
+
+
+def is_grid(left: Array, right: Array) -> bool:
+    """Whether [rows, 1, ...] visitors all meet the same [1, items, ...], on the host."""
+    is_host = isinstance(left, np.ndarray) and isinstance(right, np.ndarray)
+    return is_host and left.ndim == right.ndim == 3 and left.shape[1] == len(right) == 1 < len(left)
+
+
+def dot(left: Array, right: Array) -> Array:
+    """`(left * right).sum(-1)`, which on the host never holds all of the products."""
+    if is_grid(left, right):
+        return left[:, 0] @ right[0].T
+    if isinstance(left, np.ndarray) and isinstance(right, np.ndarray):
+        return np.einsum("...k,...k->...", left, right)
+    return (left * right).sum(-1)
 
 
 def _compressed(column: Array, value: Array, width: int) -> sparse.csr_array:

@@ -1,5 +1,7 @@
 """From requests and their candidates to a model's inputs, in training and in serving alike."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,7 +11,7 @@ import pandas as pd
 from scipy import sparse
 
 from dualjax.base.errors import warn_of
-from dualjax.base.feature_rows import FeatureRows
+from dualjax.base.feature_rows import FeatureRows, is_grid
 from dualjax.data.ages import Ages, learn_ages
 from dualjax.data.arrays import HostMatrix, dense, pick
 from dualjax.data.catalogue import Catalogue, FeatureTable, Keys, no_features
@@ -160,20 +162,60 @@ class PairSource(NamedTuple):
     def inputs(
         self, contexts: HostMatrix, item: np.ndarray, pair: np.ndarray | None
     ) -> tuple[FeatureRows, FeatureRows, FeatureRows]:
-        """For [contexts, candidates] items, and their rows of `pairs`."""
-        encoder, row = self.encoder, self.rows(contexts, item)
-        visitors = encoder.visitor(contexts).at(np.arange(len(item))[:, None])
-        items = self.items.at(row)
-        raw = np.zeros((item.size, 0), np.float32) if pair is None else self.pairs[pair.ravel()]
-        own, first = encoder.pair(raw), len(encoder.implied_names)
-        numbers = [match(visitors, items).reshape(-1, 1) for match in encoder.matches]
+        """For [contexts or 1, candidates] items, and their rows of `pairs`."""
+        return next(self.tiles(contexts, item, pair, max(item.shape[1], 1)))
+
+    def tiles(
+        self, contexts: HostMatrix, item: np.ndarray, pair: np.ndarray | None, width: int
+    ) -> Iterator[tuple[FeatureRows, FeatureRows, FeatureRows]]:
+        """`inputs`, of so many candidates at a time. The visitors are encoded once."""
+        visitors = self.encoder.visitor(contexts).at(np.arange(contexts.shape[0])[:, None])
+        time = None if self.encoder.ages is None else moments(contexts, self.encoder.schema)
+        pair = None if pair is None else pair.reshape(item.shape)
+        for first in range(0, max(item.shape[1], 1), width):
+            some: Any = np.s_[:, first : first + width]
+            items = self.items.at(row := self.rows(contexts, item[some]))
+            of_pairs = self._of_pairs(visitors, items, row, pick(pair, some), time)
+            yield visitors, items, of_pairs
+
+    def _of_pairs(
+        self, visitors: FeatureRows, items: FeatureRows, row: np.ndarray, pair: Any, time: Any
+    ) -> FeatureRows:
+        encoder, shape = self.encoder, (len(visitors.block), row.shape[1])
+        raw = np.zeros((math.prod(shape), 0), np.float32)
+        if pair is not None:
+            raw = self.pairs[np.broadcast_to(pair, shape).ravel()]
+        own = encoder.pair(raw) if encoder.pair.width else _no_inputs(len(raw))
+        first = len(encoder.implied_names)
+        numbers = [_matching(match, visitors, items).reshape(-1, 1) for match in encoder.matches]
         if encoder.ages is not None:
-            days = np.hstack([self.dates[row.ravel()], _dates(raw, encoder.pair_schema)])
-            time = np.repeat(moments(contexts, encoder.schema), item.shape[1])  # type: ignore[arg-type]
-            numbers.append(encoder.ages(days, time))
+            of_items = self.dates[np.broadcast_to(row, shape).ravel()]
+            days = np.hstack([of_items, _dates(raw, encoder.pair_schema)])
+            numbers.append(encoder.ages(days, np.repeat(time, shape[1])))
         parts = np.hstack([*numbers, own.block], dtype=np.float32), own.column + first, own.value
-        block, column, value = (part.reshape(*item.shape, part.shape[-1]) for part in parts)
-        return visitors, items, FeatureRows(block, column, value, first + own.width)
+        block, column, value = (part.reshape(*shape, part.shape[-1]) for part in parts)
+        return FeatureRows(block, column, value, first + own.width)
+
+
+def _no_inputs(n_rows: int) -> FeatureRows:
+    nothing = np.zeros((n_rows, 0), np.float32)
+    return FeatureRows(nothing, nothing.astype(np.int32), nothing, 0)
+
+
+def _matching(match: Match, visitors: FeatureRows, items: FeatureRows) -> np.ndarray:
+    """A match is linear in the item's inputs. So where all visitors meet the same items, it is
+    enough to match each of those inputs alone, and to multiply."""
+    if items.row is not None or not is_grid(visitors.block, items.block):
+        return np.asarray(match(visitors, items))
+    n_numbers, value = items.block.shape[-1], items.value * (match.twin[items.column] >= 0)
+    levels = np.unique(items.column[value != 0])
+    column = np.append(np.zeros(n_numbers, int), levels)[None, :, None]
+    block = np.eye(column.size, n_numbers, dtype=np.float32)[None]
+    alone = FeatureRows(block, column, np.float32(1) - block.sum(-1, keepdims=True), items.width)
+    used = np.flatnonzero(value.any(axis=(0, 1)))
+    place = n_numbers + np.searchsorted(levels, items.column[..., used])
+    items = replace(items, column=place, value=value[..., used])
+    return np.asarray(items @ match(visitors, alone).T)[0].T
 
 
 def _dates(raw: HostMatrix, schema: Schema) -> np.ndarray:

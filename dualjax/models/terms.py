@@ -5,6 +5,7 @@ that is equal for all items, which changes no ranking.
 """
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 
 from dualjax.base.aliases import Array, Scalar
 from dualjax.base.backend import take
-from dualjax.base.feature_rows import FeatureRows, within
+from dualjax.base.feature_rows import FeatureRows, dot, is_grid, within
 from dualjax.models.feature_maps import mapped
 from dualjax.models.protocol import Inputs
 
@@ -36,6 +37,11 @@ class Term:
     def times(self, factor: float) -> Self:
         """The term whose scores are so many times as large."""
         return replace(self, weights=self.weights * np.float32(factor))
+
+    @cached_property
+    def _is_zero(self) -> bool:
+        weights = self.weights
+        return not weights.size or (isinstance(weights, np.ndarray) and not weights.any())
 
 
 @jax.tree_util.register_dataclass
@@ -78,13 +84,15 @@ class Cross(Term):
 
     def score_pairs(self, *inputs: FeatureRows) -> Scalar:
         left, right, weights = inputs[0], inputs[self.side], self.weights
-        if not weights.size or (isinstance(weights, np.ndarray) and not weights.any()):
+        if self._is_zero:
             return 0.0
+        if left.row is None and right.row is None and is_grid(left.block, right.block):
+            return (right @ (left @ weights)[:, 0].T)[0].T
         n_left, n_right = left.block.shape[-1], right.block.shape[-1]
-        total = ((left @ weights[:, :n_right]) * right.numbers).sum(-1) if n_right else 0.0
+        total = dot(left @ weights[:, :n_right], right.numbers) if n_right else 0.0
         if not right.column.shape[-1]:
             return total
-        total = total + (left.numbers * right.entries_times(weights[:n_left].T)).sum(-1)
+        total = total + dot(left.numbers, right.entries_times(weights[:n_left].T))
         row, ours = within(*left.entries, weights.shape[0])
         column, theirs = within(*right.entries, weights.shape[1])
         if row.shape[-1] * column.shape[-1] > MAX_PRODUCTS and row.ndim == column.ndim:
@@ -115,7 +123,8 @@ class Factors(Term):
 
     def score_pairs(self, visitors: FeatureRows, items: FeatureRows, *_: FeatureRows) -> Scalar:
         left, right = self.towers
-        return ((visitors @ left) * (items @ right)).sum(-1) if left.size and right.size else 0.0
+        is_idle = self._is_zero or not (left.size and right.size)
+        return 0.0 if is_idle else dot(visitors @ left, items @ right)
 
     def variance(self, variance: Array, *inputs: FeatureRows) -> Scalar:
         if not all(tower.size for tower in self.towers):
@@ -123,7 +132,7 @@ class Factors(Term):
         left, right = (rows @ tower for rows, tower in zip(inputs, self.towers, strict=False))
         sides = zip(inputs, Factors(variance, self.n_left).towers, strict=False)
         of_left, of_right = (rows.squared() @ tower for rows, tower in sides)
-        return (of_left * (right**2 + of_right) + left**2 * of_right).sum(-1)
+        return dot(of_left, right**2 + of_right) + dot(left**2, of_right)
 
     def times(self, factor: float) -> Self:
         return Term.times(self, factor**0.5)  # type: ignore[return-value]

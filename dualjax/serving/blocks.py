@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
 from dualjax import models
 from dualjax.base.aliases import Array
@@ -13,7 +14,9 @@ from dualjax.data.encoder import Encoder, PairSource
 from dualjax.serving.requests import Requests
 
 SCORES_PER_BLOCK = 2**22
-PAIRS_PER_BLOCK = 2**17  # each holds a few dozen numbers
+PAIRS_PER_BLOCK = 2**18  # each holds a few dozen numbers
+SHARING_ROWS = 256  # requests that meet the same items at a time
+PATIENCE = 1.0  # seconds
 
 Measure = Callable[..., Array]  # a score or a deviation, of a model's inputs
 
@@ -53,17 +56,35 @@ def item_blocks(
 
 
 def pair_blocks(source: PairSource, requests: Requests, measure: Measure) -> Iterator[Block]:
-    """The cost follows the candidates."""
+    """The cost follows the candidates.
+
+    Where all requests have the same ones, many requests meet a few of them at a time. Each side's
+    own products are then shared, and what joins the two is a product of matrices.
+    """
     n_rows, (items, _, allowed, *_) = requests.contexts.shape[0], requests.assortment
     most = len(items) if allowed is None else int(np.diff(allowed.indptr).max(initial=1))
-    size = max(1, PAIRS_PER_BLOCK // most)
+    size = few = max(1, PAIRS_PER_BLOCK // most)
+    if allowed is None or allowed.shape[0] == 1:
+        size = max(size, min(SHARING_ROWS, SCORES_PER_BLOCK // most))
     for first in range(0, max(n_rows, 1), size):
         contexts, part = requests.select(slice(first, first + size))
-        item, pair = candidate_table(part.allowed, part.pair, (contexts.shape[0], len(items)))
-        item = np.broadcast_to(item, (contexts.shape[0], item.shape[1]))
-        pair = None if pair is None else np.broadcast_to(pair, item.shape)
-        scores = finite(measure, source.inputs(contexts, item, pair), first)
-        yield Block(np.where(item < 0, -np.inf, scores), item)
+        item, pair = candidate_table(part.allowed, part.pair, (1, len(items)))
+        scores = np.empty((contexts.shape[0], item.shape[1]), np.float32)
+        width = PAIRS_PER_BLOCK // max(len(scores), 1)
+        for j, inputs in enumerate(source.tiles(contexts, item, pair, width)):
+            scores[:, j * width : (j + 1) * width] = finite(measure, inputs, first)
+        np.copyto(scores, -np.inf, where=item < 0)
+        item = np.broadcast_to(item, scores.shape)
+        for row in range(0, max(len(scores), 1), few):  # so that they are ranked in the cache
+            yield Block(scores[row : row + few], None if allowed is None else item[row : row + few])
+
+
+def with_progress(blocks: Callable[[], Iterator[Block]], n_rows: int) -> Iterator[Block]:
+    """A bar appears only on a terminal, and only once the work has proved long."""
+    with tqdm(total=n_rows, unit=" requests", delay=PATIENCE, leave=False, disable=None) as bar:
+        for block in blocks():
+            yield block
+            bar.update(len(block.score))
 
 
 def finite(

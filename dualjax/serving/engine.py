@@ -15,7 +15,7 @@ from dualjax.data.catalogue import FeatureTable
 from dualjax.data.encoder import Encoder, PairSource
 from dualjax.data.ranges import Ranges
 from dualjax.models.protocol import predict
-from dualjax.serving.blocks import Block, Measure, finite, item_blocks, pair_blocks
+from dualjax.serving.blocks import Block, Measure, finite, item_blocks, pair_blocks, with_progress
 from dualjax.serving.exploration import Exploration
 from dualjax.serving.one_request import RequestReader, Unusual
 from dualjax.serving.ranking import Ranking, rank
@@ -40,20 +40,20 @@ class Engine:
 
     def of_many(self, requests: Requests) -> Scored:
         encoder, assortment = self.encoder, requests.assortment
-        if not encoder.reads_items:
-            return self._scored(
-                assortment.items, partial(item_blocks, encoder, self.model, requests)
-            )
-        is_stored = assortment.features is encoder.item_features and not assortment.changes
-        source = self._source if is_stored else PairSource.of(encoder, assortment.versions)
-        source = source._replace(pairs=assortment.pairs)
-        return self._scored(assortment.items, partial(pair_blocks, source, requests))
+        blocks = partial(item_blocks, encoder, self.model, requests)
+        if encoder.reads_items:
+            is_stored = assortment.features is encoder.item_features and not assortment.changes
+            source = self._source if is_stored else PairSource.of(encoder, assortment.versions)
+            blocks = partial(pair_blocks, source._replace(pairs=assortment.pairs), requests)
+        scored, n_rows = self._scored(assortment.items, blocks), requests.contexts.shape[0]
+        return scored._replace(scores=partial(with_progress, scored.scores, n_rows))
 
     def of_one(self, record: Mapping[Any, Any], candidates: Any) -> Scored:
         """Raises `Unusual` at what only the readers of tables can take."""
         (context, item, pairs), encoder = self._reader(record, candidates), self.encoder
         for (columns, ranges), raw in zip(self._ranges, (context, None, pairs), strict=False):
-            x = np.zeros((0, len(columns))) if raw is None else raw[:, columns]
+            if raw is None or not (x := raw[:, columns]).size:
+                continue
             if np.any(ranges.is_wild(x) | (abs(ranges.clipped(x) - x) > 0)):
                 raise Unusual
         if (listed := self._listed) is not None:

@@ -13,6 +13,7 @@ LEAST_EPSILON = 0.002  # the default beside another kind, which keeps every weig
 # Of the posterior's deviations, at a temperature of 1. Visitors differ, which explores by itself.
 THOMPSON_SPREAD = 0.25
 N_CELLS, REACH = 128, 6.0  # of Thompson's quadrature, and its half-width in deviations
+HOPELESS = 4.0  # deviations behind the favourite, from where an item wins 3 times in 100,000
 _LOG_CDF = special.log_ndtr(np.linspace(-8, 8, 2**16 + 1)).astype(np.float32)
 
 
@@ -67,13 +68,26 @@ def thompson(mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
     >>> thompson(np.array([[0, 0.1, 0.3]]), np.array([[0.3, 0.1, 0.2]])).round(1).tolist()
     [[0.2, 0.1, 0.7]]
     """
-    size = 1 + 2**18 // (N_CELLS * mean.shape[1])
-    deviation = np.where(mean > -np.inf, np.maximum(deviation, 1e-6 * np.abs(mean) + 1e-12), 1)
-    parts = (slice(first, first + size) for first in range(0, max(len(mean), 1), size))
-    return np.concatenate([_quadrature(mean[part], deviation[part]) for part in parts])
+    size, chance = 1 + 2**18 // (N_CELLS * mean.shape[1]), np.zeros(mean.shape)
+    deviation = np.broadcast_to(deviation, mean.shape)
+    for first in range(0, len(mean), size):
+        rows = slice(first, first + size)
+        is_in = _contends(mean[rows], deviation[rows])
+        some = rows, np.flatnonzero(is_in.any(axis=0))
+        is_in = is_in[:, some[1]]
+        chance[some] = _quadrature(np.where(is_in, mean[some], -np.inf), deviation[some])
+    return chance
+
+
+def _contends(mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
+    """Whether an item might beat the favourite. In a large catalogue, few do."""
+    favourite = np.arange(len(mean))[:, None], mean.argmax(axis=1)[:, None]
+    variance = deviation**2 + deviation[favourite] ** 2
+    return (mean > -np.inf) & ((mean[favourite] - mean) ** 2 <= HOPELESS**2 * variance)
 
 
 def _quadrature(mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
+    deviation = np.where(mean > -np.inf, np.maximum(deviation, 1e-6 * np.abs(mean) + 1e-12), 1)
     low, high = ((mean + side * REACH * deviation).max(axis=1, keepdims=True) for side in (-1, 1))
     start, span = (np.float32(x / deviation).clip(max=1e9) for x in (low - mean, high - low))
     z = start[:, None] + span[:, None] * np.linspace(0, 1, N_CELLS + 1, dtype=np.float32)[:, None]

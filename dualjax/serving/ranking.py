@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from dualjax.serving.blocks import Block
@@ -21,9 +20,16 @@ def best(scores: np.ndarray, k: int) -> np.ndarray:
     """[rows, k] the highest first; ties go to the earlier item."""
     if k == 1:
         return scores.argmax(1)[:, None]
-    if scores.size < 2**18 or len(scores) == 1:  # not worth a compilation
+    if scores.shape[1] <= 2 * k or scores.size < 1000:
         return np.argsort(-scores, axis=1, kind="stable")[:, :k]
-    return np.asarray(jax.lax.top_k(scores, k)[1])
+    last = np.partition(scores, -k, axis=1)[:, -k, None]
+    is_among = scores >= last
+    if np.count_nonzero(is_among) > k * len(scores):
+        is_tied, n_spare = scores == last, is_among.sum(axis=1, keepdims=True) - k
+        is_among &= ~is_tied | (is_tied[:, ::-1].cumsum(axis=1)[:, ::-1] > n_spare)
+    column = np.flatnonzero(is_among).reshape(-1, k) % scores.shape[1]
+    order = np.argsort(-np.take_along_axis(scores, column, axis=1), axis=1, kind="stable")
+    return np.take_along_axis(column, order, axis=1)
 
 
 def rank(

@@ -58,7 +58,11 @@ class Gaussian:
         return np.sqrt(self._variance) * standard
 
     def score_variance(self, term: Any, *inputs: Any) -> Scalar:
-        return term.variance(self._variance, *inputs) if self._variance.any() else 0.0
+        return term.variance(self._variance, *inputs) if self._is_unsure else 0.0
+
+    @cached_property
+    def _is_unsure(self) -> bool:
+        return bool(self._variance.any())
 
     @cached_property
     def _variance(self) -> np.ndarray:

@@ -1,4 +1,5 @@
-"""One request at a time, against scikit-learn's boosted trees on the same rows.
+"""One request at a time, against scikit-learn's boosted trees on the same rows; and many
+requests of a whole catalogue.
 
 python -m experiments.bench.latency
 """
@@ -11,9 +12,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
 import dualjax
 from dualjax import sim
+from experiments.studies import raw_columns
 
 N_REQUESTS, N_ROUNDS = 200, 5
 
@@ -78,6 +81,12 @@ def fifty_of_many() -> pd.DataFrame:
         (visitors.loc[request].to_dict(), offered.drop(columns="request_id").to_dict("records"))
         for request, offered in list(full.groupby("request_id"))[:N_REQUESTS]
     ]
+    return of_fifty(policy, requests, peer, table)
+
+
+def of_fifty(
+    policy: dualjax.Policy, requests: list[Any], peer: Callable[..., Any], table: np.ndarray
+) -> pd.DataFrame:
     explore = partial(policy.explore, method="thompson")
     return percentiles(
         {
@@ -88,7 +97,34 @@ def fifty_of_many() -> pd.DataFrame:
     )
 
 
+def fifty_stories() -> pd.DataFrame:
+    """With a history, titles and dates. The trees get features that were made from those."""
+    world = raw_columns.feed(np.random.default_rng(0), raw_columns.N_TESTS + 20_000)
+    given = raw_columns.tables(world, slice(-N_REQUESTS, None), False)
+    policy = dualjax.fit(raw_columns.logged(world)).with_items(given["items"])
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame({name: values[:, 0] for name, values in world.pairs.items()})
+    peer = trees(rows, random.random(len(rows)) < special.expit(rows["cosine_"] - 2))
+    offers = [random.choice(policy.items, 50, replace=False).tolist() for _ in range(N_REQUESTS)]
+    requests = list(zip(given["source"].to_dict("records"), offers, strict=True))
+    return of_fifty(policy, requests, peer, as_numbers(rows))
+
+
+def whole_catalogue() -> pd.Series:
+    log, items, _ = sim.Shop(n_items=20_000, new_share=0).tables("uniform", 30_000)
+    policy, seconds = dualjax.fit(dualjax.read_log(log, items=items)), {}
+    thompson = partial(policy.explore, method="thompson")
+    for name, call in (("recommend", partial(policy.recommend)), ("thompson", thompson)):
+        started = time.process_time()
+        call(log[:1000])
+        seconds[name] = time.process_time() - started
+    return pd.Series(seconds).round(2)
+
+
 if __name__ == "__main__":
     with warnings.catch_warnings(action="ignore", category=dualjax.DualjaxWarning):
         print("30 items, in milliseconds", thirty_items(), sep="\n")
         print("50 candidates of 100,000 items", fifty_of_many(), sep="\n")
+        print("50 stories, with a history, text and dates", fifty_stories(), sep="\n")
+        print("1,000 visitors and 20,000 items, in CPU seconds")
+        print(whole_catalogue().to_string())
