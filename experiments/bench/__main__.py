@@ -29,6 +29,7 @@ SECTIONS = {
     "negatives": "growth",
     "serving": "growth",
     "auto": "growth",
+    "columns": "growth",
 }
 
 

@@ -14,6 +14,7 @@ from dualjax.losses.objective import Objective
 from dualjax.packing import shards
 from dualjax.solve import minibatch
 from experiments.bench.measure import apart, peak_gb, timed
+from experiments.studies import raw_columns
 
 
 def users() -> Iterator[str]:
@@ -104,3 +105,20 @@ def auto() -> Iterator[str]:
 
 def _time_auto(logging: str) -> float:
     return timed(partial(dualjax.fit, sim.simulate(sim.World(100), logging, 16_000)))[0]
+
+
+def columns() -> Iterator[str]:
+    """To read and fit a news feed of 20,000 requests, with ten times the words or the history."""
+    for name, sizes in (("title", (8, 80)), ("history", (12, 120))):
+        short, long = (apart(_time_feed, name, size) for size in sizes)
+        yield f"ten times the {name}: {short:.1f} s and {long:.1f} s, {long / short:.1f} times"
+
+
+def _time_feed(name: str, size: int) -> float:
+    world = raw_columns.feed(random := np.random.default_rng(0), 24_000)
+    if name == "title":
+        words = random.zipf(1.3, (len(world.items), size)) % 20_000
+        world.items["title"] = [" ".join(f"w{j}" for j in row) for row in words]
+    else:
+        world.requests["history"] = [*random.integers(2000, size=(len(world.requests), size))]
+    return timed(lambda: dualjax.fit(raw_columns.logged(world)))[0]

@@ -4,13 +4,18 @@ python -m experiments.studies.broken_days
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import special
 
 import dualjax
+from dualjax.sim.environment import Simulator
+from experiments.loop.agents import Ours
+from experiments.loop.arenas import WorldArena
 
 Change = Callable[[pd.DataFrame], pd.DataFrame]
 ANGLES = np.arange(6) * np.pi / 3
@@ -74,26 +79,40 @@ HARMLESS: dict[str, Change] = {
 }
 
 
+def refusals(policy: dualjax.Policy, logs: Iterable[Callable[[dualjax.Policy], Any]]) -> int:
+    """Each log is served by the policy that has learnt from those before it."""
+    n_refused = 0
+    for served in logs:
+        try:
+            policy = policy.update(served(policy))
+        except dualjax.InputError:
+            n_refused += 1
+    return n_refused
+
+
+def _drifting(arena: WorldArena, agent: Ours, seed: int, policy: dualjax.Policy) -> dualjax.Log:
+    """A round of `--flagfile=drift`."""
+    agent.policy = policy
+    arena.drift(0.2, 10, np.random.default_rng(seed))
+    return arena.serve(agent, seed, seed).log
+
+
 def main() -> None:
     warnings.simplefilter("ignore", dualjax.DualjaxWarning)
-    n_refused, shares = 0, []
+    n_refused, shares = {"clean": 0, "drifting": 0}, []
+    arena = WorldArena(Simulator(dualjax.sim.World(10)), "uniform", 1000, 2)
+    agent = Ours("", "epsilon", 0.2, 0, 0)
     for seed in range(0, 1000, 100):
         policy = dualjax.fit(day(seed, 6000))
         table = day(seed + 50, 4000, policy)
         clean = value(policy.update(table))
-        shares.append(
-            {name: value(policy.update(f(table))) / clean for name, f in HARMLESS.items()}
-        )
-        for number, size in enumerate([30, 300, 3000, 10_000] * 5, seed + 1):
-            try:
-                policy = policy.update(day(number, size, policy))
-            except dualjax.InputError:
-                n_refused += 1
-    print(
-        f"refused {n_refused} of 200 clean days",
-        pd.DataFrame(shares).agg(["mean", "min"]).T,
-        sep="\n",
-    )
+        shares.append({n: value(policy.update(f(table))) / clean for n, f in HARMLESS.items()})
+        sizes = enumerate([30, 300, 3000, 10_000] * 5, seed + 1)
+        n_refused["clean"] += refusals(policy, (partial(day, *each) for each in sizes))
+        rounds = (partial(_drifting, arena, agent, seed + j) for j in range(1, 21))
+        n_refused["drifting"] += refusals(dualjax.fit(arena.start(seed)), rounds)
+    print("refused, of 200 days:", n_refused)
+    print(pd.DataFrame(shares).agg(["mean", "min"]).T)
 
 
 if __name__ == "__main__":
