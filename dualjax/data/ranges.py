@@ -107,7 +107,7 @@ def tamed(table: FeatureTable, ranges: Ranges | None) -> tuple[HostMatrix, list[
     for j in np.flatnonzero(moved | is_odd.any(axis=0)):
         one = Ranges((), ranges.low[j], ranges.high[j], ranges.usual[:, j], ranges.gaps[j])
         column = dense(values[:, [columns[j]]])[:, 0]
-        is_lost = (one.is_wild(column) | moved[j]) & ~np.isnan(column)
+        is_lost = one.is_wild(column) | (moved[j] & ((column < one.low) | (column > one.high)))
         values = _with_column(values, columns[j], np.where(is_lost, np.nan, one.clipped(column)))
         if is_lost.any():
             notes.append(
