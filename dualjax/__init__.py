@@ -22,6 +22,8 @@ from dualjax.data.log import Log
 from dualjax.evaluation.auditing import audit
 from dualjax.evaluation.comparison import compare
 from dualjax.evaluation.evaluate import evaluate
+from dualjax.explaining.explanation import Explanation, explain
+from dualjax.explaining.importance import Importance, importance
 from dualjax.io import read_log, write_log
 from dualjax.policy import Policy, load_policy
 from dualjax.solve.minimise import minimise
@@ -29,10 +31,13 @@ from dualjax.solve.newton import newton
 from dualjax.solve.solution import Solution, Status
 from dualjax.workflows.fit import fit, fit_grid
 from dualjax.workflows.pack import pack
+from dualjax.workflows.reporting import write_report
 from dualjax.workflows.tune import tune
 
 __all__ = [
     "DualjaxWarning",
+    "Explanation",
+    "Importance",
     "InputError",
     "Log",
     "Policy",
@@ -41,8 +46,10 @@ __all__ = [
     "audit",
     "compare",
     "evaluate",
+    "explain",
     "fit",
     "fit_grid",
+    "importance",
     "load_policy",
     "losses",
     "minimise",
@@ -55,4 +62,5 @@ __all__ = [
     "sim",
     "tune",
     "write_log",
+    "write_report",
 ]

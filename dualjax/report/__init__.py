@@ -1,0 +1,1 @@
+"""The parts of an HTML page about a verdict. It runs no script, and fetches nothing."""
