@@ -1,6 +1,6 @@
 """A learnt policy, and how it serves."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
@@ -38,7 +38,10 @@ from dualjax.serving.assortment import Assortment, assorted, unscorable
 from dualjax.serving.engine import Engine, Scored, ranked
 from dualjax.serving.exploration import LEAST_EPSILON, USUAL_EPSILON, Exploration
 from dualjax.serving.one_request import Unusual, is_record
-from dualjax.serving.requests import ContextSource, Mask, as_requests
+from dualjax.serving.requests import ContextSource, Mask, as_requests, read_requests
+from dualjax.serving.rule_columns import Facts
+from dualjax.serving.rulebook import Rulebook
+from dualjax.serving.rules import Rules, of_kind, read_rules
 from dualjax.solve.likelihood import Likelihood
 from dualjax.solve.posterior import Posterior
 from dualjax.solve.staged_posterior import Stages
@@ -69,13 +72,14 @@ class Policy:
         iterations: The solver's steps or epochs.
         notes: What the learner chose or assumed.
         position_bias: [slots] how often each is seen, relative to the most seen; or None.
+        rules: As `with_rules` takes them, by their names.
 
     Example:
         >>> dualjax.fit(log, "best_item").recommend(log).shape == (len(log), 1)
         True
 
-    Internal: `encoder`, `engine`, `likelihood`, `of_posterior`, `plain_posterior`, `posterior`,
-    `schema`, `trained_on`, `training_hashes`.
+    Internal: `encoder`, `engine`, `item_facts`, `likelihood`, `of_posterior`, `plain_posterior`,
+    `posterior`, `rulebook`, `ruled`, `schema`, `trained_on`, `training_hashes`.
     """
 
     encoder: Encoder
@@ -91,6 +95,8 @@ class Policy:
     training_hashes: Sketch | None = None
     position_bias: np.ndarray | None = None
     likelihood: Likelihood | None = None  # of the log's rewards, for an update without a posterior
+    rules: Rules = field(default_factory=dict)
+    item_facts: Facts = field(default_factory=dict)  # the items' columns that the rules read
 
     @classmethod
     def from_params(
@@ -237,19 +243,58 @@ class Policy:
             >>> learnt.n_items, learnt.with_items(shop.tables("top", 1, new=True).items).n_items
             (90, 100)
         """
-        old = self.encoder
+        old, items = self.encoder, self.rulebook.opened(items)
         offered = read_sides(unnamed_requests(1), items, None, old)
         merged = assorted(Assortment(self.items, old.item_features), offered, old)
         if not old.reads_items and (lost := unscorable(merged, offered)):
             cause = f"cannot score new items such as {lost[0]!r}; fit it to a log with items="
             raise InputError(f"this policy {cause}")
         encoder = replace(old, items=merged.items, item_features=merged.features)
-        return replace(self, encoder=_relisted(encoder, offered.ids, add))
+        encoder = _relisted(encoder, offered.ids, add)
+        return replace(self, encoder=encoder, item_facts=self.rulebook.facts_of(items))
+
+    def with_rules(self, rules: Mapping[str, Any] | FilePath, *, items: Any = None) -> "Policy":
+        """The same policy under these rules, in place of any that it had. See docs/rules.md.
+
+        `recommend`, `explore` and every verdict follow them. `scores` stay the model's own.
+
+        Args:
+            rules: A dict of a name to each rule, or a TOML or JSON file of one. A rule is
+                `{"exclude": items}`, `{"exclude_ids_in": a column of the request}`,
+                `{"pin": id, "slot": from 1}`, `{"boost": items, "by": added to the score}` or
+                `{"at_most": n, "per": a column of the items}`. Items are picked by a list of ids,
+                or by a dict of their columns' values.
+            items: A table or file with the items' columns that the rules read, unless the policy
+                has those already.
+
+        Example:
+            >>> rules = {"recalled": {"exclude": [9]}, "launch": {"pin": 0, "slot": 2}}
+            >>> policy.with_rules(rules).recommend(np.arange(10), k=3).tolist()
+            [[8, 0, 7]]
+        """
+        book = self.rulebook.declaring(read_rules(rules), items)
+        return replace(self, rules=book.rules, item_facts=book.facts)
+
+    @cached_property
+    def rulebook(self) -> Rulebook:
+        return Rulebook(self.rules, self.item_facts, self.encoder)
+
+    def ruled(self, contexts: Any, allowed: Mask, items: Any, candidates: Any) -> Scored:
+        """The scores, with the limits that the rules set for these requests."""
+        if not self.rules:
+            return self._scored(contexts, allowed, items, candidates)
+        book, items = self.rulebook, self.rulebook.opened(items)
+        if not (isinstance(contexts, Log) or is_record(contexts, book.schema)):
+            contexts = read_requests(contexts, self.encoder, (items, candidates))
+        scored = self._scored(contexts, allowed, items, candidates)
+        if isinstance(contexts, Log):
+            return scored._replace(limits=book.limits_in(scored.items, contexts, contexts.context))
+        return scored._replace(limits=book.limits(scored.items, contexts, items))
 
     def _scored(
         self, contexts: ContextSource, allowed: Mask, items: Any, candidates: Any
     ) -> Scored:
-        if is_record(contexts, self.schema):
+        if is_record(contexts, self.rulebook.schema):
             if allowed is None and items is None:
                 with suppress(Unusual):
                     return self.engine.of_one(contexts, candidates)  # type: ignore[arg-type]
@@ -302,8 +347,8 @@ class Policy:
         """[rows, k] item ids, and [rows, k] the exact probability of each, for the next log.
 
         In a list, `epsilon` gives the probability of the item in its slot. The other methods draw
-        slot by slot, and give it given the slots above: read their log with
-        `propensity_kind="conditional"`.
+        slot by slot, as all do under an `at_most` rule, and give it given the slots above: read
+        their log with `propensity_kind="conditional"`. `Policy.propensity_kind` says which.
 
         Args:
             contexts: [rows, features], in any of the forms above.
@@ -324,7 +369,7 @@ class Policy:
             ([[9]], [[0.82]])
         """
         how = exploration_of(self, method, epsilon, temperature)
-        scored = self._scored(contexts, allowed, items, candidates)
+        scored = self.ruled(contexts, allowed, items, candidates)
         ranking = ranked(scored, k, how, seed)
         chosen, is_empty = scored.items[ranking.item], np.isinf(ranking.score)
         if not is_empty.any():
@@ -332,6 +377,19 @@ class Policy:
         return np.where(is_empty, np.array(None), chosen), np.where(
             is_empty, np.nan, ranking.propensity
         )
+
+    def propensity_kind(self, k: int, method: str = "epsilon") -> str:
+        """The kind of propensities that `explore` gives, as `read_log` names it.
+
+        Args:
+            k, method: As in `explore`.
+
+        Example:
+            >>> policy.propensity_kind(3), policy.propensity_kind(3, "softmax")
+            ('marginal', 'conditional')
+        """
+        how, has_caps = exploration_of(self, method, None, 1), bool(of_kind(self.rules, "at_most"))
+        return "conditional" if k > 1 and how.is_slot_by_slot(has_caps) else "marginal"
 
     def update(
         self,
@@ -365,6 +423,7 @@ class Policy:
         check_fraction("forget", forget)
         if loss is not None and not callable(loss):
             raise InputError(f"update takes a loss, such as dualjax.losses.cb, not {loss!r}")
+        items = self.rulebook.opened(items)
         read = read_log(log, like=self, condense=True, items=items, candidates=candidates)
         read = examine(read, for_verdict=False).for_fitting()
         overlap = overlap_with(read, self.training_hashes, self.schema, self.trained_on)
@@ -372,7 +431,9 @@ class Policy:
         if fresh is None:
             return self
         accept = [accept] if isinstance(accept, str) else accept
-        policy = replace(self, encoder=with_checked_columns(self.encoder, fresh, accept))
+        facts = self.rulebook.facts_of(fresh if items is None else items)
+        encoder = with_checked_columns(self.encoder, fresh, accept)
+        policy = replace(self, encoder=encoder, item_facts=facts)
         policy = _updated(policy, fresh, 1 - float(forget), loss, accept)
         is_whole = items is not None or lists_items(fresh)
         today = fresh.items[fresh.listed & is_whole]

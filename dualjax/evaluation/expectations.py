@@ -9,6 +9,7 @@ from dualjax.bayes.reward_model import RewardModel
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.encoder import items_recur
 from dualjax.data.log import Log
+from dualjax.evaluation.forbidden import never_repeated, with_forbidden
 from dualjax.evaluation.targets import Target
 from dualjax.serving.blocks import SCORES_PER_BLOCK
 
@@ -23,7 +24,7 @@ def expected_reward(log: Log, target: Target, model: RewardModel) -> np.ndarray:
         rows = target.rows(events)
         return _predicted_value(log, model, events, rows) + _mass_outside(rows) * mean
 
-    return _by_blocks(log, target, model.fold, block)
+    return _by_blocks(log, target, model.fold, block) * _is_filled(target)
 
 
 def remainders(log: Log, target: Target, model: RewardModel, clips: Sequence[float]) -> np.ndarray:
@@ -39,26 +40,35 @@ def remainders(log: Log, target: Target, model: RewardModel, clips: Sequence[flo
         ]
         return np.column_stack(cut) + _mass_outside(rows)[:, None] * mean
 
-    return _by_blocks(log, target, model.fold, block)
+    return _by_blocks(log, target, model.fold, block) * _is_filled(target)[:, None]
 
 
 def unseen_mass(log: Log, target: Target) -> np.ndarray:
     """[events] the target's probability of items that the logger could not show there.
 
-    Without whole logging distributions, those are the items not allowed or never shown at all.
+    Without whole logging distributions, those are the items not allowed or never shown at all,
+    and what the logger's rules seem to forbid.
     """
     shown = (np.bincount(log.action, log.count, log.n_items) > 0).astype(float)
     if log.allowed is not None and not items_recur(log):  # then the mean weight has to tell
         shown = np.maximum(shown, np.bincount(log.allowed.indices, None, log.n_items) < FEW_OFFERS)
+    seen = never_repeated(log)
 
     def block(events: np.ndarray) -> np.ndarray:
         rows, context = target.rows(events), log.context[events]
         if log.logging is not None:
             return 1 - (log.logging[context] > 0).multiply(rows).sum(axis=1)
-        return 1 - (rows if log.allowed is None else log.allowed[context].multiply(rows)) @ shown
+        rows = rows if log.allowed is None else log.allowed[context].multiply(rows)
+        return 1 - rows @ shown + (0 if seen is None else seen[context].multiply(rows) @ shown)
 
     mass = _by_blocks(log, target, np.zeros(len(log), np.int32), block)
+    mass = with_forbidden(log, target, mass * _is_filled(target)) * _is_filled(target)
     return np.where(mass > 1e-9, mass, 0)
+
+
+def _is_filled(target: Target) -> np.ndarray:
+    """[events or 1] An empty slot surely earns nothing."""
+    return np.ones(1, bool) if target.is_empty is None else ~target.is_empty
 
 
 def _mass_outside(rows: HostMatrix) -> np.ndarray:

@@ -30,7 +30,7 @@ _EQUIVALENT = {
 class Served(NamedTuple):
     """One list for each event's page or, with probability `epsilon`, a uniformly random one."""
 
-    items: np.ndarray  # [events, slots] indices into the log's items, or -1
+    items: np.ndarray  # [events, slots] indices into the log's items, or below 0
     n_open: np.ndarray  # [events] how many items the policy may show
     epsilon: float
 

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from scipy import sparse
 
 from dualjax.base.errors import InputError, check_choice, check_fraction
-from dualjax.data.arrays import HostMatrix, bad_rows
+from dualjax.data.arrays import HostMatrix, bad_rows, own_random, pick
 from dualjax.data.log import Log
 from dualjax.data.names import lookup
 from dualjax.data.pages import has_slots, in_top_slot, n_slots, page_events
@@ -20,8 +20,10 @@ from dualjax.serving.blocks import SCORES_PER_BLOCK
 from dualjax.serving.engine import ranked
 from dualjax.serving.exploration import Exploration
 from dualjax.serving.requests import requests_of
+from dualjax.serving.rule_columns import Facts
 
 TargetSource: TypeAlias = Policy | str | ArrayLike | pd.DataFrame | sparse.sparray
+EMPTY = -2  # in a list, the slots after the end of a short page
 
 
 class Target(NamedTuple):
@@ -32,11 +34,15 @@ class Target(NamedTuple):
     by_context: bool  # whether events of one context have one row
     is_sparse: bool = False  # whether its rows hold allowed items alone
     served: Served | None = None  # for a log of lists, if the policy is known to serve them
+    is_empty: np.ndarray | None = None  # [events] whether its page ends above the event's slot
+    facts: Facts = {}  # noqa: RUF012 (never changed) the items' columns that its rules read
 
     def take(self, rows: np.ndarray) -> "Target":
-        served = self.served and self.served.take(rows)
         return self._replace(
-            probability=self.probability[rows], rows=lambda e: self.rows(rows[e]), served=served
+            probability=self.probability[rows],
+            rows=lambda events: self.rows(rows[events]),
+            served=self.served and self.served.take(rows),
+            is_empty=pick(self.is_empty, rows),
         )
 
 
@@ -44,8 +50,13 @@ def as_target(log: Log, policy: TargetSource, epsilon: float = 0.0) -> Target:
     """Its `probability` is of the kind that the log's slots are weighted by."""
     check_fraction("epsilon", epsilon)
     if isinstance(policy, Policy):
-        lists, n_open, known = choices(log, policy)
-        target = _served(log, Served(lists, n_open, epsilon), known)
+        # What is random under rules has no simple form, so a page is drawn for each request.
+        drawn = epsilon if policy.rules else 0.0
+        lists, n_open, known = choices(log, policy, drawn)
+        target = _served(log, Served(lists, n_open, epsilon - drawn), known)
+        target = target._replace(
+            by_context=target.by_context and not drawn, facts=policy.item_facts
+        )
     elif epsilon:
         raise InputError("epsilon is for a learnt policy; other policies bring their probabilities")
     elif isinstance(policy, str):
@@ -66,31 +77,46 @@ def as_target(log: Log, policy: TargetSource, epsilon: float = 0.0) -> Target:
     return target._replace(probability=is_possible * target.served.joint(log, kind == "list"))
 
 
-def choices(log: Log, policy: Policy) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """[events, slots] the served list as indices in the log (or -1), and [events] how many items
-    the policy may show; and for each of the log's items, whether the policy knows it."""
+def choices(
+    log: Log, policy: Policy, epsilon: float = 0.0
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """[events, slots] the served list as indices in the log (or -1, or `EMPTY`), and [events] how
+    many items the policy may show; and for each of the log's items, whether the policy knows it."""
     length = _list_length(log)
     requests = requests_of(log if length == 1 else in_top_slot(log), policy.encoder)
     items, allowed = requests.assortment.items, requests.assortment.allowed
-    place = np.append(lookup(as_ids(log.items), as_ids(items)), -1).astype(np.int32)
+    place = np.append(lookup(as_ids(log.items), as_ids(items)), EMPTY).astype(np.int32)
     if place.max() < 0:
         raise InputError(
             f"the policy knows none of the log's items: it has {as_ids(policy.items[:3])}, "
             f"and the log {as_ids(log.items[:3])}"
         )
-    n_contexts, context = requests.contexts.shape[0], log.context
-    if log.page is not None:  # one request makes the whole page
-        table, row = page_events(log)
-        context = context[table[np.arange(len(table)), (table >= 0).argmax(axis=1)]][row]
+    n_contexts, (context, request) = requests.contexts.shape[0], _requests(log, bool(epsilon))
     n_open = np.broadcast_to(len(items) if allowed is None else np.diff(allowed.indptr), n_contexts)
-    is_asked = (np.bincount(context, minlength=n_contexts) > 0) & (n_open > 0)
-    lists = np.full((n_contexts, length), -1, np.int32)
-    if is_asked.any():
-        asked = requests if is_asked.all() else requests.select(np.flatnonzero(is_asked))
+    is_asked = (np.bincount(request, minlength=len(context)) > 0) & (n_open[context] > 0)
+    lists = np.full((len(context), length), -1, np.int32)
+    if len(rows := context[is_asked]):
+        asked = requests if is_asked.all() and not epsilon else requests.select(rows)
         policy.encoder.visitor.check(asked.contexts)
-        ranking = ranked(policy.engine.of_many(asked), k := min(length, len(items)), Exploration())
+        limits, k = policy.rulebook.limits_in(items, log, rows), min(length, len(items))
+        scored = policy.engine.of_many(asked)._replace(limits=limits)
+        ranking = ranked(scored, k, Exploration(epsilon=epsilon), own_random())
         lists[is_asked, :k] = place[np.where(np.isinf(ranking.score), -1, ranking.item)]
-    return lists[context], n_open[context], np.isin(np.arange(log.n_items), place)
+    return lists[request], n_open[context[request]], np.isin(np.arange(log.n_items), place)
+
+
+def _requests(log: Log, is_random: bool) -> tuple[np.ndarray, np.ndarray]:
+    """[requests] their contexts, and [events] their requests. Unless the answers are random, all
+    with one context count as one."""
+    context, request = log.context, np.arange(len(log))
+    if log.page is not None:  # one request makes the whole page
+        table, request = page_events(log)
+        context = context[table[np.arange(len(table)), (table >= 0).argmax(axis=1)]]
+    if not is_random:
+        return np.arange(log.contexts.shape[0]), context[request]
+    if log.count.max() > 1 and log.declared.weight_kind != "sampling":
+        raise InputError("epsilon, for a policy with rules, needs a log with a row for each event")
+    return context, request
 
 
 def event_blocks(log: Log) -> list[np.ndarray]:
@@ -122,7 +148,8 @@ def _served(log: Log, served: Served, known: np.ndarray) -> Target:
         return block
 
     probability = (1 - epsilon) * (best == log.action) + each * known[log.action]
-    return Target(probability, rows, not is_list, True, served if is_list else None)
+    is_empty = None if epsilon else best == EMPTY
+    return Target(probability, rows, not is_list, True, served if is_list else None, is_empty)
 
 
 def _fixed_lists(log: Log, target: Target) -> Served | None:

@@ -26,6 +26,7 @@ from dualjax.formats.keys import Key, key_for_saving, key_path, keys_beside
 from dualjax.formats.tree import ADVICE, Reader, Writer
 from dualjax.models import additive, feature_maps, funnel, shapes, terms
 from dualjax.models.protocol import is_model, is_ours, predict
+from dualjax.serving.rules import item_columns, read_rules
 from dualjax.solve.likelihood import Likelihood
 from dualjax.solve.posterior import Gaussian, ItemGaussian, Posterior
 from dualjax.solve.staged_posterior import Stages
@@ -66,6 +67,8 @@ def write(path: FilePath, policy: dict[str, Any]) -> None:
         arrays |= _coarse(seen, len(exact["seen"]))
     secrets = {n: a for n, a in exact.items() if not np.array_equal(a, arrays.get(n, ()), True)}
     arrays |= {f"sealed/{name}": _sealed(a, key) for name, a in secrets.items()}
+    if policy["rules"]:
+        header["rules"] = {"declared": policy["rules"], "items": policy["item_facts"]}
     arrays["check"] = _probe(policy["encoder"], params)[:, :64]
     write_archive(path, "policy", POLICY_VERSION, header | {"key": key.name}, arrays)
 
@@ -95,11 +98,18 @@ def read(path: FilePath, model: object) -> dict[str, Any]:
             warn_of(
                 [note.format(path, key_path(path, min(lacking.values())), ", ".join(lacking))], 2
             )
-        return trees | details | {"training_hashes": seen}
+        return trees | details | {"training_hashes": seen} | _rules_in(header)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
     except (AttributeError, LookupError, MemoryError, RecursionError, TypeError, ValueError) as e:
         raise InputError(f"{path}: damaged policy ({type(e).__name__}: {e})") from None
+
+
+def _rules_in(header: dict[str, Any]) -> dict[str, Any]:
+    if (entry := header.get("rules")) is None:
+        return {}
+    rules = read_rules(dict(entry["declared"]))
+    return {"rules": rules, "item_facts": {n: dict(entry["items"][n]) for n in item_columns(rules)}}
 
 
 def _described(policy: dict[str, Any]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:

@@ -25,6 +25,23 @@ class Block(NamedTuple):
     score: np.ndarray  # [rows, columns] -inf where there is no allowed item
     item: np.ndarray | None = None  # [rows, columns] each one's item; None if column j is item j
 
+    @property
+    def items(self) -> np.ndarray:
+        """[rows or 1, columns] in rising order, then -1."""
+        if self.item is None:
+            return np.arange(self.score.shape[1])[None]
+        return self.item if self.item.strides[0] else self.item[:1]
+
+    def columns_of(self, row: np.ndarray, item: np.ndarray) -> np.ndarray:
+        """Where each item is in its row, or -1."""
+        if self.item is None:
+            return item
+        items, limit = self.items, 2**32
+        keys = (items.astype(np.int64) % limit + limit * np.arange(len(items))[:, None]).ravel()
+        wanted = item + limit * (row % len(items))
+        place = np.searchsorted(keys, wanted).clip(max=len(keys) - 1)
+        return np.where(keys[place] == wanted, place % items.shape[1], -1)
+
     def items_at(self, column: np.ndarray) -> np.ndarray:
         """Of [rows, k] columns."""
         return column if self.item is None else np.take_along_axis(self.item, column, axis=1)

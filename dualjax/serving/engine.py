@@ -17,6 +17,7 @@ from dualjax.data.ranges import Ranges
 from dualjax.models.protocol import predict
 from dualjax.serving.blocks import Block, Measure, finite, item_blocks, pair_blocks, with_progress
 from dualjax.serving.exploration import Exploration
+from dualjax.serving.limits import Limits
 from dualjax.serving.one_request import RequestReader, Unusual
 from dualjax.serving.ranking import Ranking, rank
 from dualjax.serving.requests import Requests
@@ -28,6 +29,7 @@ class Scored(NamedTuple):
     items: np.ndarray
     scores: Callable[[], Iterator[Block]]
     deviations: Callable[[], Iterator[Block]]
+    limits: Limits = Limits()  # which only a ranking heeds
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,13 +112,18 @@ class Engine:
         return RequestReader(self.encoder)
 
 
-def ranked(scored: Scored, k: int, how: Exploration, seed: int | None = None) -> Ranking:
+def ranked(
+    scored: Scored, k: int, how: Exploration, seed: int | np.random.Generator | None = None
+) -> Ranking:
     check_count("k", k, 1, len(scored.items))
     random = np.random.default_rng(seed) if how.epsilon or how.method != "epsilon" else None
     unsure: Iterator[Any] = itertools.repeat(None)
     if how.method == "thompson":
         unsure = (block.score for block in scored.deviations())
-    blocks = [rank(block, next(unsure), k, how, random) for block in scored.scores()]
+    blocks, first, limits = [], 0, scored.limits
+    for block in scored.scores():
+        blocks.append(rank(limits.applied(block, first), next(unsure), k, how, random, limits))
+        first += len(block.score)
     return (
         blocks[0] if len(blocks) == 1 else Ranking(*map(np.concatenate, zip(*blocks, strict=True)))
     )

@@ -32,6 +32,11 @@ class Exploration(NamedTuple):
         ):
             raise InputError(f"temperature must be a number above 0, not {self.temperature!r}")
 
+    def is_slot_by_slot(self, has_caps: bool) -> bool:
+        """Or else a whole list is the best or random, which gives each slot's marginal. Under a cap
+        that has no closed form."""
+        return has_caps or self.method != "epsilon"
+
     def chances(self, score: np.ndarray, deviation: np.ndarray | None) -> np.ndarray:
         """[rows, items] the probability of each for the next slot; all 0 if none is open."""
         is_open = score > -np.inf

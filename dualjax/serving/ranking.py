@@ -6,6 +6,7 @@ import numpy as np
 
 from dualjax.serving.blocks import Block
 from dualjax.serving.exploration import Exploration
+from dualjax.serving.limits import Limits, Pages
 
 
 class Ranking(NamedTuple):
@@ -13,7 +14,7 @@ class Ranking(NamedTuple):
 
     item: np.ndarray  # an index into the policy's items
     score: np.ndarray
-    propensity: np.ndarray  # of this item in this slot; given those above, unless by epsilon alone
+    propensity: np.ndarray  # of this item in this slot; given those above, if drawn slot by slot
 
 
 def best(scores: np.ndarray, k: int) -> np.ndarray:
@@ -38,22 +39,34 @@ def rank(
     k: int,
     how: Exploration,
     seed: np.random.Generator | None,
+    limits: Limits,
 ) -> Ranking:
     """`seed` may be None if nothing is random."""
-    n_slots = min(k, block.score.shape[1])
-    if how.method == "epsilon":
-        column, propensity = _best_or_random(block.score, n_slots, how.epsilon, seed)
-        score = np.take_along_axis(block.score, column, axis=1)
+    n_slots, pages = min(k, block.score.shape[1]), Pages(block, limits.caps)
+    pinned = pages.reserve(limits.pins, k)
+    if how.is_slot_by_slot(bool(limits.caps)):
+        column, score, propensity = _slot_by_slot(pages, deviation, n_slots, how, seed)
     else:
-        assert seed is not None
-        column, score, propensity = _slot_by_slot(block.score, deviation, n_slots, how, seed)
+        column, propensity = _best_or_random(pages.left, n_slots, how.epsilon, seed)
+        score = np.take_along_axis(pages.left, column, axis=1)
     found = Ranking(block.items_at(column), score, propensity)
-    if n_slots == k:
-        return found
-    spare, fills = ((0, 0), (0, k - n_slots)), (0, -np.inf, 1)
-    return Ranking(
-        *(np.pad(x, spare, constant_values=f) for x, f in zip(found, fills, strict=True))
+    if n_slots < k:
+        spare, fills = ((0, 0), (0, k - n_slots)), (0, -np.inf, 1)
+        padded = (np.pad(x, spare, constant_values=f) for x, f in zip(found, fills, strict=True))
+        found = Ranking(*padded)
+    return _around(pinned, found, block) if limits.pins else found
+
+
+def _around(pinned: np.ndarray, free: Ranking, block: Block) -> Ranking:
+    """The free items fill the other slots in their order. A page ends where they run out."""
+    turn = np.maximum(np.cumsum(pinned < 0, axis=1) - 1, 0)
+    fixed = block.items_at(pinned), np.take_along_axis(block.score, pinned, axis=1), np.ones(1)
+    item, score, propensity = (
+        np.where(pinned < 0, np.take_along_axis(ours, turn, axis=1), theirs)
+        for ours, theirs in zip(free, fixed, strict=True)
     )
+    score[np.logical_or.accumulate(np.isinf(score), axis=1)] = -np.inf
+    return Ranking(item, score, propensity)
 
 
 def _best_or_random(
@@ -71,16 +84,20 @@ def _best_or_random(
 
 
 def _slot_by_slot(
-    scores: np.ndarray,
+    pages: Pages,
     deviation: np.ndarray | None,
     k: int,
     how: Exploration,
-    random: np.random.Generator,
+    random: np.random.Generator | None,
 ) -> tuple[np.ndarray, ...]:
-    left, rows, slots = scores.copy(), np.arange(len(scores)), []
+    left, rows, slots = pages.left, pages.rows, []
     for _ in range(k):
-        total = np.cumsum(chance := how.chances(left, deviation), axis=1)
-        column = (total > random.random((len(rows), 1)) * total[:, -1:]).argmax(axis=1)
-        slots.append((column, left[rows, column], chance[rows, column].clip(max=1)))
-        left[rows, column] = -np.inf
+        if random is None:
+            column, propensity = left.argmax(axis=1), np.ones(len(rows))
+        else:
+            total = np.cumsum(chance := how.chances(left, deviation), axis=1)
+            column = (total > random.random((len(rows), 1)) * total[:, -1:]).argmax(axis=1)
+            propensity = chance[rows, column].clip(max=1)
+        slots.append((column, left[rows, column], propensity))
+        pages.take(column)
     return tuple(map(np.column_stack, zip(*slots, strict=True)))

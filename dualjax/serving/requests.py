@@ -59,7 +59,7 @@ def as_requests(
         matrix, assortment = requests_of(source, encoder).select(source.context)
         has_table = source.catalogue is not None
     else:
-        read = _read(source, encoder, (items, candidates))
+        read = read_requests(source, encoder, (items, candidates))
         assortment = Assortment(encoder.items, encoder.item_features, read.allowed)
         if read.offered is not None:
             assortment = _narrowed(assorted(assortment, read.offered, encoder), read.allowed)
@@ -152,7 +152,8 @@ def aligned_log(log: Log, encoder: Encoder) -> Log:
     )
 
 
-def _read(source: Any, encoder: Encoder, sides: tuple[Any, Any]) -> io.Contexts:
+def read_requests(source: Any, encoder: Encoder, sides: tuple[Any, Any]) -> io.Contexts:
+    """From anything but a log. What has been read already is not read again."""
     schema = encoder.schema
     if not isinstance(source, io.Contexts) and _has_names(source := _named(source, encoder)):
         source = io.read_contexts(source, encoder, sides=sides)
