@@ -23,9 +23,9 @@ from dualjax.serving.requests import Requests, as_requests
 NUMBERS_PER_BLOCK = 2**22
 
 
-def read_requests(policy: Policy, contexts: Any, *sides: Any) -> Requests:
+def requests_for(policy: Policy, contexts: Any, *sides: Any) -> Requests:
     """`sides` are `allowed`, `items` and `candidates`."""
-    if is_record(contexts, policy.schema):
+    if is_record(contexts, policy.rulebook.schema):
         contexts = policy.engine.as_table(contexts)
     return as_requests(policy.encoder, contexts, *sides)
 

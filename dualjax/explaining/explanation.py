@@ -15,7 +15,7 @@ from dualjax.data.arrays import dense
 from dualjax.data.log import Log
 from dualjax.data.names import lookup
 from dualjax.explaining.baseline import plain_visitor
-from dualjax.explaining.changes import ItemRows, by_parts, changes, grid, read_requests
+from dualjax.explaining.changes import ItemRows, by_parts, changes, grid, requests_for
 from dualjax.explaining.columns import item_columns, term_name, visitor_columns
 from dualjax.explaining.plots import MOST_PLOTTED, Panel, plot_bars
 from dualjax.explaining.walks import walks
@@ -23,6 +23,7 @@ from dualjax.ope.result import as_html, as_json, as_text
 from dualjax.policy import Policy, exploration_of
 from dualjax.serving.alignment import as_ids
 from dualjax.serving.engine import ranked
+from dualjax.serving.ranking import Ranking
 from dualjax.serving.requests import ContextSource, Mask, Requests
 
 if TYPE_CHECKING:
@@ -118,7 +119,7 @@ def explain(
     Args:
         policy: Any `Policy`.
         contexts: One request as a dict, or many, as `Policy.recommend` takes them.
-        k: How many of each request's best items to explain.
+        k: How many of the items that each request gets, under any rules, to explain.
         item: The id of an item to explain instead, whatever its rank.
         rows: The requests to explain, counted from 0. By default all.
         allowed, items, candidates: As in `Policy.recommend`.
@@ -132,16 +133,21 @@ def explain(
         (9, 9.0)
     """
     check_count("k", k)
+    sides = allowed, items, candidates
     if isinstance(contexts, Log):  # no need to read the other events
         numbers = _numbers(rows, len(contexts), k)
-        requests = read_requests(policy, contexts.select(numbers), allowed, items, candidates)
+        contexts, kept = contexts.select(numbers), np.arange(len(numbers))
+        requests = requests_for(policy, contexts, *sides)
     else:
-        requests = read_requests(policy, contexts, allowed, items, candidates)
-        numbers = _numbers(rows, requests.contexts.shape[0], k)
-        requests = requests.select(numbers)
+        requests = requests_for(policy, contexts, *sides)
+        numbers = kept = _numbers(rows, requests.contexts.shape[0], k)
+        requests = requests.select(kept)
     scored, terms, found = policy.engine.of_many(requests), _Terms(policy, requests), []
-    greedy = exploration_of(policy, "epsilon", 0, 1)
-    served = ranked(scored, min(k, len(scored.items)), greedy) if item is None else None
+    greedy, k, served = exploration_of(policy, "epsilon", 0, 1), min(k, len(scored.items)), None
+    if item is None and policy.rules:  # they may read columns that the model does not
+        served = Ranking(*(x[kept] for x in ranked(policy.ruled(contexts, *sides), k, greedy)))
+    elif item is None:
+        served = ranked(scored, k, greedy)
     wanted = -1 if item is None else lookup(as_ids(scored.items), [str(item)])[0]
     for row, (offered, scores) in enumerate(_best_first(scored.scores())):
         if served is not None:

@@ -12,7 +12,7 @@ from dualjax.base.aliases import FilePath
 from dualjax.base.errors import InputError, check_count
 from dualjax.data.arrays import HostMatrix, own_random
 from dualjax.data.log import Log
-from dualjax.explaining.changes import ItemRows, by_parts, changes, grid, read_requests
+from dualjax.explaining.changes import ItemRows, by_parts, changes, grid, requests_for
 from dualjax.explaining.columns import Columns, item_columns, term_name, visitor_columns
 from dualjax.explaining.plots import MOST_PLOTTED, Panel, plot_bars
 from dualjax.explaining.walks import Walks, walks
@@ -123,7 +123,7 @@ def importance(
     if isinstance(contexts, Log) and allowed is None:  # no need to read the other events
         share = contexts.count / contexts.count.sum()
         contexts = contexts.select(random.choice(len(contexts), 4 * sum(BATCHES), p=share))
-    requests = read_requests(policy, contexts, allowed, items, candidates)
+    requests = requests_for(policy, contexts, allowed, items, candidates)
     if requests.contexts.shape[0] < 2:
         raise InputError("what matters overall takes several requests; for one, use explain")
     # A product of stages would make a visitor's level look like a reason to choose.

@@ -101,6 +101,18 @@ def test_a_linear_models_terms_are_its_weights_less_their_means():
     assert "town (y) × item (b)" in str(other) and "-0.5 from the average" in str(other)
 
 
+def test_under_rules_the_served_items_are_explained():
+    plain = by_hand({"age": [1.0, 2, 3]}, [[3, 2, 1]], [0, 0, 0])
+    policy = plain.with_rules(
+        {"seen": {"exclude_ids_in": "seen"}, "ad": {"boost": ["c"], "by": 1.5}}
+    )
+    requests = pd.DataFrame({"age": [1, 2, 2], "seen": [["a"], [], ["a", "b"]]})
+    found = dualjax.explain(policy, requests, rows=[1, 0]).to_frame()
+    sums = found.groupby(["row", "item"]).contribution.sum().to_dict()
+    assert sums == pytest.approx({(0, "c"): 1, (1, "a"): 6})
+    assert dualjax.explain(policy, {"age": 2, "seen": ["a"]}).to_frame()["item"][0] == "b"
+
+
 def test_sizes_are_those_of_an_analysis_of_variance():
     random = np.random.default_rng(0)
     visitors = pd.DataFrame({"age": random.normal(2, 1, 300), "idle": random.normal(size=300)})
