@@ -23,6 +23,7 @@ from dualjax.io.roles import NAMES, STREAM_NAMES
 from dualjax.io.sheet import key
 
 _NUMBERS = (int, float, np.integer, np.floating)
+_LABELS = (str, int, np.integer)
 _LISTS = (list, tuple, set, frozenset, np.ndarray)
 _SPECIAL = {key(name) for name in (*NAMES["allowed"], *NAMES["user"], "position")}
 _CLOCKS = {*map(key, STREAM_NAMES["time"])}
@@ -229,8 +230,6 @@ def _entry(vector: Any, place: int) -> float:
 
 
 def _label(value: Any) -> str:
-    if isinstance(value, str) or (
-        isinstance(value, int | np.integer) and not isinstance(value, bool)
-    ):
+    if isinstance(value, _LABELS) and not isinstance(value, bool):
         return str(value)
     raise Unusual
