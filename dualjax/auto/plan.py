@@ -79,9 +79,10 @@ def stages_of(log: Log) -> tuple[str, ...]:
     if is_won.sum() < MIN_STAGE or is_won.all() or refunds > MAX_REFUNDS * (sizes @ count[is_won]):
         return ()
     names, reached = [ANY], is_won
-    for name in sorted(log.outcomes, key=lambda name: log.outcomes[name] @ count):
-        wider = reached | log.outcomes[name]
-        is_before = log.outcomes[name][reached].mean() >= 0.9
+    happened = {name: values > 0 for name, values in log.outcomes.items()}
+    for name in sorted(happened, key=lambda name: happened[name] @ count):
+        wider = reached | happened[name]
+        is_before = happened[name][reached].mean() >= 0.9
         if is_before and 1.2 * (reached @ count) < wider @ count < 0.9 * count.sum():
             names, reached = [name, *names], wider
     if np.ptp(sizes) > 0:

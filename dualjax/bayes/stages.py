@@ -27,7 +27,7 @@ def with_targets(log: Log, names: tuple[str, ...]) -> Log:
     targets, passed = {SIZE: np.log(log.reward.clip(1e-30))}, log.reward > 0
     for name in reversed(names[: names.index(ANY) + 1]):
         if name in log.outcomes:
-            passed = passed | log.outcomes[name]
+            passed = passed | (log.outcomes[name] > 0)
         elif name in log.schema.numeric:
             passed = passed | (np.nan_to_num(column_values(log, name)) != 0)
         elif name != ANY:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dualjax.base.errors import check_choice
-from dualjax.checks import leaks, visitors
+from dualjax.checks import late_outcomes, leaks, visitors
 from dualjax.checks.drift import check_drift, is_in_time_order
 from dualjax.checks.findings import CHECKS
 from dualjax.checks.missing_rows import set_aside_findings
@@ -20,12 +20,13 @@ from dualjax.ope.result import Finding
 
 @dataclass(frozen=True, eq=False)
 class Examination:
-    log: Log  # as it was given
+    log: Log  # as it was given, but for an unripe tail
     findings: tuple[Finding, ...]
     notes: tuple[str, ...]
     weighting: Weighting
     cluster: str | None  # the column to resample by, where the log names no users
     is_ordered: bool  # whether the log has a time, or rows that may be in its order
+    ripe: np.ndarray | None = None  # [given events] whether `log` has it; None if it has all
 
     @property
     def leaks(self) -> list[str]:
@@ -54,13 +55,16 @@ class Examination:
 
 def examine(log: Log, *, for_verdict: bool = True) -> Examination:
     """A fit needs fewer of the checks than a verdict does."""
-    trusted, sample = _trusted(log), draw_sample(log)
+    trusted = _trusted(log)
+    is_settled = log.declared.screened or {late_outcomes.CHECK, log.declared.time_column} & trusted
+    ripe, late = (None, []) if is_settled else late_outcomes.ripe_rows(log)
+    sample = draw_sample(log := log if ripe is None else log.select(ripe))
     weighting = read_weights(log, sample)
     if {"weight", log.declared.weight_column} & trusted:
         weighting = Weighting(log.declared.weight_kind or "count")
     sample = replace(sample, is_counted=weighting.kind == "count")
     sample = sample.with_log(weight=None) if weighting.kind == "feature" else sample
-    findings = set_aside_findings(log) + weight_findings(log, weighting)
+    findings = late + set_aside_findings(log) + weight_findings(log, weighting)
     findings += visitors.check_duplicates(sample) if for_verdict else []
     notes = ["there are no propensities to check"] * (log.propensity is None)
 
@@ -86,7 +90,7 @@ def examine(log: Log, *, for_verdict: bool = True) -> Examination:
     findings += _heavy_tails(sample) if for_verdict else []
     standing = tuple(f for f in findings if not {f.check, f.column} & trusted)
     column = None if cluster is None else cluster.column
-    return Examination(log, standing, tuple(notes), weighting, column, is_ordered)
+    return Examination(log, standing, tuple(notes), weighting, column, is_ordered, ripe)
 
 
 def _trusted(log: Log) -> set[str]:

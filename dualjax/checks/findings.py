@@ -17,6 +17,8 @@ CHECKS = (
     "drift",
     "heavy tails",
     "set aside",
+    "late outcomes",
+    "orphans",
 )
 FALSE_ALARMS = 0.002  # the share of clean logs on which each statistical test may fire
 

@@ -17,8 +17,9 @@ from dualjax import sim
 from dualjax.base.atomic import atomic_write
 from dualjax.base.errors import InputError, check_choice, check_count
 from dualjax.cli.flags import FILE, FIT, READER, VERDICT, WORLD, candidates, given
-from dualjax.cli.output import as_csv, describe_run, print_ranking, show, show_facts
+from dualjax.cli.output import as_csv, describe_run, print_ranking, say, show, show_facts
 from dualjax.data.log import Log
+from dualjax.evaluation.auditing import screened
 from dualjax.evaluation.judging import reading_for
 from dualjax.evaluation.targets import TargetSource
 from dualjax.io import read_contexts
@@ -39,11 +40,12 @@ def fit(flags: Namespace) -> None:
         settings["item_features"] = _read_numbers(flags.item_features)
     log = _read(flags)
     with _naming(flags.log):
-        policy = dualjax.fit(log, flags.method, **settings)
+        [sound] = screened([log])
+        policy = dualjax.fit(sound, flags.method, **settings)
     if policy.status == "failed":
         raise InputError(f"{flags.log}: the fit failed, so no policy was written")
     with _naming(flags.log):  # the command's user has no other way to get one
-        policy = dualjax.recipe.with_posterior(policy, log)
+        policy = dualjax.recipe.with_posterior(policy, sound)
     policy.save(flags.out)
     describe_run(flags.log, log, flags.out, policy)
 
@@ -118,6 +120,10 @@ def update(flags: Namespace) -> None:
 
 
 def simulate(flags: Namespace) -> None:
+    if flags.feed is not None:
+        return _simulate_feed(flags)
+    if flags.days is not None:
+        raise InputError("--days is for a --feed")
     settings = {name.removeprefix("world_"): value for name, value in given(flags, WORLD).items()}
     logger: Actable = flags.policy
     names = [*LOGGERS, "skyline"]
@@ -130,9 +136,22 @@ def simulate(flags: Namespace) -> None:
         if flags.epsilon:
             raise InputError("--epsilon is for a policy file")
     options = given(flags, ["seed", "distributions"])
-    log = sim.simulate(sim.World(**settings), logger, flags.n_users, **options)
+    n_users = 1000 if flags.n_users is None else flags.n_users
+    log = sim.simulate(sim.World(**settings), logger, n_users, **options)
     dualjax.write_log(log, flags.out)
     describe_run(flags.out, log)
+
+
+def _simulate_feed(flags: Namespace) -> None:
+    names = {"n_items": "n_items", "n_users": "per_day", "world_seed": "seed"}
+    others = given(flags, set(WORLD) - set(names))
+    if others or flags.policy != "uniform" or flags.epsilon or flags.distributions:
+        raise InputError("a --feed takes only --days, --n-users, --n-items and the seeds")
+    days = flags.days or [1, 7]
+    check_count("the first of --days", days[0], 1, days[-1])
+    feed = sim.Feed(**{names[name]: value for name, value in given(flags, names).items()})
+    feed.write(flags.feed, days[0] - 1, days[-1], seed=flags.seed)
+    say(f"{flags.feed}: impressions.csv, clicks.csv and purchases.csv")
 
 
 def inspect(flags: Namespace) -> None:

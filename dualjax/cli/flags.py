@@ -30,8 +30,11 @@ SIDE_TABLES: dict[str, Flag] = {
 }
 READER: dict[str, Flag] = {
     **SIDE_TABLES,
+    "outcomes": (tuple, "files of clicks or orders to join, each as FILE or NAME=FILE; or columns"),
+    "window": (str, "in which outcomes count, as 6h or clicks=1h,orders=2d (default: by delays)"),
+    "until": (str, "the time up to which outcomes are known (default: where the files end)"),
     "action": (str, "the column of shown items"),
-    "reward": (str, "the column of clicks or rewards"),
+    "reward": (str, "the column of clicks or rewards, or a sum such as 'click + 20*purchase'"),
     "cost": (str, "the column of an outcome to minimise, in place of a reward"),
     "propensity": (str, "the column of the shown item's probability"),
     "user": (str, "the column of user ids"),
@@ -241,11 +244,16 @@ def _recommend(command: argparse.ArgumentParser) -> None:
 
 
 def _simulate(command: argparse.ArgumentParser) -> None:
-    _add(command, "out", str, "as CSV, .gz or .parquet", required=True, metavar="LOG")
+    place = command.add_mutually_exclusive_group(required=True)
+    _add(place, "out", str, "as CSV, .gz or .parquet", metavar="LOG")
+    about = "instead, a feed's impressions.csv, clicks.csv and purchases.csv"
+    _add(place, "feed", str, about, metavar="FOLDER")
+    about = "of the feed: one day's number from 1, or the first and the last (default 1,7)"
+    _add(command, "days", _listed(int), about, metavar="N,N")
     about = f"a policy file, or {', '.join(LOGGERS)} or skyline (default uniform)"
     _add(command, "policy", str, about, default="uniform")
     _add(command, "epsilon", float, "how often a learnt policy shows a random item", default=0.0)
-    _add(command, "n_users", int, "(default 1000)", default=1000)
+    _add(command, "n_users", int, "(default 1000; in a feed, 5000 a day)")
     _add(command, "seed", int, "of the users", default=0)
     _add(command, "distributions", bool, "also log the probability of every item")
     _own_model(command)
@@ -281,6 +289,8 @@ def _group(command: argparse.ArgumentParser, title: str, flags: dict[str, Flag])
     for name, (kind, about) in flags.items():
         if kind is list:
             _add(group, name, _listed(str), about, action="extend", metavar="A,B")
+        elif kind is tuple:
+            _add(group, name, str, about, action="extend", nargs="+", metavar="FILE")
         elif name == "intercept":
             group.add_argument("--intercept", action=argparse.BooleanOptionalAction, help=about)
         else:

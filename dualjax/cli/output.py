@@ -25,7 +25,7 @@ from dualjax.serving.ranking import Ranking
 
 _OPTION = re.compile(rf"(?<![\w'\"/.-])({'|'.join(OPTIONS)})=(?:True\b|'(\w+)'|(\d+)|(?![\w'\"]))")
 _PLAIN_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")
-INPUT_FLAGS = "files", "policy", "item_features", "groups", "items", "candidates"
+INPUT_FLAGS = "files", "policy", "item_features", "groups", "items", "candidates", "outcomes"
 ROWS_AT_A_TIME = 50_000
 
 

@@ -33,4 +33,5 @@ class Declared:
     propensity_kind: str = "marginal"  # of the item in its slot; given the slots above; of the list
     reward_per_page: bool = False  # each row then holds an equal share of its page's one reward
     set_aside: SetAside | None = None
+    held_from: float | None = None  # if the reader waited for outcomes: the first event too young
     unlisted: tuple[str, ...] = ()  # the log's items that its table of items lacks

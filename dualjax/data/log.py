@@ -57,6 +57,7 @@ class Log:
         allowed: [contexts, items] sparse: the items that could have been shown; or None.
         logging: [contexts, items] sparse: the logger's whole distribution; or None.
         items: [items] the ids as the user wrote them, integers or strings.
+        outcomes: [events] for each outcome by its name, where the log has several.
         notes: What the reader used, skipped or assumed.
         n_items: The size of the catalogue.
         n_features: The width of a context.
@@ -69,7 +70,7 @@ class Log:
         >>> log.n_items, log.contexts[log.context].shape == (len(log), log.n_features)
         (10, True)
 
-    Internal: `catalogue`, `count`, `declared`, `fingerprint`, `ids`, `listed`, `outcomes`, `pair`,
+    Internal: `catalogue`, `count`, `declared`, `fingerprint`, `ids`, `listed`, `pair`,
     `schema`, `time`, `cluster`, `user_column`, `user_ids`, `views`.
     """
 
@@ -95,7 +96,7 @@ class Log:
     catalogue: Catalogue | None = None  # if features of items, or candidates, were given
     pair: HostMatrix | None = None  # as `allowed`, with 1 + each pair's row of features
     page: np.ndarray | None = None
-    outcomes: Mapping[str, np.ndarray] = field(default_factory=dict)  # [events] besides the reward
+    outcomes: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     @classmethod
     def from_arrays(

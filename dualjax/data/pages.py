@@ -10,6 +10,7 @@ from scipy.sparse import csgraph
 from dualjax.base.errors import InputError
 from dualjax.data.arrays import refuse
 from dualjax.data.log import Log
+from dualjax.data.times import as_seconds
 
 MAX_SLOTS = 200
 
@@ -21,6 +22,13 @@ def n_slots(log: Log) -> int:
 def has_slots(log: Log) -> bool:
     """Whether its positions can be those of a list without repeats."""
     return 1 < n_slots(log) <= min(log.n_items, MAX_SLOTS)
+
+
+def page_times(log: Log) -> np.ndarray:
+    """[events] seconds; on a page those of its last row, so that no moment parts a page."""
+    assert log.time is not None
+    time = as_seconds(log.time)
+    return time if log.page is None else pd.Series(time).groupby(log.page).transform("max").values
 
 
 def check_pages(log: Log) -> None:

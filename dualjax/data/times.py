@@ -30,5 +30,18 @@ def as_seconds(values: np.ndarray) -> np.ndarray:
     return values / 1000 ** (np.log10(size / _FIRST_STAMP) // 3)
 
 
+def as_text(seconds: float) -> str:
+    if seconds <= _FIRST_STAMP or seconds > 90 * _FIRST_STAMP:
+        return f"{seconds:.12g}"
+    return str(np.datetime64(int(seconds), "s")).replace("T", " ")
+
+
+def as_duration(seconds: float, has_unit: bool = True) -> str:
+    """As `window=` takes it."""
+    units = {"d": 2 * DAY, "h": 3600, "min": 60} if has_unit else {}
+    unit = next((name for name, least in units.items() if seconds >= least), "s" * has_unit)
+    return f"{seconds / {'d': DAY, 'h': 3600, 'min': 60}.get(unit, 1):.3g}{unit}"
+
+
 def is_calendar(seconds: np.ndarray) -> bool:
     return bool(np.nanmax(seconds, initial=0) > _FIRST_STAMP)

@@ -15,7 +15,7 @@ from dualjax.evaluation.judged_log import fresh_rows
 from dualjax.io import LogSource, read_log
 from dualjax.policy import Policy
 
-FIT_CHECKS = ("propensities", "outcome", "item feature", "weight")
+FIT_CHECKS = ("propensities", "outcome", "item feature", "weight", "late outcomes")
 
 
 def audit(log: LogSource, policy: Policy | None = None) -> Audit:

@@ -16,7 +16,7 @@ from dualjax.evaluation.parts import shared_level
 from dualjax.evaluation.targets import TargetSource
 from dualjax.io import LogSource
 from dualjax.ope.gains import lift
-from dualjax.ope.result import Evaluation, Part, as_html, as_json, as_text, parts_frame
+from dualjax.ope.result import Evaluation, Part, as_html, as_json, as_text, parts_frame, trade_offs
 
 MAX_POLICIES = 10
 
@@ -28,6 +28,7 @@ class Comparison(Table):
     Attributes:
         pairs: A `Part` for each policy against each one that was listed before it.
         evaluations: Each policy against the logging policy, by its name.
+        outcomes: In a log with several, a `Part` for each pair and outcome.
 
     Example:
         >>> dualjax.compare(log, {"old": "uniform", "new": policy}).pairs[0].name
@@ -36,11 +37,14 @@ class Comparison(Table):
 
     pairs: tuple[Part, ...]
     evaluations: dict[str, Evaluation]
+    outcomes: tuple[Part, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
-        """The pairs and the evaluations, as strict JSON."""
+        """The pairs, the outcomes and the evaluations, as strict JSON."""
         evaluations = {name: result.to_dict() for name, result in self.evaluations.items()}
-        return {"pairs": as_json(self.pairs), "evaluations": evaluations}
+        return as_json({"pairs": self.pairs, "outcomes": self.outcomes}) | {
+            "evaluations": evaluations
+        }
 
     def _rows(self) -> list[dict[str, Any]]:
         return [
@@ -50,7 +54,9 @@ class Comparison(Table):
 
     def _shown(self) -> tuple[list[str], dict[str, pd.DataFrame]]:
         summary = [f"{pair.name}: {pair.verdict}, as {pair.reason}." for pair in self.pairs]
-        return summary, {"": parts_frame(self.pairs)}
+        parts = {"": self.pairs, "By outcome:": self.outcomes}
+        tables = {title: parts_frame(each) for title, each in parts.items() if each}
+        return summary + trade_offs(self.outcomes), tables
 
     def __repr__(self) -> str:
         each = (f"{n} against the logging policy\n{r!r}" for n, r in self.evaluations.items())
@@ -91,10 +97,14 @@ def compare(
     evaluations = {name: evaluation_of(judging, number) for number, name in enumerate(names)}
     numbers = list(itertools.combinations(range(len(names)), 2))
     level, pairs = shared_level(judging.options.level, len(numbers)), []
+    outcomes: list[Part] = []
     for theirs, ours in numbers:
         verdict, reason, difference, _ = judging.verdict(ours, theirs, level)[0]
         name, sides = f"{names[ours]} against {names[theirs]}", judging.pair(ours, theirs)
         events = sides[0].found.events
         pairs.append(Part(name, events, difference, lift(*sides, level), verdict, reason))
+        outcomes += [
+            p._replace(name=f"{name}: {p.name}") for p in judging.outcomes(ours, theirs, level)
+        ]
     warn_of(message for result in evaluations.values() for message in result.warnings)
-    return Comparison(tuple(pairs), evaluations)
+    return Comparison(tuple(pairs), evaluations, tuple(outcomes))

@@ -17,7 +17,7 @@ from dualjax.ope import gains
 from dualjax.ope.feedback import Values
 from dualjax.ope.result import Evaluation, Part
 from dualjax.ope.support import Side, doubts
-from dualjax.ope.verdict import UNSURE, span
+from dualjax.ope.verdict import span
 
 
 def evaluate(
@@ -38,7 +38,7 @@ def evaluate(
 
     The log is audited first. A verdict that would lean on a failed check is `cannot tell`.
     On a log with positions, a `Policy` is judged on the list that it serves, and values are those
-    of a slot.
+    of a slot. In a log with several outcomes, each is judged beside the reward.
 
     Args:
         log: A `Log`, or anything that `read_log` reads.
@@ -94,8 +94,7 @@ def evaluation_of(judging: Judging, number: int) -> Evaluation:
         hidden_choice = gains.hidden_choice(side, side.logger)
 
     def audited(part: Part) -> Part:
-        cause = judging.objection(number, None, part)
-        return part if cause is None else part._replace(verdict=UNSURE, reason=cause)
+        return judging.audited(part, number, None)
 
     def judge_each(named_rows: Iterable[tuple[str, np.ndarray]], level: float) -> tuple[Part, ...]:
         return tuple(
@@ -121,6 +120,7 @@ def evaluation_of(judging: Judging, number: int) -> Evaluation:
         sequence=judge_each(parts.looks(judged.log), level) if options.sequential else (),
         hidden_choice=hidden_choice,
         assumptions=assumptions(judged.log, names) if has_slots(judged.log) else {},
+        outcomes=judging.outcomes(number, None, level),
     )
 
 

@@ -18,7 +18,7 @@ from dualjax.data.log import Log
 from dualjax.data.splitting import without_features
 from dualjax.evaluation.grouping import Groups
 from dualjax.evaluation.judged_log import JudgedLog, fresh_rows, log_to_judge
-from dualjax.evaluation.parts import judge_rows
+from dualjax.evaluation.parts import judge_rows, judge_sides, shared_level
 from dualjax.evaluation.targets import Target, TargetSource, as_target
 from dualjax.fitting.propensity import with_estimated_propensity
 from dualjax.io import LogSource, read_log
@@ -69,6 +69,33 @@ class Judging:
     @cached_property
     def sides(self) -> list[Side]:
         return [self.judged.side(self.judged.on_its_rows(target)) for target in self.targets]
+
+    @cached_property
+    def _by_outcome(self) -> dict[str, "Judging"]:
+        """With each of the log's outcomes in the reward's place."""
+        log, found = self.audit.log, {}
+        aside = log.declared.set_aside  # whose rewards say nothing of another outcome
+        told = replace(
+            log.declared, set_aside=aside and replace(aside, reward=np.nan * aside.reward)
+        )
+        for name, values in log.outcomes.items():
+            audit = replace(
+                self.audit, log=replace(log, reward=values.astype(float), declared=told)
+            )
+            found[name] = self if np.array_equal(values, log.reward) else replace(self, audit=audit)
+        return found
+
+    def outcomes(self, ours: int, theirs: int | None, level: float) -> tuple[Part, ...]:
+        """Their intervals hold together at the level."""
+        how = shared_level(level, len(self._by_outcome)), self.options.sequential
+        return tuple(
+            own.audited(judge_sides(name, *own.pair(ours, theirs), *how), ours, theirs)
+            for name, own in self._by_outcome.items()
+        )
+
+    def audited(self, part: Part, ours: int, theirs: int | None) -> Part:
+        cause = self.objection(ours, theirs, part)
+        return part if cause is None else part._replace(verdict=UNSURE, reason=cause)
 
     @cached_property
     def _second_reading(self) -> "Judging":
@@ -170,7 +197,12 @@ def start_judging(
     audit = examined_for_verdict(log, options.estimate_propensity, options.seed)
     is_learnt = [isinstance(policy, Policy) for policy in policies]
     epsilons = [options.epsilon * (learnt or not any(is_learnt)) for learnt in is_learnt]
-    targets = [as_target(audit.log, *each) for each in zip(policies, epsilons, strict=True)]
+    targets = [
+        as_target(log, policy, epsilon).take(np.flatnonzero(audit.ripe))
+        if audit.ripe is not None and _has_row_per_event(policy)
+        else as_target(audit.log, policy, epsilon)
+        for policy, epsilon in zip(policies, epsilons, strict=True)
+    ]
     kept, findings = fresh_rows(audit.for_fitting(), policies)
     for policy, own in zip(policies, findings, strict=True):
         own += leaks_read(audit, policy)

@@ -24,6 +24,10 @@ def judge_rows(
 ) -> Part:
     ours = ours.take(rows, ours.events.take(rows))
     theirs = ours.logger if theirs.is_logger else theirs.take(rows, ours.events)
+    return judge_sides(name, ours, theirs, level, sequential)
+
+
+def judge_sides(name: str, ours: Side, theirs: Side, level: float, sequential: bool) -> Part:
     verdict, reason, difference, _ = judge(ours, theirs, level, sequential)
     return Part(name, ours.found.events, difference, lift(ours, theirs, level), verdict, reason)
 

@@ -22,6 +22,10 @@ from dualjax.io.layouts.stream import read_stream, stream_roles
 from dualjax.io.layouts.table import read_table
 from dualjax.io.layouts.vw import all_text, read_vw
 from dualjax.io.layouts.vw_text import known_format
+from dualjax.io.outcomes.joining import Joining, read_joined
+from dualjax.io.outcomes.ripening import Waiting
+from dualjax.io.outcomes.sums import summed, weights_of
+from dualjax.io.outcomes.tables import sources_of
 from dualjax.io.roles import ReadOptions
 from dualjax.io.sheet import Sheet, Text
 from dualjax.io.totals import without_totals
@@ -35,8 +39,11 @@ def read_log(
     *,
     items: Any = None,
     candidates: Any = None,
+    outcomes: Any = None,
+    window: Any = None,
+    until: Any = None,
     action: str | None = None,
-    reward: str | None = None,
+    reward: str | Mapping[str, float] | None = None,
     propensity: str | None = None,
     user: str | None = None,
     weight: str | None = None,
@@ -76,7 +83,14 @@ def read_log(
             may have several dated rows.
         candidates: One with a row for each `request_id` and `item_id` that could have been shown,
             and features of that pair. The options that name features reach both tables.
-        action, reward, propensity, user, weight, allowed, request, position: The names of these
+        outcomes: Tables with a row for each click or order, as `{"click": table, ...}`; or a list
+            of paths, which are named by their stems, and of the log's own columns. Tables are
+            joined by request and item, or else by user, item and time. See docs/feed.md.
+        window: How long after its impression an outcome counts, as `"6h"` or by each outcome's
+            name. Younger events are held back. By default the delays in the tables decide.
+        until: The time up to which outcomes are known. By default, where the tables end.
+        reward: Its column or outcome; or a sum, as `"click + 20*purchase"` or a dict of weights.
+        action, propensity, user, weight, allowed, request, position: The names of these
             columns, where they are not the usual ones. Rows with one request and different
             positions are a page.
         page_reward: The column of a page's one reward, in place of a reward for each slot.
@@ -112,12 +126,13 @@ def read_log(
         >>> dualjax.read_log(frame).items.tolist()
         ['007', '7']
     """
-    given = {"action": action, "reward": reward, "propensity": propensity, "user": user}
+    given = {"action": action, "propensity": propensity, "user": user}
     given |= {"weight": weight, "allowed": allowed, "view": view, "time": time, "cost": cost}
     given |= {"request": request, "position": position, "page_reward": page_reward}
     columns: dict[str, Any] = {part: str(name) for part, name in given.items() if name is not None}
     options = ReadOptions(
         **columns,
+        reward=reward if reward is None or isinstance(reward, Mapping) else str(reward),
         features=None if features is None else _names(features),
         ignore=_names(ignore),
         categorical=_names(categorical),
@@ -138,7 +153,11 @@ def read_log(
         check_choice("weight_kind", weight_kind, WEIGHT_KINDS)
         told["weight_kind"] = weight_kind
     wanted = [*columns.values(), *(options.features or ()), *options.categorical, *options.text]
+    wanted += weights_of(options.reward)
+    joining = Joining(outcomes, Waiting(window, until), encoding, told.get("trusted", ()))
     with reading(source):
+        if outcomes is not None and (isinstance(source, Log) or is_feedback(source)):
+            raise InputError("outcomes= applies when a table of impressions is read")
         if isinstance(source, Log):
             for name in ("items", "candidates", "propensity_kind"):
                 if getattr(options, name) is not None:
@@ -149,8 +168,10 @@ def read_log(
         else:
             parts = open_parts(source, hints_for(wanted, bool, encoding, options.format))
             log = _read_parts(
-                without_totals(parts), source_name(source), options, condense, progress
+                without_totals(parts), source_name(source), options, joining, condense, progress
             )
+    if log.declared.held_from is None or isinstance(source, Log):
+        log = joining.waiting.applied_to(log)
     return replace(log, declared=replace(log.declared, **told)) if told else log
 
 
@@ -158,13 +179,19 @@ def _read_parts(
     parts: Iterator[Sheet | Text],
     name: str,
     options: ReadOptions,
+    joining: Joining,
     condense: bool,
     progress: bool | None,
 ) -> Log:
     first = next(parts)
-    if isinstance(first, Text):
+    if isinstance(first, Text) and joining.outcomes is None:
         return read_vw(all_text([first, *parts]), name, options)
-    rest = map(as_sheet, parts)
+    columns, tables = sources_of(joining.outcomes, first := as_sheet(first))
+    given = replace(options, outcomes=tuple(columns))
+    if tables:
+        return read_joined(joined([first, *parts], name), tables, given, joining)
+    first, options = summed(first, given)
+    rest = (summed(as_sheet(part), given)[0] for part in parts)
     # Rows are condensed one by one, which would tear apart pages that are needed whole.
     condense = condense and options.propensity_kind in (None, "marginal")
     condense = condense and not (options.page_reward or first.find("page_reward"))

@@ -1,6 +1,6 @@
 """Which column plays which part: by option, or else by its usual names."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,7 +51,7 @@ class ReadOptions:
     """The keyword arguments of `read_log`."""
 
     action: str | None = None
-    reward: str | None = None
+    reward: str | Mapping[str, float] | None = None
     propensity: str | None = None
     user: str | None = None
     weight: str | None = None
@@ -76,6 +76,8 @@ class ReadOptions:
     position: str | None = None
     page_reward: str | None = None
     propensity_kind: str | None = None
+    outcomes: tuple[str, ...] = ()  # the columns that hold one
+    costs: tuple[str, ...] = ()  # those of them of which less is better
 
     def __post_init__(self) -> None:
         if self.propensity_kind is not None:
@@ -180,6 +182,26 @@ def known_values(sheet: Sheet, roles: Roles, part: str) -> tuple[np.ndarray, np.
         is_joined = (np.bincount(file, values == 0) == 0) & (np.bincount(file, ~is_empty) > 0)
         values = np.where(is_empty & is_joined[file], 0, values)
     return values, other
+
+
+def outcome_values(sheet: Sheet, roles: Roles, options: ReadOptions) -> dict[str, np.ndarray]:
+    """Those that were named, and any click before a purchase; none if the reward is the only one.
+
+    One of which less is better is negated, as a cost is, and has a minus before its name.
+    """
+    own = [roles[part] for part in OUTCOMES if part in roles]
+    usual = (c for c in map(sheet.find, NAMES["reward"]) if c and c not in roles.values())
+    if not (others := [c for c in (*options.outcomes, *usual) if c not in own]):
+        return {}
+    is_sum, found = "*" in own[0], {}
+    for column in dict.fromkeys([*options.outcomes, *others, *own * (not is_sum)]):
+        values, other = known_values(sheet, {"reward": column}, "reward")
+        if column in options.outcomes:
+            sheet.refuse(other | np.isinf(values), "is not a number", column)
+        if not other.any():
+            sign = -1 if column in (*options.costs, roles.get("cost")) else 1
+            found["-" * (sign < 0) + column] = 0.0 + sign * np.nan_to_num(values)
+    return found
 
 
 def event_values(sheet: Sheet, roles: Roles) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import io
 import re
 import unicodedata
 from array import array
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -98,6 +98,15 @@ class Sheet:
             file=pick(self.file, rows),
             origin=pick(self.origin, rows),
         )
+
+    def with_columns(self, new: Mapping[str, Any]) -> "Sheet":
+        """With these arrays, in place of the columns of their names or after the others."""
+        names = tuple(self.columns) + tuple(name for name in new if name not in self.columns)
+
+        def fetch(j: int) -> pa.ChunkedArray:
+            return pa.chunked_array([new[names[j]]]) if names[j] in new else self.fetch(j)
+
+        return replace(self, columns=names, fetch=fetch)
 
     def renamed(self, columns: Sequence[str]) -> "Sheet":
         return replace(self, columns=tuple(columns))

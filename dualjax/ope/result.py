@@ -20,7 +20,7 @@ class Finding(NamedTuple):
 
     Attributes:
         check: `propensities`, `outcome`, `item feature`, `visitors`, `duplicates`, `weight`,
-            `overlap`, `drift` or `heavy tails`.
+            `overlap`, `drift`, `heavy tails`, `set aside` or `late outcomes`.
         column: The column concerned, or None.
         evidence: What the data show.
         remedy: What was done about it, and the argument that settles it.
@@ -43,7 +43,7 @@ class Finding(NamedTuple):
 
 
 class Part(NamedTuple):
-    """One of several comparisons: a segment, a period, or a pair of policies.
+    """One of several comparisons: a segment, a period, an outcome, or a pair of policies.
 
     The intervals and verdicts of one table hold all together at its level.
 
@@ -78,6 +78,14 @@ def parts_frame(parts: Sequence[Part]) -> pd.DataFrame:
     )
 
 
+def trade_offs(outcomes: Sequence[Part]) -> list[str]:
+    """A sentence on the outcomes that are worse, if there are any."""
+    losses = [
+        f"{p.name} {_percent(p.lift.value)}".strip() for p in outcomes if p.verdict == "worse"
+    ]
+    return [f"Worse by outcome: {', '.join(losses)}."] * bool(losses)
+
+
 @dataclass(frozen=True, repr=False)
 class Evaluation(Table):
     """A policy's estimated mean reward, and whether it beats the policy that made the log.
@@ -103,6 +111,7 @@ class Evaluation(Table):
         hidden_choice: with estimated propensities, the factor in the odds of showing an item by
             which unlogged information would have to sway the logger to explain the difference.
         assumptions: for a log with positions, what each estimator assumes of clicks on a list.
+        outcomes: in a log with several, a `Part` for each, with it in the reward's place.
 
     Example:
         >>> result = dualjax.evaluate(log, "uniform")  # the logging policy itself
@@ -130,6 +139,7 @@ class Evaluation(Table):
     sequence: tuple[Part, ...] = ()
     hidden_choice: float | None = None
     assumptions: dict[str, str] = field(default_factory=dict)
+    outcomes: tuple[Part, ...] = ()
 
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON: a number that the log cannot give is None."""
@@ -158,9 +168,10 @@ class Evaluation(Table):
         ]
 
     def outlook(self) -> list[str]:
-        """The lift, the events that are needed and what is assumed of lists, as sentences."""
+        """The lift, any outcome that loses, the events needed and what is assumed of lists."""
         value, low, high = map(_percent, self.lift)
         lines = [f"Lift: {value} ({low} to {high})."] if value and low else []
+        lines += trade_offs(self.outcomes) if self.verdict != "worse" else []
         if self.events_needed is not None:
             lines += [
                 f"If the estimate holds, a verdict needs about {self.events_needed:,} more events."
@@ -174,9 +185,9 @@ class Evaluation(Table):
 
     def _tables(self) -> dict[str, pd.DataFrame]:
         together = f"with intervals that hold together at {100 * self.level:g}%:"
-        split = {f"By segment, {together}": self.segments, f"By period, {together}": self.periods}
+        split = {"outcome": self.outcomes, "segment": self.segments, "period": self.periods}
         return {"": self.to_frame()} | {
-            t: parts_frame(parts) for t, parts in split.items() if parts
+            f"By {what}, {together}": parts_frame(parts) for what, parts in split.items() if parts
         }
 
     def __repr__(self) -> str:

@@ -5,6 +5,7 @@ from dualjax.sim.abtest import ABResult, ABTest, ab_test
 from dualjax.sim.choices import Choices, Headlines
 from dualjax.sim.coat import Coat
 from dualjax.sim.environment import Environment
+from dualjax.sim.feed import Feed
 from dualjax.sim.logs import simulate
 from dualjax.sim.observed import Observed
 from dualjax.sim.policies import epsilon_greedy
@@ -17,6 +18,7 @@ __all__ = [
     "Choices",
     "Coat",
     "Environment",
+    "Feed",
     "Headlines",
     "Observed",
     "Shop",

@@ -30,6 +30,7 @@ SECTIONS = {
     "serving": "growth",
     "auto": "growth",
     "columns": "growth",
+    "outcomes": "joining",
 }
 
 

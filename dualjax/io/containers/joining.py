@@ -65,11 +65,11 @@ def stacked(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
         tables = [pa.table({"cells": cells}) for cells in columns]
         return pa.concat_tables(tables, promote_options="permissive")["cells"]
     except pa.ArrowException:
-        chunks = [chunk for cells in columns for chunk in _as_text(cells).chunks]
+        chunks = [chunk for cells in columns for chunk in as_text_cells(cells).chunks]
         return pa.chunked_array(chunks, pa.large_string())
 
 
-def _as_text(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+def as_text_cells(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     """Spelt as ids are. Arrow would write a long one that is held as a float with an exponent."""
     if is_text(cells):
         return cells.cast(pa.large_string())

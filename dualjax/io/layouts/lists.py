@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from dualjax.base.errors import EventError, InputError
 from dualjax.data.log import Log
@@ -24,7 +23,8 @@ def as_we_wrote_it(sheet: Sheet, options: ReadOptions) -> tuple[Sheet, ReadOptio
         *roles.asked_for(sheet, own_options(sheet, options))
     }:
         return sheet, options
-    taken = {*map(sheet.find, filter(None, (options.reward, options.cost, options.propensity)))}
+    named = options.reward, options.cost, options.propensity
+    taken = {sheet.find(name) for name in named if isinstance(name, str)}
     if len(cells.labels(sheet["rank"]).names) < 2:
         kind = None if options.propensity_kind == "conditional" else options.propensity_kind
         ignored = {"score", "rank"} - taken - {options.position}
@@ -35,9 +35,7 @@ def as_we_wrote_it(sheet: Sheet, options: ReadOptions) -> tuple[Sheet, ReadOptio
     options = replace(options, ignore=ignore, position=position)
     if options.request or (options.candidates and sheet.find("request_id")):
         return sheet, options
-    lists, place, fetch = pa.chunked_array([_lists(sheet)]), sheet.columns.index("row"), sheet.fetch
-    sheet = replace(sheet, fetch=lambda j: lists if j == place else fetch(j))
-    return sheet, replace(options, request="row")
+    return sheet.with_columns({"row": _lists(sheet)}), replace(options, request="row")
 
 
 def _lists(sheet: Sheet) -> np.ndarray:

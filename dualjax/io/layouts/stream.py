@@ -209,6 +209,7 @@ def _read_rows(sheet: Sheet, parts: Roles, options: ReadOptions) -> Log:
         log,
         schema=Schema("views", ids),
         views=views,
+        outcomes=roles.outcome_values(events, parts, options),
         declared=roles.declared(parts, options),
         notes=(f"format: {what} ({sheet.format})", *used, *notes, *sheet.notes),
     )

@@ -53,6 +53,9 @@ def _read_rows(
     values, page = roles.event_values(sheet, parts), page_codes(sheet, parts)
     if "page_reward" in parts:
         values["reward"] = shared_reward(sheet, parts["page_reward"], page)
+    outcomes = roles.outcome_values(sheet, parts, options)
+    if "page_reward" in parts and outcomes:
+        outcomes[parts["page_reward"]] = values["reward"]
     if stands_for is not None:
         values["weight"] = values.get("weight", 1.0) * stands_for
     if page is None and options.request is None and not options.candidates:
@@ -91,7 +94,7 @@ def _read_rows(
             user_column=parts.get("user", "user"),
             time=time,
             ids=ids,
-            outcomes=_other_outcomes(sheet, [c for c in sheet.columns if c not in parts.values()]),
+            outcomes=outcomes,
             declared=roles.declared(parts, options, guessed),
         )
         log = with_pages(log, page, options.propensity_kind, "page_reward" in parts)
@@ -123,15 +126,6 @@ def _shown(
     # A candidate's one probability cannot be that of every slot.
     found |= {} if "position" in parts else {"logging": joined.logging}
     return found | {"action": joined.action}, joined.notes
-
-
-def _other_outcomes(sheet: Sheet, columns: list[str]) -> dict[str, np.ndarray]:
-    """Such as the click before a purchase."""
-    named = filter(columns.__contains__, map(sheet.find, roles.NAMES["reward"]))
-    found = {column: cells.try_numbers(sheet, column) for column in filter(None, named)}
-    return {
-        name: np.nan_to_num(values) != 0 for name, (values, odd) in found.items() if not odd.any()
-    }
 
 
 def _repeating_ids(sheet: Sheet, columns: list[str]) -> dict[str, pd.Categorical]:
@@ -190,7 +184,8 @@ def read_features(
             raise sheet.error(f"{column!r} is the {part} column, so it cannot be a feature")
     if both := [column for column in asked if column in ignored]:
         raise sheet.error(f"{both[0]!r} is both asked for as a feature and ignored")
-    free = [c for c in sheet.columns if c == slot or c not in {*parts.values(), *ignored}]
+    taken = {*parts.values(), *ignored, *options.outcomes}
+    free = [c for c in sheet.columns if c == slot or c not in taken]
     columns = list(dict.fromkeys(asked if options.features is not None else free + asked))
     wishes = features.wishes_for(sheet, options, options.like, ids)
     found, left = features.choose(sheet, [c for c in columns if c != slot], wishes)
