@@ -16,51 +16,24 @@ The examples in the docstrings use these names:
 ... )
 """
 
-from dualjax import losses, models, ope, recipe, sim
-from dualjax.base.errors import DualjaxWarning, InputError
-from dualjax.data.log import Log
-from dualjax.evaluation.auditing import audit
-from dualjax.evaluation.comparison import compare
-from dualjax.evaluation.evaluate import evaluate
-from dualjax.explaining.explanation import Explanation, explain
-from dualjax.explaining.importance import Importance, importance
-from dualjax.io import read_log, write_log
-from dualjax.policy import Policy, load_policy
-from dualjax.solve.minimise import minimise
-from dualjax.solve.newton import newton
-from dualjax.solve.solution import Solution, Status
-from dualjax.workflows.fit import fit, fit_grid
-from dualjax.workflows.pack import pack
-from dualjax.workflows.reporting import write_report
-from dualjax.workflows.tune import tune
+import importlib.util
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "DualjaxWarning",
-    "Explanation",
-    "Importance",
-    "InputError",
-    "Log",
-    "Policy",
-    "Solution",
-    "Status",
-    "audit",
-    "compare",
-    "evaluate",
-    "explain",
-    "fit",
-    "fit_grid",
-    "importance",
-    "load_policy",
-    "losses",
-    "minimise",
-    "models",
-    "newton",
-    "ope",
-    "pack",
-    "read_log",
-    "recipe",
-    "sim",
-    "tune",
-    "write_log",
-    "write_report",
-]
+from dualjax.base.errors import DualjaxWarning as DualjaxWarning
+from dualjax.base.errors import InputError as InputError
+from dualjax.policy import Policy as Policy
+from dualjax.policy import load_policy as load_policy
+
+if TYPE_CHECKING:
+    from dualjax.public import *  # noqa: F403
+else:
+
+    def __getattr__(name: str) -> Any:
+        if importlib.util.find_spec(f"{__name__}.{name}"):  # as in `from dualjax import sim`
+            return importlib.import_module(f"{__name__}.{name}")
+        if name.startswith("_") and name != "__all__":
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.public"), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *__getattr__("__all__")]

@@ -1,54 +1,47 @@
-"""A learnt policy, and how it serves."""
+"""A learnt policy, and how it serves.
+
+Readers and solvers are imported where they are first needed, so that a server starts without them.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import jax
 import numpy as np
-from scipy import special
 
-from dualjax.base.aliases import FilePath, PyTree
-from dualjax.base.errors import InputError, check_choice, check_fraction, warn_of
-from dualjax.base.options import OPTION_NAMES
-from dualjax.bayes import update
-from dualjax.bayes.guards import LEVEL, with_checked_columns
-from dualjax.bayes.notes import pair_notes
-from dualjax.bayes.own_loss import by_loss
-from dualjax.bayes.stages import update_stages
-from dualjax.checks.examination import examine
-from dualjax.checks.overlap import overlap_with
+from dualjax.base.aliases import FilePath
+from dualjax.base.errors import InputError, check_choice, check_fraction
+from dualjax.base.lazy import jax, special
 from dualjax.data.encoder import Encoder, lists_items
 from dualjax.data.log import Log
-from dualjax.data.names import lookup
 from dualjax.data.schema import Schema
-from dualjax.data.sketch import Sketch, event_hashes, extended, sketch
-from dualjax.data.slots import slot_notes
+from dualjax.data.sketch import sketch
 from dualjax.formats import policy_file
-from dualjax.io import LogSource, read_log
-from dualjax.io.contexts import read_sides, unnamed_requests
-from dualjax.losses.compose import LossFunction, as_loss
-from dualjax.losses.shrinkage import PENALTIES
 from dualjax.models import Additive, Positioned
 from dualjax.models.protocol import Model, PairModel, checked, is_pair_model
-from dualjax.serving.alignment import as_ids
 from dualjax.serving.assortment import Assortment, assorted, unscorable
 from dualjax.serving.engine import Engine, Scored, ranked
 from dualjax.serving.exploration import LEAST_EPSILON, USUAL_EPSILON, Exploration
 from dualjax.serving.one_request import Unusual, is_record
-from dualjax.serving.requests import ContextSource, Mask, as_requests, read_requests
 from dualjax.serving.rule_columns import Facts
 from dualjax.serving.rulebook import Rulebook
 from dualjax.serving.rules import Rules, of_kind, read_rules
+from dualjax.solve.learnt import Learnt
 from dualjax.solve.likelihood import Likelihood
 from dualjax.solve.posterior import Posterior
-from dualjax.solve.staged_posterior import Stages
+
+if TYPE_CHECKING:
+    from dualjax.io import LogSource
+    from dualjax.losses.compose import LossFunction
+    from dualjax.serving.requests import ContextSource, Mask
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Policy:
+class Policy(Learnt):
     """What `fit` learns. It shows the allowed item with the highest score.
 
     Wherever a method takes `contexts`, they are a [rows, features] array or sparse matrix (view
@@ -78,23 +71,10 @@ class Policy:
         >>> dualjax.fit(log, "best_item").recommend(log).shape == (len(log), 1)
         True
 
-    Internal: `encoder`, `engine`, `item_facts`, `likelihood`, `of_posterior`, `plain_posterior`,
-    `posterior`, `rulebook`, `ruled`, `schema`, `trained_on`, `training_hashes`.
+    Internal: `encoder`, `engine`, `item_facts`, `likelihood`, `n_events`, `of_posterior`,
+    `plain_posterior`, `posterior`, `rulebook`, `ruled`, `schema`, `trained_on`, `training_hashes`.
     """
 
-    encoder: Encoder
-    params: PyTree
-    method: str = ""
-    hparams: dict[str, Any] = field(default_factory=dict)
-    status: str = "converged"
-    loss: float | None = None
-    iterations: int = 0
-    notes: tuple[str, ...] = ()
-    trained_on: str = ""  # the log's fingerprint
-    posterior: Posterior | Stages | None = None
-    training_hashes: Sketch | None = None
-    position_bias: np.ndarray | None = None
-    likelihood: Likelihood | None = None  # of the log's rewards, for an update without a posterior
     rules: Rules = field(default_factory=dict)
     item_facts: Facts = field(default_factory=dict)  # the items' columns that the rules read
 
@@ -104,9 +84,9 @@ class Policy:
         params: Model | PairModel | Positioned,
         log: LogSource,
         *,
-        like: "Policy | None" = None,
+        like: Policy | None = None,
         scale: str | None = None,
-    ) -> "Policy":
+    ) -> Policy:
         """A policy that serves, saves and A/B tests, of parameters that you trained yourself.
 
         Args:
@@ -123,6 +103,8 @@ class Policy:
             >>> dualjax.Policy.from_params(solution.params, log)
             Policy(from_params; 10 items; given)
         """
+        from dualjax.io import read_log
+
         log, bias = read_log(log), None
         if isinstance(params, Positioned):
             params, bias = params.model, np.asarray(params.seen)
@@ -142,7 +124,7 @@ class Policy:
         return cls(encoder, model, "from_params", status="given", position_bias=bias, **stamp)
 
     @classmethod
-    def of_posterior(cls, encoder: Encoder, posterior: Posterior, **details: Any) -> "Policy":
+    def of_posterior(cls, encoder: Encoder, posterior: Posterior, **details: Any) -> Policy:
         """The policy of its mode."""
         bias = posterior.position_bias
         return cls(encoder, posterior.model, posterior=posterior, position_bias=bias, **details)
@@ -150,15 +132,6 @@ class Policy:
     @property
     def items(self) -> np.ndarray:
         return self.encoder.items
-
-    @property
-    def schema(self) -> Schema:
-        return self.encoder.schema
-
-    @property
-    def plain_posterior(self) -> Posterior | None:
-        """To add to a policy of several stages, it is taken as one without a posterior."""
-        return self.posterior if isinstance(self.posterior, Posterior) else None
 
     @property
     def n_items(self) -> int:
@@ -228,7 +201,7 @@ class Policy:
         table = np.concatenate([block.whole(len(scored.items)) for block in scored.deviations()])
         return np.where(table < 0, np.nan, table)
 
-    def with_items(self, items: Any, *, add: bool = False) -> "Policy":
+    def with_items(self, items: Any, *, add: bool = False) -> Policy:
         """The same policy, with today's catalogue. Calls then need only their candidates.
 
         An item that the catalogue lacks is not served, but what was learnt of it is kept.
@@ -243,6 +216,8 @@ class Policy:
             >>> learnt.n_items, learnt.with_items(shop.tables("top", 1, new=True).items).n_items
             (90, 100)
         """
+        from dualjax.io.contexts import read_sides, unnamed_requests
+
         old, items = self.encoder, self.rulebook.opened(items)
         offered = read_sides(unnamed_requests(1), items, None, old)
         merged = assorted(Assortment(self.items, old.item_features), offered, old)
@@ -250,10 +225,10 @@ class Policy:
             cause = f"cannot score new items such as {lost[0]!r}; fit it to a log with items="
             raise InputError(f"this policy {cause}")
         encoder = replace(old, items=merged.items, item_features=merged.features)
-        encoder = _relisted(encoder, offered.ids, add)
+        encoder = encoder.listing(offered.ids, add)
         return replace(self, encoder=encoder, item_facts=self.rulebook.facts_of(items))
 
-    def with_rules(self, rules: Mapping[str, Any] | FilePath, *, items: Any = None) -> "Policy":
+    def with_rules(self, rules: Mapping[str, Any] | FilePath, *, items: Any = None) -> Policy:
         """The same policy under these rules, in place of any that it had. See docs/rules.md.
 
         `recommend`, `explore` and every verdict follow them. `scores` stay the model's own.
@@ -285,6 +260,8 @@ class Policy:
             return self._scored(contexts, allowed, items, candidates)
         book, items = self.rulebook, self.rulebook.opened(items)
         if not (isinstance(contexts, Log) or is_record(contexts, book.schema)):
+            from dualjax.serving.requests import read_requests
+
             contexts = read_requests(contexts, self.encoder, (items, candidates))
         scored = self._scored(contexts, allowed, items, candidates)
         if isinstance(contexts, Log):
@@ -299,6 +276,8 @@ class Policy:
                 with suppress(Unusual):
                     return self.engine.of_one(contexts, candidates)  # type: ignore[arg-type]
             contexts = self.engine.as_table(contexts)  # type: ignore[arg-type]
+        from dualjax.serving.requests import as_requests
+
         return self.engine.of_many(as_requests(self.encoder, contexts, allowed, items, candidates))
 
     @cached_property
@@ -400,7 +379,7 @@ class Policy:
         accept: str | Sequence[str] = (),
         items: Any = None,
         candidates: Any = None,
-    ) -> "Policy":
+    ) -> Policy:
         """A new policy from this one and the new events alone. This one stays as it is.
 
         It takes new items, users and categories, and leaves out events that it has seen before.
@@ -420,24 +399,22 @@ class Policy:
             >>> dualjax.fit(log).update(tuesday, forget=0.1).notes[-1][:10]
             'updates: 1'
         """
+        from dualjax.bayes.daily import unseen, updated
+        from dualjax.io import read_log
+
         check_fraction("forget", forget)
         if loss is not None and not callable(loss):
             raise InputError(f"update takes a loss, such as dualjax.losses.cb, not {loss!r}")
         items = self.rulebook.opened(items)
-        read = read_log(log, like=self, condense=True, items=items, candidates=candidates)
-        read = examine(read, for_verdict=False).for_fitting()
-        overlap = overlap_with(read, self.training_hashes, self.schema, self.trained_on)
-        fresh = update.without_overlap(read, overlap)
-        if fresh is None:
+        log = read_log(log, like=self, condense=True, items=items, candidates=candidates)
+        if (fresh := unseen(self, log)) is None:
             return self
-        accept = [accept] if isinstance(accept, str) else accept
         facts = self.rulebook.facts_of(fresh if items is None else items)
-        encoder = with_checked_columns(self.encoder, fresh, accept)
-        policy = replace(self, encoder=encoder, item_facts=facts)
-        policy = _updated(policy, fresh, 1 - float(forget), loss, accept)
+        accept = [accept] if isinstance(accept, str) else accept
+        policy = updated(self, fresh, 1 - float(forget), loss, accept)
         is_whole = items is not None or lists_items(fresh)
-        today = fresh.items[fresh.listed & is_whole]
-        return replace(policy, encoder=_relisted(policy.encoder, today, add=not is_whole))
+        encoder = policy.encoder.listing(fresh.items[fresh.listed & is_whole], add=not is_whole)
+        return replace(policy, encoder=encoder, item_facts=facts)
 
     def save(self, path: FilePath) -> None:
         """Writes a versioned file with no code in it, for `load_policy`.
@@ -459,72 +436,14 @@ class Policy:
         return "\n  ".join([summary, *self.notes])
 
 
+def _no_posterior(*_: Any) -> np.ndarray:
+    raise InputError("this policy has no posterior; add one with recipe.with_posterior")
+
+
 def provenance(log: Log, schema: Schema) -> dict[str, Any]:
     """The fields by which a policy of this schema remembers the log."""
     known = {"trained_on": log.fingerprint, "training_hashes": sketch(log, schema)}
     return known | {"likelihood": Likelihood.of(log.reward, log.count)}
-
-
-def _learnt(
-    policy: Policy, log: Log, kept: float, loss: LossFunction | None, accept: Sequence[str]
-) -> tuple[Encoder, Posterior | Stages, Log]:
-    """Also a sample of the log, in the new encoder's columns."""
-    if isinstance(policy.posterior, Stages) and loss is None:
-        return update_stages(policy.encoder, policy.posterior, log, kept, accept)
-    n_earlier = _n_events(policy) if policy.training_hashes else len(log)
-    old = policy.plain_posterior or update.stand_in(
-        policy.encoder,
-        policy.params,
-        policy.position_bias,
-        log,
-        n_earlier,
-        policy.likelihood,
-        accept,
-    )
-    encoder, old, sample = update.extend(policy.encoder, old, log)
-    new = update.update(encoder, old, sample, kept, accept if policy.plain_posterior else [LEVEL])
-    if loss is not None:
-        recorded = policy.hparams if as_loss(loss).name == policy.method else {}
-        # The posterior takes the place of the penalties.
-        own = {n: v for n, v in recorded.items() if n not in (*OPTION_NAMES, *PENALTIES)}
-        new = by_loss(encoder, old.times(kept), new, sample, loss, own)
-    return encoder, new, sample
-
-
-def _relisted(encoder: Encoder, today: np.ndarray, add: bool) -> Encoder:
-    is_listed = lookup(as_ids(today), as_ids(encoder.items)) >= 0
-    return encoder.listing(is_listed | (add and (encoder.listed is None or encoder.listed)))
-
-
-def _updated(
-    policy: Policy, log: Log, kept: float, loss: LossFunction | None, accept: Sequence[str]
-) -> Policy:
-    encoder, new, sample = _learnt(policy, log, kept, loss, accept)
-    first = new.parts[0] if isinstance(new, Stages) else new
-    seen = extended(policy.training_hashes, event_hashes(log, encoder.schema))
-    warn_of((of_slots := slot_notes(sample, new.position_bias))[1:], depth=3)
-    last = f"updates: {seen.n_logs - 1:,}, the last with {np.sum(log.count):,.0f} events"
-    notes = [*policy.notes, *pair_notes(encoder, first), *of_slots[:1]]
-    latest = {note.partition(":")[0]: note for note in notes if not note.startswith("updates: ")}
-    return replace(
-        policy,
-        encoder=encoder,
-        params=new.model,
-        posterior=new,
-        position_bias=new.position_bias,
-        training_hashes=seen,
-        trained_on=log.fingerprint,
-        notes=(*latest.values(), last),
-    )
-
-
-def _n_events(policy: Policy) -> int:
-    seen = policy.training_hashes
-    return 1 if seen is None else seen.n_events + seen.n_earlier
-
-
-def _no_posterior(*_: Any) -> np.ndarray:
-    raise InputError("this policy has no posterior; add one with recipe.with_posterior")
 
 
 def exploration_of(
@@ -533,7 +452,7 @@ def exploration_of(
     if epsilon is None:
         epsilon = USUAL_EPSILON if method == "epsilon" else LEAST_EPSILON
     is_logistic = policy.posterior is None or policy.posterior.likelihood.is_logistic
-    how = Exploration(method, epsilon, temperature, _n_events(policy), is_logistic)
+    how = Exploration(method, epsilon, temperature, policy.n_events, is_logistic)
     how.check()
     return how
 

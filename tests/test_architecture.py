@@ -25,6 +25,7 @@ LEVELS = [
     "explaining fitting sim",
     "auto evaluation report",
     "recipe workflows",
+    "public",
     "__init__",
     "cli",
     "__main__",
@@ -51,7 +52,7 @@ def folder(module):
 
 
 def test_imports_run_one_way_in_at_most_ten_levels():
-    assert LEVELS.index("__init__") <= 10  # below the public names
+    assert LEVELS.index("public") <= 10  # below the public names
     for module, path in MODULES.items():
         for name in imported(path) if module.startswith("dualjax") else ():
             assert not name.startswith("experiments"), path
@@ -69,7 +70,7 @@ def test_importing_is_quiet_and_changes_nothing():
     script = """
 import sys, jax, absl.flags, absl.logging
 before = dict(jax.config.values), list(absl.flags.FLAGS)
-import dualjax
+import dualjax.public
 assert all(jax.config.values[name] == value for name, value in before[0].items())
 assert list(absl.flags.FLAGS) == before[1]
 assert not {"matplotlib", "sklearn", "recogym", "distributed"} & set(sys.modules)

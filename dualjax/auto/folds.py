@@ -16,7 +16,8 @@ from dualjax.data.log import Log
 from dualjax.data.merge import merge_contexts
 from dualjax.data.scaling import Scaling
 from dualjax.io import LogSource, read_log
-from dualjax.solve.likelihood import Likelihood, RowLoss
+from dualjax.solve.likelihood import Likelihood
+from dualjax.solve.row_loss import RowLoss
 
 TEMPER = 0.5  # the power of the propensities in the policy term: their full inverse is too noisy
 

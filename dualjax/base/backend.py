@@ -1,15 +1,16 @@
 """What differs between a CPU and an accelerator."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from dualjax.base.aliases import Array, Scalar
+from dualjax.base.lazy import is_jax, jax, jnp
 
 
 def on_cpu() -> bool:
@@ -70,3 +71,8 @@ def take(array: Scalar, index: Array) -> jax.Array:
     if isinstance(array, np.ndarray) and isinstance(index, np.ndarray):
         return array.take(index, axis=0)  # type: ignore[return-value]
     return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def held(x: Any) -> Any:
+    """Without a gradient."""
+    return jax.lax.stop_gradient(x) if is_jax(x) else x

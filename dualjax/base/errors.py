@@ -3,7 +3,7 @@
 import difflib
 import numbers
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class InputError(ValueError):
@@ -62,3 +62,8 @@ def check_count(what: str, value: object, low: int = 1, high: int = 2**31 - 1) -
 def check_fraction(what: str, value: object) -> None:
     if not isinstance(value, numbers.Real) or not 0 <= float(value) <= 1:
         raise InputError(f"{what} must be a number from 0 to 1, not {value!r}")
+
+
+def listing(names: Sequence[str], most: int = 8) -> str:
+    shown = ", ".join(" ".join(name.split())[:40] or "(unnamed)" for name in names[:most])
+    return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -3,15 +3,15 @@
 import math
 from dataclasses import dataclass, field, replace
 
-import jax
 import numpy as np
 from scipy import sparse
 
 from dualjax.base.aliases import Array
 from dualjax.base.backend import take
+from dualjax.base.lazy import pytree
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class FeatureRows:
     """Encoded features of visitors, of items or of pairs: dense numbers, and then a few entries.

@@ -1,14 +1,15 @@
 """Any pytree as arrays alone, so that one with functions among its leaves can be jitted."""
 
+from __future__ import annotations
+
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from enum import Enum
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from dualjax.base.aliases import Array, PyTree
+from dualjax.base.lazy import is_jax, jax, jnp, pytree
 
 
 class _Slot(Enum):
@@ -16,7 +17,7 @@ class _Slot(Enum):
     FIXED = "fixed"
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class Parts:
     """A pytree's leaves, sorted by what training may do with them.
@@ -32,7 +33,7 @@ class Parts:
     structure: jax.tree_util.PyTreeDef = field(metadata={"static": True})
 
     @classmethod
-    def of(cls, tree: PyTree) -> "Parts":
+    def of(cls, tree: PyTree) -> Parts:
         leaves, structure = jax.tree.flatten(tree)
         slots = tuple(map(_slot, leaves))
 
@@ -46,12 +47,12 @@ class Parts:
         leaves = [next(arrays[slot]) if isinstance(slot, _Slot) else slot for slot in self.slots]
         return jax.tree.unflatten(self.structure, leaves)
 
-    def having(self, weights: list[Array]) -> "Parts":
+    def having(self, weights: list[Array]) -> Parts:
         return replace(self, weights=weights)
 
 
 def is_array(leaf: object) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray | np.generic) or hasattr(leaf, "aval")
+    return isinstance(leaf, np.ndarray | np.generic) or is_jax(leaf) or hasattr(leaf, "aval")
 
 
 def _slot(leaf: PyTree) -> Hashable:

@@ -19,8 +19,9 @@ from dualjax.serving.requests import aligned_log
 from dualjax.solve import priors
 from dualjax.solve.block_newton import BlockNewton
 from dualjax.solve.item_block import TYPICAL_EFFECT
-from dualjax.solve.likelihood import Likelihood, RowLoss
+from dualjax.solve.likelihood import Likelihood
 from dualjax.solve.posterior import SLOTS, ItemGaussian, Posterior
+from dualjax.solve.row_loss import RowLoss
 from dualjax.solve.rows import Rows, unscaled
 from dualjax.solve.stacking import stack
 

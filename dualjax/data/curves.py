@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special, stats
+
+from dualjax.base.lazy import special, stats
 
 LEVELS = np.linspace(-2.9, 2.9, 25)  # normal scores, at whose quantiles a column has its knots
 HINGES = np.array([-0.8, 0.0, 0.8], np.float32)  # standard scores at which a curve may bend

@@ -1,9 +1,12 @@
 """What is known of a log's columns besides their values, for the audit to weigh."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
+
+from dualjax.base.lazy import pd
 
 WEIGHT_KINDS = ("count", "sampling")
 PROPENSITY_KINDS = ("marginal", "conditional", "list")

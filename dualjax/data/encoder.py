@@ -1,5 +1,7 @@
 """From requests and their candidates to a model's inputs, in training and in serving alike."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -7,11 +9,11 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 
 from dualjax.base.errors import warn_of
 from dualjax.base.feature_rows import FeatureRows, is_grid
+from dualjax.base.lazy import pd
 from dualjax.data.ages import Ages, learn_ages
 from dualjax.data.arrays import HostMatrix, dense, pick
 from dualjax.data.catalogue import Catalogue, FeatureTable, Keys, no_features
@@ -19,6 +21,7 @@ from dualjax.data.field_map import learn_fields
 from dualjax.data.implied import moments
 from dualjax.data.log import Log
 from dualjax.data.matches import Match, find_matches
+from dualjax.data.names import lookup
 from dualjax.data.ranges import Ranges, learn_ranges, tamed
 from dualjax.data.scaling import Scaling
 from dualjax.data.schema import Schema
@@ -54,7 +57,7 @@ class Encoder:
     delisted: np.ndarray | None = None  # the items that today's catalogue lacks
 
     @classmethod
-    def of(cls, log: Log, visitor: Scaling | None = None) -> "Encoder":
+    def of(cls, log: Log, visitor: Scaling | None = None) -> Encoder:
         """For a model of items' ids. By default it leaves the contexts as they are."""
         constants = (constants_of(log.contexts),) if log.schema.kind == "table" else ()
         is_scaled = visitor is not None and visitor.scale == "standard" and constants
@@ -121,11 +124,14 @@ class Encoder:
             None if self.delisted is None else ~np.isin(np.arange(len(self.items)), self.delisted)
         )
 
-    def listing(self, is_listed: np.ndarray) -> "Encoder":
+    def listing(self, today: np.ndarray, add: bool) -> Encoder:
+        """With these items on offer; and with `add`, those that were already."""
+        is_listed = lookup(today.astype(str), self.items.astype(str)) >= 0
+        is_listed |= add and (self.listed is None or self.listed)
         return replace(self, delisted=None if is_listed.all() else np.flatnonzero(~is_listed))
 
     def of_items(self, raw: HostMatrix, ids: np.ndarray) -> FeatureRows:
-        own = self._index.get_indexer(ids.astype(str))
+        own = np.array([self._index.get(name, -1) for name in ids.astype(str).tolist()], int)
         return self.item(_with_own(raw, own, len(self.ids)))
 
     @cached_property
@@ -135,8 +141,8 @@ class Encoder:
         return Versions.of(self.items, values)
 
     @cached_property
-    def _index(self) -> pd.Index:
-        return pd.Index(self.ids)
+    def _index(self) -> dict[str, int]:
+        return {name: j for j, name in enumerate(self.ids.tolist())}
 
 
 class PairSource(NamedTuple):
@@ -149,7 +155,7 @@ class PairSource(NamedTuple):
     pairs: HostMatrix  # raw, for `Log.pair` to refer to
 
     @classmethod
-    def of(cls, encoder: Encoder, versions: Versions, pairs: HostMatrix = None) -> "PairSource":
+    def of(cls, encoder: Encoder, versions: Versions, pairs: HostMatrix = None) -> PairSource:
         """Both must be in the encoder's own columns."""
         items = encoder.of_items(versions.values, versions.ids[versions.item])
         return cls(encoder, versions, items, _dates(versions.values, encoder.item_schema), pairs)

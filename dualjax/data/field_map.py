@@ -5,10 +5,10 @@ from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 
 from dualjax.base.feature_rows import FeatureRows
+from dualjax.base.lazy import pd
 from dualjax.data.arrays import HostMatrix, dense, own_random
 from dualjax.data.catalogue import FeatureTable, padded
 from dualjax.data.curves import HINGES, Curves, learn_curves

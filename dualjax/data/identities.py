@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 
+from dualjax.base.lazy import pd
 from dualjax.data.arrays import pick
 from dualjax.data.log import CONTEXT_TABLES, Log
 from dualjax.data.names import lookup

@@ -3,14 +3,16 @@
 A log does not hold them. They are worked out whenever it meets a policy, with that day's items.
 """
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 
+from dualjax.base.lazy import pd
 from dualjax.data.arrays import HostMatrix, dense
 from dualjax.data.catalogue import padded
 from dualjax.data.names import lookup

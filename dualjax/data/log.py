@@ -1,15 +1,17 @@
 """The validated event log: the one place that checks data values."""
 
+from __future__ import annotations
+
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
 from numpy.typing import ArrayLike
 
 from dualjax.base.errors import EventError, InputError, check_count
+from dualjax.base.lazy import pd
 from dualjax.data.arrays import (
     HostMatrix,
     as_codes,
@@ -113,7 +115,7 @@ class Log:
         allowed: ArrayLike | None = None,
         logging: ArrayLike | None = None,
         items: ArrayLike | None = None,
-    ) -> "Log":
+    ) -> Log:
         """Checks arrays and makes a log of them.
 
         Args:
@@ -237,7 +239,7 @@ class Log:
         mixed = (key[0] * np.uint64(1_000_003) + key[1]) * np.uint64(998_244_353) + key[2]
         return hashlib.sha256(np.sort(mixed * shown.astype(np.uint64)).data).hexdigest()[:16]
 
-    def select(self, events: ArrayLike | slice) -> "Log":
+    def select(self, events: ArrayLike | slice) -> Log:
         """The log of some events, with their users' views alone.
 
         Args:

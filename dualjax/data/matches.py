@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from dualjax.base.aliases import Array
 from dualjax.base.feature_rows import FeatureRows
+from dualjax.base.lazy import pd
 from dualjax.data.field_map import FieldMap
 from dualjax.data.schema import Schema
 

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 
+from dualjax.base.lazy import pd
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.examples import Examples
 from dualjax.data.log import Log

@@ -4,16 +4,16 @@ Equal names match. One that has no equal matches the name that differs from it o
 people change names: in case, width, spaces, or the zeros of a number.
 """
 
+from __future__ import annotations
+
 import re
 import unicodedata
 from collections.abc import Iterable
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from dualjax.base.errors import InputError
+from dualjax.base.lazy import pa, pc, pd
 
 _INVISIBLE = re.compile("[\u00ad\u200b\u200e\u200f\u2060\ufeff]")
 _REWRITES = (
@@ -21,6 +21,7 @@ _REWRITES = (
     (r"^[ ']+| $", ""),  # a spreadsheet's mark of text is an apostrophe
     (r"^(?:\+|(-))?0*(\d+)(?:[.,]0+|(\.\d*[1-9])0*)?$", r"\1\2\3"),
 )
+_PLAIN = re.compile(r"[a-z][!-@a-z_]*( [!-@a-z_]+)*|[1-9][0-9]*")
 _COMPILED = [(re.compile(pattern, re.ASCII), replacement) for pattern, replacement in _REWRITES]
 
 
@@ -44,6 +45,8 @@ def plain(names: Iterable[str]) -> pd.Index:
 
 def plain_name(name: str) -> str:
     """`plain` of one name, without the cost of arrays."""
+    if _PLAIN.fullmatch(name):
+        return name
     name = _folded(name)
     for pattern, replacement in _COMPILED:
         name = pattern.sub(replacement, name)
@@ -104,3 +107,8 @@ def _is_ascii(names: pd.Index) -> bool:
 
 def _folded(name: str) -> str:
     return unicodedata.normalize("NFKC", _INVISIBLE.sub("", name)).casefold()
+
+
+def key(name: str) -> str:
+    """A column name without its case and separators: `Item ID` is `item_id`."""
+    return re.sub(r"[\s_.-]+", "", unicodedata.normalize("NFKC", name).casefold()).lstrip("'")

@@ -3,11 +3,10 @@
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
-from scipy.sparse import csgraph
 
 from dualjax.base.errors import InputError
+from dualjax.base.lazy import csgraph, pd
 from dualjax.data.arrays import refuse
 from dualjax.data.log import Log
 from dualjax.data.times import as_seconds

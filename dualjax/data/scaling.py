@@ -2,19 +2,19 @@
 
 from dataclasses import dataclass, field, replace
 
-import jax
 import numpy as np
 from scipy import sparse
 
 from dualjax.base.aliases import Array
 from dualjax.base.errors import InputError
+from dualjax.base.lazy import is_jax, pytree
 from dualjax.data.arrays import HostMatrix, bad_rows, gap_columns
 from dualjax.data.log import Log
 
 COUNT_SCALES = ("share", "sqrt", "log")
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True)
 class Scaling:
     """`(scale(x) - shift) * factor @ embedding`, on NumPy, SciPy or JAX matrices.
@@ -135,7 +135,7 @@ def _shifted(x: HostMatrix, shift: Array) -> HostMatrix:
 
 
 def _filled(x: HostMatrix, fill: Array, gaps: Array | None) -> HostMatrix:
-    if gaps is None and not isinstance(x, jax.Array) and not len(gap_columns(x)):
+    if gaps is None and not is_jax(x) and not len(gap_columns(x)):
         return x  # spares a copy of a large log
     if not sparse.issparse(x):
         xp = x.__array_namespace__()

@@ -3,7 +3,8 @@
 import time
 
 import numpy as np
-import pandas as pd
+
+from dualjax.base.lazy import pd
 
 DAY = 86_400
 _FIRST_STAMP = 1e8  # in 1973; a smaller number counts steps, and is of no calendar

@@ -11,12 +11,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TypeAlias
 
-import jax
 import numpy as np
 from scipy import sparse
 
 from dualjax.base.aliases import PyTree
 from dualjax.base.errors import InputError
+from dualjax.base.lazy import jax
 from dualjax.base.trees import Parts, is_array
 from dualjax.models.protocol import trainable
 
@@ -24,7 +24,6 @@ Json: TypeAlias = Any
 
 ADVICE = "pass an instance of it, of the same sizes, as load_policy(path, model=...)"
 _SEQUENCES = {"list": list, "tuple": tuple}
-_ACTIVATIONS = {n: f for n, f in vars(jax.nn).items() if callable(f) and not n.startswith("_")}
 
 
 class Writer:
@@ -98,7 +97,7 @@ class Reader:
                 (table := sparse.csr_array(self.build(parts), tuple(size))).check_format()
                 return table
             case {"function": name}:
-                return _ACTIVATIONS[name]
+                return _activations()[name]
             case {"dict": children}:
                 return {key: self.build(child) for key, child in children.items()}
             case {"own": name, "tree": tree, "leaves": leaves}:
@@ -160,8 +159,12 @@ def field_names(kind: type) -> tuple[str, ...] | None:
     return getattr(kind, "_fields", None) if issubclass(kind, tuple) else None
 
 
+def _activations() -> dict[str, Any]:
+    return {n: f for n, f in vars(jax.nn).items() if callable(f) and not n.startswith("_")}
+
+
 def _activation_name(function: Any) -> str:
-    for name, known in _ACTIVATIONS.items():
+    for name, known in _activations().items():
         if function is known:
             return name
     with suppress(Exception):  # Equinox ends its networks with a private `lambda x: x`

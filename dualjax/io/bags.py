@@ -1,13 +1,7 @@
 """Columns whose cells hold several things: tags, the ids of a history, or the words of a text."""
 
-import ast
-import json
 import re
-import unicodedata
-import warnings
 from collections.abc import Container, Sequence
-from contextlib import suppress
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -16,19 +10,11 @@ import pyarrow as pa
 from scipy import sparse
 
 from dualjax.data.names import composed, lookup
+from dualjax.data.words import MARKS, MAX_MEMBERS, WORD, marks_of, members, words
 from dualjax.io import cells
 from dualjax.io.cells import Labels
 
-MAX_WORDS, MAX_MEMBERS = 200, 500  # the first words of a text, and the last members of a set
 MAX_NAMES = 100_000  # of one column; the commonest stay
-MARKS = "|;,"
-# Each is a word by itself: punctuation, emoji, and the letters of scripts that use no spaces.
-_ALONE = (
-    r"!-/:-@\[-`{-\xbf\u060c\u061f\u0964\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2010-\u2bff"
-    r"\u3001-\u30ff\u3400-\u9fff\U0001f000-\U0003ffff"
-)
-_WORD = re.compile(rf"[^\s{_ALONE}]+|\S")
-QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _PROSE = re.compile(r"title|headline|text|descr|summary|abstract|query|body|caption", re.IGNORECASE)
 _OF_ITEMS = re.compile(r"hist|seen|view|bought|purchas|click|watch|item|cart|basket", re.IGNORECASE)
 
@@ -45,39 +31,6 @@ class Bag(NamedTuple):
         matrix = sparse.csr_array(parts, (self.matrix.shape[0], max(len(levels), 1)))
         matrix.eliminate_zeros()
         return Bag(matrix[:, : len(levels)].sorted_indices(), pd.Index(levels), self.form)
-
-
-def words(text: str) -> list[str]:
-    """Each word and each pair of neighbours, once."""
-    found = _WORD.findall(unicodedata.normalize("NFKC", text[: 30 * MAX_WORDS]).casefold())
-    found = found[:MAX_WORDS]
-    return [*dict.fromkeys([*found, *map(" ".join, pairwise(found))])]
-
-
-def members(text: str, marks: str, known: Container[str] = ()) -> list[str]:
-    """Of `a|b` or of a printed list. It splits at the first of `marks` that it has."""
-    if text in known:
-        return [text]
-    inner = text.strip().removeprefix("set" * (text == "set()"))
-    if inner[:1] + inner[-1:] in ("[]", "()", "{}"):
-        if quoted := re.findall(QUOTED, inner):
-            return [*map(_unquoted, quoted)]
-        inner, marks = inner[1:-1], ", "
-    mark = next((mark for mark in marks if mark in inner), "\0")
-    return [part for part in map(str.strip, inner.split(mark)) if part]
-
-
-def _unquoted(text: str) -> str:
-    """As JSON or Python printed it."""
-    for parse in (json.loads, ast.literal_eval) if "\\" in text else ():
-        with suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):
-            return parse(text)
-    return text[1:-1]
-
-
-def marks_of(form: str) -> str:
-    """Ids may be set apart by spaces, which tags may hold."""
-    return MARKS + " " * (form == "history")
 
 
 def read_bag(values: pa.ChunkedArray, form: str, known: Container[str] | None = None) -> Bag:
@@ -129,7 +82,7 @@ def form_of(name: str, values: pa.ChunkedArray, ids: pd.Index | None) -> str | N
         lists = read_bag(some, "history")
         if _share_among(ids, lists.names) >= 0.3 and _share_among(ids, texts) < 1:
             return "history"
-    n_words = np.mean([sum(map(str.isalnum, _WORD.findall(text[:200]))) for text in texts])
+    n_words = np.mean([sum(map(str.isalnum, WORD.findall(text[:200]))) for text in texts])
     if mark := _mark(texts, MARKS):
         parts = [part for text in texts for part in members(text, mark)]
         is_short = n_words * len(texts) < 2.5 * len(parts) > 2.5 * 1.1 * len(texts)

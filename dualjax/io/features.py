@@ -110,8 +110,8 @@ def _unprinted(values: pa.ChunkedArray) -> pa.ChunkedArray:
     if np.all(texts.str.fullmatch(r"[\[(]([-+\d.e,\s]|nan|None|null|np\.\w+\(|\))*[\])]")):
         words = texts.str.replace(r"np\.\w+\(|[\[\],()]", " ", regex=True).str.strip()
         parsed = pc.utf8_split_whitespace(pa.array(words, pa.large_string()))
-    elif np.all(texts.str.fullmatch(rf"(?s)[\[({{](\s*({bags.QUOTED}),?)*[\])}}]|set\(\)")):
-        parsed = pa.array([bags.members(text, "") for text in texts], pa.list_(pa.string()))
+    elif np.all(texts.str.fullmatch(rf"(?s)[\[({{](\s*({words.QUOTED}),?)*[\])}}]|set\(\)")):
+        parsed = pa.array([words.members(text, "") for text in texts], pa.list_(pa.string()))
     else:
         try:
             parsed = pa.array(

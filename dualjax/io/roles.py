@@ -10,34 +10,10 @@ from dualjax.base.errors import InputError, check_choice, check_count
 from dualjax.data.declared import PROPENSITY_KINDS, Declared
 from dualjax.data.log import MAX_ITEMS
 from dualjax.data.schema import Schema
+from dualjax.data.usual_names import NAMES, STREAM_NAMES
 from dualjax.io import cells
 from dualjax.io.sheet import Sheet, key, listing, show
 
-NAMES = {  # in order of preference
-    "action": ("action", "action_id", "item_id", "item", "arm"),
-    "reward": ("reward", "click", "clicked"),
-    "propensity": (
-        "propensity",
-        "propensity_score",
-        "pscore",
-        "action_prob",
-        "probability",
-        "prob",
-        "conditional_propensity",
-    ),
-    "user": ("user", "user_id", "uid"),
-    "weight": ("weight", "sample_weight", "row_weight"),
-    "allowed": ("allowed", "allowed_items", "allowed_actions", "candidates"),
-    "position": ("position",),
-    "request": ("request_id",),
-}
-STREAM_NAMES = {
-    "view": ("view", "viewed", "viewed_item", "v"),
-    "kind": ("z", "event", "event_type", "kind", "type"),
-    "time": ("t", "time", "timestamp", "ts", "datetime", "event_time", "date"),
-    "logging": ("ps-a",),
-    "n_items": ("n_items",),
-}
 FORMS = ("categorical", "sets", "text")  # the options that say how to read some columns
 OUTCOMES = ("reward", "cost", "page_reward")
 _RECOGYM_NAMES = {"action": "a", "reward": "c", "propensity": "ps", "user": "u"}

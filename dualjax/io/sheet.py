@@ -2,7 +2,6 @@
 
 import io
 import re
-import unicodedata
 from array import array
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -15,9 +14,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from dualjax.base.errors import EventError, InputError
+from dualjax.base.errors import EventError, InputError, listing
 from dualjax.data.arrays import pick
 from dualjax.data.log import BadEvents
+from dualjax.data.names import key
 
 MAX_COLUMNS = 100_000
 _UNNAMED = re.compile(r"|unnamed: ?\d+(\.\d+)?|__index_level_\d+__", re.IGNORECASE)
@@ -168,11 +168,6 @@ def refusing(name: str, cause: str, *errors: type[Exception]) -> Iterator[None]:
         raise InputError(f"{name}: {cause} ({short_message(error)})") from None
 
 
-def key(name: str) -> str:
-    """A column name without its case and separators: `Item ID` is `item_id`."""
-    return re.sub(r"[\s_.-]+", "", unicodedata.normalize("NFKC", name).casefold()).lstrip("'")
-
-
 def is_unnamed(column: str) -> bool:
     return _UNNAMED.fullmatch(column) is not None
 
@@ -181,11 +176,6 @@ def show(value: Any) -> str:
     """A value quoted for a one-line message."""
     text = "" if value is None else str(value)
     return repr(text if len(text) <= 40 else text[:37] + "...")
-
-
-def listing(names: Sequence[str], most: int = 8) -> str:
-    shown = ", ".join(" ".join(name.split())[:40] or "(unnamed)" for name in names[:most])
-    return shown + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def short_message(error: BaseException) -> str:

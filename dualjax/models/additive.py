@@ -3,19 +3,19 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import numpy as np
 from scipy import sparse
 
 from dualjax.base.aliases import Array, Scalar
 from dualjax.base.feature_rows import FeatureRows
+from dualjax.base.lazy import is_jax, jnp, pytree
 from dualjax.models.crosses import Crosses
 from dualjax.models.protocol import Inputs, hidden, score_pairs, scores
 from dualjax.models.terms import Term, static
 from dualjax.models.towers import Towers
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Additive:
     """`scale * the sum of the terms' scores`: the model of `auto`, and of every update.
@@ -68,11 +68,12 @@ class Additive:
 
     def embed(self, contexts: Inputs) -> Inputs:
         parts = (hidden(term, contexts) for term in self.parts)
-        return jax.numpy.hstack([x.toarray() if sparse.issparse(x) else x for x in parts])
+        found = [x.toarray() if sparse.issparse(x) else x for x in parts]
+        return (jnp if any(map(is_jax, found)) else np).hstack(found)
 
     @property
     def head(self) -> Array:
-        return self.scale * jax.numpy.vstack([term.head for term in self.parts])
+        return self.scale * jnp.vstack([term.head for term in self.parts])
 
     @property
     def bias(self) -> Scalar:
@@ -83,7 +84,7 @@ class Additive:
         return tuple(array for term in self.parts for array in term.penalised)
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Fixed:
     """Any model as a term. It reads the inputs that it was made for, and gives later items 0."""

@@ -3,15 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
 from dualjax.base.aliases import Array
 from dualjax.base.feature_rows import FeatureRows
+from dualjax.base.lazy import pytree
 from dualjax.models.protocol import Inputs, score_pairs, scores
 from dualjax.models.terms import static
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Funnel:
     """`size * exp(the last part's score, if it is a size) * the other parts' probabilities`

@@ -2,9 +2,8 @@
 
 from typing import NamedTuple
 
-import jax
-
 from dualjax.base.aliases import Array, Scalar
+from dualjax.base.backend import held
 from dualjax.models import starts
 from dualjax.models.protocol import Inputs
 
@@ -76,7 +75,7 @@ class LowRank(NamedTuple):
     def head(self) -> Array:
         if self.item_features is None:
             return self.weights
-        return self.weights @ jax.lax.stop_gradient(self.item_features).T
+        return self.weights @ held(self.item_features).T
 
     @property
     def penalised(self) -> tuple[Array, ...]:

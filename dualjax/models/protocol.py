@@ -1,16 +1,19 @@
 """What makes a pytree a model, and what every model is given."""
 
+from __future__ import annotations
+
+import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any, Protocol, TypeAlias
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
 from dualjax.base.aliases import Array, PyTree, Scalar
 from dualjax.base.errors import InputError
 from dualjax.base.feature_rows import FeatureRows
+from dualjax.base.lazy import jax, jnp
 from dualjax.base.trees import Parts, is_array
 
 # An array; or, for a model that accepts them, a sparse matrix that offers nothing but `@`.
@@ -130,7 +133,7 @@ def score_pairs(model: Any, visitors: FeatureRows, items: FeatureRows, pairs: Fe
 
 def predict(model: Any, *inputs: Any) -> Array:
     """The scores of a matrix of visitors' inputs, or of the three inputs of some pairs."""
-    with jax.default_matmul_precision("highest"):
+    with jax.default_matmul_precision("highest") if "jax" in sys.modules else nullcontext():
         return scores(model, *inputs) if len(inputs) == 1 else score_pairs(model, *inputs)
 
 

@@ -1,7 +1,8 @@
 """The random numbers that the built-in models start from. They depend on the seed alone."""
 
 import numpy as np
-from scipy import special
+
+from dualjax.base.lazy import special
 
 
 def uniform(random: np.random.Generator, shape: tuple[int, ...], n_inputs: int) -> np.ndarray:

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
-import jax
 import numpy as np
 
 from dualjax.base.aliases import Array, Scalar
-from dualjax.base.backend import take
+from dualjax.base.backend import held, take
 from dualjax.base.feature_rows import FeatureRows, dot, is_grid, within
+from dualjax.base.lazy import pytree
 from dualjax.models.feature_maps import mapped
 from dualjax.models.protocol import Inputs
 
@@ -44,7 +44,7 @@ class Term:
         return not weights.size or (isinstance(weights, np.ndarray) and not weights.any())
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Bias(Term):
     """One number for all pairs."""
@@ -60,7 +60,7 @@ class Bias(Term):
         return ()
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Main(Term):
     """`inputs @ weights`, of one of the `SIDES`."""
@@ -74,7 +74,7 @@ class Main(Term):
         return Main(variance, 0).score_pairs(inputs[self.side].squared()) if self.side else 0.0
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Cross(Term):
     """`visitor's inputs @ weights @ those of another side`, at a cost that follows their entries
@@ -106,7 +106,7 @@ class Cross(Term):
         return Cross(variance, 1).score_pairs(inputs[0].squared(), inputs[self.side].squared())
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Factors(Term):
     """`(visitor's inputs @ left) . (item's inputs @ right)`, with `left` above `right`."""
@@ -138,7 +138,7 @@ class Factors(Term):
         return Term.times(self, factor**0.5)  # type: ignore[return-value]
 
 
-@jax.tree_util.register_dataclass
+@pytree
 @dataclass(frozen=True, eq=False)
 class Slopes(Term):
     """`features(inputs[:, first:stop]) @ weights + bias`: a cross of the visitor and the item's id.
@@ -154,7 +154,7 @@ class Slopes(Term):
     def embed(self, contexts: Inputs) -> Inputs:
         is_whole = self.first == 0 and self.stop in (None, contexts.shape[1])
         x = mapped(self.features, contexts if is_whole else contexts[:, self.first : self.stop])
-        return jax.lax.stop_gradient(x) if isinstance(x, jax.Array) else x
+        return held(x)
 
     @property
     def head(self) -> Array:

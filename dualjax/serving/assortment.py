@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from dualjax.base.errors import InputError
-from dualjax.data.arrays import HostMatrix, stacked
+from dualjax.data.arrays import HostMatrix, pick, stacked
 from dualjax.data.catalogue import Changes, FeatureTable, Offered, no_features
 from dualjax.data.encoder import Encoder
 from dualjax.data.log import Log
@@ -29,6 +29,17 @@ class Assortment(NamedTuple):
     def versions(self) -> Versions:
         values = no_features(len(self.items)).values if self.features is None else self.features
         return Versions.of(self.items, values, self.changes)
+
+
+class Requests(NamedTuple):
+    contexts: HostMatrix  # [rows, features] raw
+    assortment: Assortment
+
+    def select(self, rows: np.ndarray | slice) -> "Requests":
+        allowed, pair = self.assortment.allowed, self.assortment.pair
+        if allowed is not None and allowed.shape[0] == self.contexts.shape[0]:
+            allowed, pair = allowed[rows], pick(pair, rows)
+        return Requests(self.contexts[rows], self.assortment._replace(allowed=allowed, pair=pair))
 
 
 def offered_in(log: Log) -> Offered:

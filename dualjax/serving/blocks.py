@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from dualjax import models
 from dualjax.base.aliases import Array
 from dualjax.base.errors import InputError
+from dualjax.base.lazy import tqdm
 from dualjax.data.catalogue import candidate_table
 from dualjax.data.encoder import Encoder, PairSource
-from dualjax.serving.requests import Requests
+from dualjax.serving.assortment import Requests
 
 SCORES_PER_BLOCK = 2**22
 PAIRS_PER_BLOCK = 2**18  # each holds a few dozen numbers
@@ -98,7 +98,9 @@ def pair_blocks(source: PairSource, requests: Requests, measure: Measure) -> Ite
 
 def with_progress(blocks: Callable[[], Iterator[Block]], n_rows: int) -> Iterator[Block]:
     """A bar appears only on a terminal, and only once the work has proved long."""
-    with tqdm(total=n_rows, unit=" requests", delay=PATIENCE, leave=False, disable=None) as bar:
+    with tqdm.tqdm(
+        total=n_rows, unit=" requests", delay=PATIENCE, leave=False, disable=None
+    ) as bar:
         for block in blocks():
             yield block
             bar.update(len(block.score))

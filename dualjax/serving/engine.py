@@ -1,5 +1,7 @@
 """A policy's scores and deviations, for many requests or for one, and the lists made of them."""
 
+from __future__ import annotations
+
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -7,20 +9,20 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from dualjax.base.errors import InputError, check_count
+from dualjax.base.lazy import pd
 from dualjax.data.arrays import pick
 from dualjax.data.catalogue import FeatureTable
 from dualjax.data.encoder import Encoder, PairSource
 from dualjax.data.ranges import Ranges
 from dualjax.models.protocol import predict
+from dualjax.serving.assortment import Requests
 from dualjax.serving.blocks import Block, Measure, finite, item_blocks, pair_blocks, with_progress
 from dualjax.serving.exploration import Exploration
 from dualjax.serving.limits import Limits
 from dualjax.serving.one_request import RequestReader, Unusual
 from dualjax.serving.ranking import Ranking, rank
-from dualjax.serving.requests import Requests
 
 
 class Scored(NamedTuple):

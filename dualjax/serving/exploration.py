@@ -1,11 +1,12 @@
 """Distributions over a request's items, from their scores. A closed item has the score -inf."""
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special
 
 from dualjax.base.errors import InputError, check_choice, check_fraction
+from dualjax.base.lazy import special
 
 EXPLORATIONS = ("epsilon", "thompson", "squarecb", "softmax")
 USUAL_EPSILON = 0.1
@@ -14,7 +15,6 @@ LEAST_EPSILON = 0.002  # the default beside another kind, which keeps every weig
 THOMPSON_SPREAD = 0.25
 N_CELLS, REACH = 128, 6.0  # of Thompson's quadrature, and its half-width in deviations
 HOPELESS = 4.0  # deviations behind the favourite, from where an item wins 3 times in 100,000
-_LOG_CDF = special.log_ndtr(np.linspace(-8, 8, 2**16 + 1)).astype(np.float32)
 
 
 class Exploration(NamedTuple):
@@ -96,8 +96,15 @@ def _quadrature(mean: np.ndarray, deviation: np.ndarray) -> np.ndarray:
     low, high = ((mean + side * REACH * deviation).max(axis=1, keepdims=True) for side in (-1, 1))
     start, span = (np.float32(x / deviation).clip(max=1e9) for x in (low - mean, high - low))
     z = start[:, None] + span[:, None] * np.linspace(0, 1, N_CELLS + 1, dtype=np.float32)[:, None]
-    log_cdf = _LOG_CDF[((z.clip(-8, 8) + 8) * 2**12 + 0.5).astype(np.int32)]  # [rows, edges, items]
+    log_cdf = _log_cdf()[
+        ((z.clip(-8, 8) + 8) * 2**12 + 0.5).astype(np.int32)
+    ]  # [rows, edges, items]
     total = log_cdf.sum(axis=2)
     share = np.diff(np.exp(total)) / np.maximum(np.diff(total), 1e-20)
     chance = (share[:, None] @ np.diff(log_cdf, axis=1))[:, 0].astype(float)
     return chance / chance.sum(axis=1, keepdims=True)
+
+
+@cache
+def _log_cdf() -> np.ndarray:
+    return special.log_ndtr(np.linspace(-8, 8, 2**16 + 1)).astype(np.float32)

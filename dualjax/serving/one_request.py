@@ -4,23 +4,22 @@ Only plain values are handled here. Anything else is left to those readers, so t
 warnings and errors are the same as in a batch.
 """
 
+from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
 from datetime import UTC, date, datetime
 from functools import cached_property
-from itertools import compress, count
+from itertools import count
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from dualjax.data import times
+from dualjax.data import times, words
 from dualjax.data.encoder import Encoder
 from dualjax.data.implied import Implied
-from dualjax.data.names import plain, plain_name
+from dualjax.data.names import key, plain_name
 from dualjax.data.schema import IMPLIED, Schema
-from dualjax.io import bags
-from dualjax.io.roles import NAMES, STREAM_NAMES
-from dualjax.io.sheet import key
+from dualjax.data.usual_names import NAMES, STREAM_NAMES
 
 _NUMBERS = (int, float, np.integer, np.floating)
 _LABELS = (str, int, np.integer)
@@ -44,9 +43,8 @@ class Places(dict[str, int]):
 
     @cached_property
     def _plain(self) -> dict[str, int]:
-        keys = plain([*self])
-        pairs = zip(keys.tolist(), self.values(), strict=True)
-        return dict(compress(pairs, ~keys.duplicated(keep=False)))
+        counts = Counter(keys := [*map(plain_name, self)])
+        return {k: j for k, j in zip(keys, self.values(), strict=True) if counts[k] == 1}
 
 
 class Columns(NamedTuple):
@@ -203,14 +201,14 @@ def _members(value: Any, form: str, known: Container[str]) -> list[str]:
     if value is None:
         return []
     if form == "text":
-        return bags.words(_label(value))
+        return words.words(_label(value))
     if isinstance(value, _LISTS):
         found = [*map(_label, value)]
     else:
-        found = bags.members(_label(value), bags.marks_of(form), known)
+        found = words.members(_label(value), words.marks_of(form), known)
     if not all(map(str.isascii, found)):
         raise Unusual
-    return [*dict.fromkeys(found[-bags.MAX_MEMBERS :])]
+    return [*dict.fromkeys(found[-words.MAX_MEMBERS :])]
 
 
 def _seconds(value: Any) -> float:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -12,8 +12,8 @@ from scipy import sparse
 
 from dualjax import io
 from dualjax.base.aliases import FilePath
-from dualjax.base.errors import InputError, warn_of
-from dualjax.data.arrays import HostMatrix, as_matrix, bad_rows, not_infinite, pick
+from dualjax.base.errors import InputError, listing, warn_of
+from dualjax.data.arrays import HostMatrix, as_matrix, bad_rows, not_infinite
 from dualjax.data.catalogue import Catalogue, FeatureTable, Offered, no_features
 from dualjax.data.encoder import Encoder
 from dualjax.data.identities import one_user_per_context
@@ -22,26 +22,21 @@ from dualjax.data.names import lookup
 from dualjax.data.schema import IMPLIED, Schema
 from dualjax.io.containers.opening import is_frame
 from dualjax.io.contexts import read_sides, unnamed_requests
-from dualjax.io.sheet import listing
 from dualjax.serving.alignment import as_ids, match_names
-from dualjax.serving.assortment import Assortment, assorted, check_pairs, offered_in, unscorable
+from dualjax.serving.assortment import (
+    Assortment,
+    Requests,
+    assorted,
+    check_pairs,
+    offered_in,
+    unscorable,
+)
 from dualjax.serving.completion import completed, contexts_of, histories_of
 
 ContextSource: TypeAlias = (
     ArrayLike | sparse.sparray | pd.DataFrame | FilePath | Mapping[str, Any] | Log | io.Contexts
 )
 Mask: TypeAlias = ArrayLike | sparse.sparray | None
-
-
-class Requests(NamedTuple):
-    contexts: HostMatrix  # [rows, features] raw
-    assortment: Assortment
-
-    def select(self, rows: np.ndarray | slice) -> "Requests":
-        allowed, pair = self.assortment.allowed, self.assortment.pair
-        if allowed is not None and allowed.shape[0] == self.contexts.shape[0]:
-            allowed, pair = allowed[rows], pick(pair, rows)
-        return Requests(self.contexts[rows], self.assortment._replace(allowed=allowed, pair=pair))
 
 
 def as_requests(

@@ -8,20 +8,16 @@ from itertools import chain, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
-import pandas as pd
 from scipy import sparse
 
-from dualjax.base.errors import InputError
+from dualjax.base.errors import InputError, listing
+from dualjax.data import words
 from dualjax.data.arrays import dense
-from dualjax.data.catalogue import FeatureTable, Keys
+from dualjax.data.catalogue import FeatureTable
 from dualjax.data.log import Log
-from dualjax.data.names import lookup, plain_name
+from dualjax.data.names import key, lookup, plain_name
 from dualjax.data.schema import Schema
-from dualjax.data.times import now
-from dualjax.io import Contexts, bags, cells, joins
-from dualjax.io.changes import dating
-from dualjax.io.layouts.stream import VIEWS
-from dualjax.io.sheet import Sheet, key, listing
+from dualjax.data.usual_names import VIEWS
 
 Cells: TypeAlias = list[list[str]]
 Facts: TypeAlias = dict[str, dict[str, list[str]]]  # column -> item's id -> cell
@@ -32,20 +28,6 @@ def value_key(value: Any) -> str:
     """What all spellings of a value have in common, so that `False` meets a file's `no` or `0`."""
     name = plain_name(str(value))
     return _TRUTH.get(name, name)
-
-
-def facts_in_table(table: Sheet, keys: Keys, columns: Iterable[str]) -> Facts:
-    """Of those columns that it has. An item with dated rows is taken as it is now."""
-    known, rows = joins.item_key(table, keys), np.arange(table.n_rows)
-    if len(known.ids.names) < table.n_rows:
-        since = dating(table, known.column, known.ids)[0]
-        rows = np.argsort(since, kind="stable")[: np.count_nonzero(since <= now())]
-    ids = known.ids.names[known.ids.codes[rows]].tolist()
-    found = {name: column for name in columns if (column := table.find(name))}
-    return {
-        name: dict(zip(ids, _of_column(table.take(rows), column), strict=True))
-        for name, column in found.items()
-    }
 
 
 def facts_in_features(ids: np.ndarray, table: FeatureTable, columns: Iterable[str]) -> Facts:
@@ -74,11 +56,14 @@ def overwritten(old: Facts, new: Facts) -> Facts:
 def coded(column: dict[str, list[str]], items: np.ndarray) -> tuple[np.ndarray, list[str]]:
     """[items, most in a cell] codes of each item's values, then -1; and their `value_key`s."""
     sizes = np.array([*map(len, column.values()), 0])  # the last row is for items that it lacks
-    code, names = pd.factorize(np.array([*chain(*column.values())], object))
-    merged, keys = pd.factorize(np.array([*map(value_key, names)], object))
+    key_of = {name: value_key(name) for name in dict.fromkeys(chain(*column.values()))}
+    keys = {each: j for j, each in enumerate(dict.fromkeys(key_of.values()))}
     codes = np.full((len(sizes), max(sizes.max(), 1)), -1, np.int32)
-    codes[np.arange(codes.shape[1]) < sizes[:, None]] = merged[code]
-    return codes[lookup([*column], items.astype(str))], keys.tolist()
+    codes[np.arange(codes.shape[1]) < sizes[:, None]] = [
+        keys[key_of[name]] for name in chain(*column.values())
+    ]
+    ids = items.astype(str).tolist()
+    return codes[slice(-1) if ids == [*column] else lookup([*column], ids)], [*keys]
 
 
 def request_cells(source: Any, column: str, schema: Schema, known: Container[str]) -> Cells:
@@ -93,13 +78,13 @@ def request_cells(source: Any, column: str, schema: Schema, known: Container[str
         if (name := next(filter(source.__contains__, alike), None)) is None:
             raise InputError(f"the request has only {listing([*map(str, source)]) or 'nothing'}")
         return [_ids_in(source[name], known)]
-    if isinstance(source, Contexts) and (sheet := source.sheet) and sheet.columns:
+    is_log = isinstance(source, FeatureTable)
+    if not is_log and (sheet := source.sheet) and sheet.columns:
         if (name := sheet.find(column)) is None:
             raise InputError(f"{sheet.name} has only {listing(sheet.columns)}")
         return [_ids_in(value, known) for value in sheet[name].to_pylist()]
-    if isinstance(source, Contexts) and (bag := source.histories.get(column)) is not None:
-        return _of_rows(bag.matrix, bag.names)
-    is_log = isinstance(source, FeatureTable)
+    if not is_log and (bag := source.histories.get(column)) is not None:
+        return of_rows(bag.matrix, bag.names)
     table = source if is_log else FeatureTable(source.matrix, schema)
     if (found := _of_feature(table, column)) is None:
         lacking = "the log has none; if its file has, read it with like= the policy"
@@ -110,36 +95,27 @@ def request_cells(source: Any, column: str, schema: Schema, known: Container[str
 def _ids_in(value: Any, known: Container[str]) -> list[str]:
     """All of them, where a model reads only the last few hundred of a history."""
     if isinstance(value, str):
-        return bags.members(value, bags.marks_of("history"), known)
+        return words.members(value, words.marks_of("history"), known)
     members = value if isinstance(value, Iterable) else [value]
     return [str(each) for each in members if each is not None]
-
-
-def _of_column(table: Sheet, column: str) -> Cells:
-    values = table[column]
-    if cells.is_list(values) or bags.form_of(column, values, None) == "set":
-        return _of_rows(*bags.read_bag(values, "set")[:2])
-    codes, names = cells.labels(values)
-    distinct = [[name] for name in names.tolist()] + [[]]
-    return [distinct[code] for code in codes]
 
 
 def _of_feature(table: FeatureTable, column: str) -> Cells | None:
     """None if there is no such column, or if its values were not kept as they were."""
     values, schema = table
     if schema.kind == "views":
-        return _of_rows(values, schema.numeric) if column == VIEWS else None
+        return of_rows(values, schema.numeric) if column == VIEWS else None
     name = next((name for name in schema.starts if key(name) == key(column)), None)
     if name is None or schema.forms.get(name, "set") not in ("set", "history"):
         return None
     first, levels = schema.starts[name], schema.categorical.get(name)
     if levels is not None:
-        return _of_rows(values[:, first : first + len(levels)], levels)
+        return of_rows(values[:, first : first + len(levels)], levels)
     numbers = dense(values[:, [first]])[:, 0]
     return [[] if np.isnan(x) else [np.format_float_positional(x, trim="-")] for x in numbers]
 
 
-def _of_rows(matrix: Any, names: Iterable[str]) -> Cells:
+def of_rows(matrix: Any, names: Iterable[str]) -> Cells:
     table = sparse.csr_array(matrix != 0)
     found, bounds = np.array([*names], object)[table.indices].tolist(), table.indptr.tolist()
     return [[*filter(None, found[first:stop])] for first, stop in pairwise(bounds)]

@@ -1,7 +1,7 @@
 """A policy's rules, with what they know of its items."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
@@ -9,14 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from dualjax.base.errors import InputError, check_choice, warn_of
+from dualjax.base.errors import InputError, check_choice, listing, warn_of
 from dualjax.data.catalogue import FeatureTable
 from dualjax.data.encoder import Encoder
 from dualjax.data.log import Log
 from dualjax.data.schema import Schema
-from dualjax.io.joins import open_side
-from dualjax.io.layouts.stream import VIEWS
-from dualjax.io.sheet import Sheet, listing
+from dualjax.data.usual_names import VIEWS
 from dualjax.serving import rule_columns as columns
 from dualjax.serving.alignment import as_ids
 from dualjax.serving.limits import Cap, Limits
@@ -41,8 +39,8 @@ class Rulebook:
         if encoder.item_features is not None:
             stored = FeatureTable(encoder.item_features, encoder.item_schema)
             facts = columns.facts_in_features(encoder.items, stored, wanted) | facts
-        if (table := open_side(items, "items", [*wanted])) is not None:
-            facts = columns.overwritten(facts, columns.facts_in_table(table, encoder.keys, wanted))
+        if (table := _opened(items, wanted)) is not None:
+            facts = columns.overwritten(facts, self._facts_in(table, wanted))
         for column in (column for column in wanted if column not in facts):
             there = listing([*(encoder.item_schema.starts if table is None else table.columns)])
             who = "the policy" if table is None else table.name
@@ -63,20 +61,25 @@ class Rulebook:
 
     def opened(self, items: Any) -> Any:
         """A table of items that both the model and the rules read is opened once."""
-        return open_side(items, "items", [*self.facts]) if self.facts else items
+        return _opened(items, self.facts) if self.facts else items
 
-    def facts_of(self, source: Sheet | Log | None) -> Facts:
+    def facts_of(self, source: Any) -> Facts:
         """As today's table of items has them, or a log's."""
         if source is None or not self.facts:
             return self.facts
         if isinstance(source, Log):
             return columns.overwritten(self.facts, columns.facts_in_log(source, self.facts))
-        new = columns.facts_in_table(source, self.encoder.keys, self.facts)
+        new = self._facts_in(source, self.facts)
         note = "{} has no column {!r}, so the rules go by the values that it had before"
         warn_of((note.format(source.name, name) for name in self.facts if name not in new), 3)
         return columns.overwritten(self.facts, new)
 
-    def limits(self, items: np.ndarray, requests: Any, today: Sheet | Log | None) -> Limits:
+    def _facts_in(self, table: Any, wanted: Iterable[str]) -> Facts:
+        from dualjax.serving.rule_tables import facts_in_table
+
+        return facts_in_table(table, self.encoder.keys, wanted)
+
+    def limits(self, items: np.ndarray, requests: Any, today: Any) -> Limits:
         """For these items, and for requests as `request_cells` takes them."""
         book, facts = self, self.facts_of(today)
         if facts is not self.facts or len(items) > len(self.encoder.items):
@@ -182,6 +185,14 @@ class Rulebook:
         for column, (codes, _) in self._coded.items():
             if n_gaps := np.count_nonzero(self._is_open & (codes[:, 0] < 0)):
                 yield f"{n_gaps:,} items have no {column!r}, so no rule on it applies to them"
+
+
+def _opened(items: Any, wanted: Iterable[str]) -> Any:
+    if items is None:  # one request does not wait for the readers to be imported
+        return None
+    from dualjax.io.joins import open_side
+
+    return open_side(items, "items", [*wanted])
 
 
 def _meets(column: str, values: list[str], wanted: Any) -> np.ndarray:

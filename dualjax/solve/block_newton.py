@@ -16,10 +16,10 @@ from scipy import sparse
 from dualjax.models.terms import Bias, Cross, Factors, Main, Slopes, Term
 from dualjax.solve.diagonal_blocks import DiagonalBlocks, FactorBlocks, SlotBlock, TableBlock
 from dualjax.solve.item_block import ItemBlock
-from dualjax.solve.likelihood import Expansion, RowLoss
 from dualjax.solve.line import Line
 from dualjax.solve.pieces import LazyBlock, Piece, cells, crossed, one_hot, pieces_of
 from dualjax.solve.posterior import SLOTS, ItemGaussian, Posterior
+from dualjax.solve.row_loss import Expansion, RowLoss
 from dualjax.solve.rows import Rows, unscaled
 
 SETTLED = 0.005  # a step that moves the scores less is the last

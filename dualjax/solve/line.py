@@ -7,7 +7,7 @@ import numpy as np
 from dualjax.base.aliases import Array
 from dualjax.base.backend import take
 from dualjax.losses import squared_error
-from dualjax.solve.likelihood import RowLoss
+from dualjax.solve.row_loss import RowLoss
 
 MAX_MOVE = 3.0  # of one event's logit in one step, within which Newton's parabola is trusted
 NEAR_SPREAD, NEAR_MOST = 0.1, 1.0  # of the scores' moves, within which it even stands for the loss

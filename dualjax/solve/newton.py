@@ -18,8 +18,9 @@ from dualjax.models.terms import Term
 from dualjax.packing.batch import Batch
 from dualjax.solve import priors
 from dualjax.solve.block_newton import BlockNewton
-from dualjax.solve.likelihood import Likelihood, RowLoss
+from dualjax.solve.likelihood import Likelihood
 from dualjax.solve.posterior import ItemGaussian, Posterior
+from dualjax.solve.row_loss import RowLoss
 from dualjax.solve.rows import Rows
 from dualjax.solve.solution import Solution, Status
 

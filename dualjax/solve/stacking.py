@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import linalg, optimize
 
-from dualjax.solve.likelihood import RowLoss
+from dualjax.solve.row_loss import RowLoss
 
 
 def stack(

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import special
 
+from dualjax.base.lazy import special
 from dualjax.models.funnel import Funnel
 from dualjax.models.protocol import predict
 from dualjax.solve.likelihood import Likelihood

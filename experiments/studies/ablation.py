@@ -21,9 +21,10 @@ from dualjax.fitting.embedding import learn_embedding
 from dualjax.fitting.problem import Problem
 from dualjax.fitting.training import train
 from dualjax.losses import Scores
+from dualjax.losses.capped import capped_likelihood
 from dualjax.models import Linear
 from dualjax.policy import Policy
-from dualjax.solve.likelihood import Likelihood, capped_likelihood
+from dualjax.solve.likelihood import Likelihood
 from dualjax.solve.rows import Rows, embedded
 
 ALPHA = 0.999

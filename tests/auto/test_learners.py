@@ -14,7 +14,8 @@ from dualjax.bayes.designs import principal_axes
 from dualjax.data.examples import Examples
 from dualjax.fitting.embedding import learn_embedding
 from dualjax.solve import item_block
-from dualjax.solve.likelihood import Likelihood, RowLoss
+from dualjax.solve.likelihood import Likelihood
+from dualjax.solve.row_loss import RowLoss
 from dualjax.solve.rows import Rows
 from experiments.studies.rivals import RIVALS
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from dualjax.data.log import MAX_ITEMS, Log
 from dualjax.data.schema import Schema
+from dualjax.data.usual_names import VIEWS
 from dualjax.data.views import Views
 from dualjax.io import cells, items, roles
 from dualjax.io.bad_rows import read_usable
@@ -16,7 +17,7 @@ from dualjax.io.roles import ReadOptions, Roles
 from dualjax.io.sheet import Sheet, key, listing, located, show
 
 MAX_HISTORY = 2_000_000_000  # views, summed over all contexts' histories
-VIEWS = "views"  # the name of the history that they are, beside a table of items
+
 _VIEW = ("organic", "view", "viewed", "pageview", "productview", "itemview")
 _SHOWN = ("bandit", "recommendation", "recommend", "recommended", "reco", "rec", "impression")
 
