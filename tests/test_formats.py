@@ -198,6 +198,14 @@ def test_every_other_stored_policy_learns_from_an_update(data, name, monkeypatch
     assert np.mean(later.scores(contexts).argmax(1) == worst) > 0.9
 
 
+@pytest.mark.parametrize("name", ["users", "priced"])
+def test_an_old_policy_refuses_a_day_in_another_unit(data, name):
+    policy, day = version_3(data, name)[0], pd.read_csv(data / "v3" / f"{name}_next.csv.gz")
+    items = data / "v3" / "items.csv" if name == "priced" else None
+    with pytest.raises(dualjax.InputError, match="'age' was mostly from"):
+        policy.update(day.assign(age=2026 - day["age"]), items=items)
+
+
 def test_policy_version_2_was_never_released(data):
     with pytest.raises(dualjax.InputError, match="version 2 was never released"):
         dualjax.load_policy(data / "v2" / "unreleased.policy")

@@ -39,8 +39,8 @@ def with_posterior(policy: Policy, log: LogSource, rank: int = 256) -> Policy:
 
     It also lets `update` know what the log said. For a model of pairs it covers every main effect
     and cross. For any other it covers each item's intercept, and its slopes along the leading
-    directions of the model's inputs: fewer for large catalogues. What the model is unsure of in
-    other directions is left out. A policy that has a posterior keeps it.
+    directions of the model's inputs: fewer for large catalogues. The other directions add to the
+    deviations alone. A policy that has a posterior keeps it.
 
     Args:
         policy: Learnt from this log, by any method.

@@ -1,6 +1,6 @@
 """The features along which each item gets slopes, and the shape of their prior."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from dualjax.data.scaling import Scaling, learn_scaling
 from dualjax.models.feature_maps import Hinges, Projection
 from dualjax.solve import priors
 from dualjax.solve.likelihood import Likelihood
-from dualjax.solve.posterior import ItemGaussian, Posterior
+from dualjax.solve.posterior import ItemGaussian, Posterior, Rest, rest_of
 
 HESSIAN_BUDGET = 20_000_000  # items x features^2
 PASS_BUDGET = 1e11  # events x features^2
@@ -33,9 +33,10 @@ class Design(NamedTuple):
     n_inputs: int
     group: np.ndarray  # these two as in an `ItemGaussian`
     mean_basis: np.ndarray
+    rest: tuple[Rest, ...] = ()
 
     def prior(self, fit: Likelihood) -> Posterior:
-        gaussian = ItemGaussian.of(self.group, self.mean_basis)
+        gaussian = replace(ItemGaussian.of(self.group, self.mean_basis), rest=self.rest)
         return priors.of_slopes(self.features, self.n_inputs, gaussian, fit)
 
 
@@ -74,7 +75,9 @@ def plain_design(log: Log, inputs: HostMatrix, seed: int = 0, max_width: int = 5
     """The scaled inputs, or their principal axes where they are view counts or too many."""
     width = min(12 if log.schema.kind == "views" else 512, max_width, affordable_width(log))
     if (n_inputs := inputs.shape[1]) > width:
-        return embedded_design(inputs, log.n_items, Embedding(principal_axes(inputs, width, seed)))
+        axes, mean = principal_axes(inputs, width, seed), np.asarray(_sample(inputs).mean(axis=0))
+        design = embedded_design(inputs, log.n_items, Embedding(axes))
+        return design._replace(rest=rest_of(None, mean, axes, 1))
     # Numbers and categories each get a prior of their own.
     group = 1 + (np.arange(n_inputs) >= len(log.schema.numeric))
     return _design(inputs, np.eye(n_inputs), group, np.zeros((log.n_items, n_inputs + 1, 0)))

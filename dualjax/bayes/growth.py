@@ -25,7 +25,9 @@ def grown(old: Posterior, encoder: Encoder, n_slots: int = 0) -> Posterior:
                 n: getattr(gaussian, n)
                 for n in ("hessian", "information", "prior_mean_basis", "offset")
             }
-            longer = {n: _padded(a, (len(bias), *a.shape[1:])) for n, a in arrays.items()}
+            longer: dict[str, Any] = {
+                n: _padded(a, (len(bias), *a.shape[1:])) for n, a in arrays.items()
+            }
             gaussians[name] = replace(gaussian, **longer)
         elif gaussian is not None:
             gaussians[name] = Gaussian(*(_resized(term, a, encoder) for a in gaussian.arrays))

@@ -10,8 +10,9 @@ from dualjax.base.errors import InputError, check_choice
 from dualjax.checks.drift import in_time_order
 from dualjax.data.catalogue import FeatureTable
 from dualjax.data.encoder import Encoder, catalogue_of
+from dualjax.data.field_map import FieldMap
 from dualjax.data.log import Log
-from dualjax.data.ranges import learn_ranges, sampled, tamed
+from dualjax.data.ranges import Ranges, learn_ranges, sampled, tamed
 from dualjax.models.terms import Slopes
 from dualjax.solve.likelihood import Likelihood
 from dualjax.solve.posterior import Posterior
@@ -32,7 +33,7 @@ def with_checked_columns(encoder: Encoder, log: Log, accept: Collection[str]) ->
             "accept=", name, [LEVEL, *(n for each in encoder.schemas for n in each.numeric)]
         )
     tables, found = (FeatureTable(log.contexts, log.schema), *catalogue_of(log)[:2]), []
-    for ranges, table in zip(encoder.ranges, tables, strict=False):
+    for ranges, table in zip(encoder.ranges or _implied_ranges(encoder), tables, strict=False):
         columns = ranges.of_table(table)
         x, is_free = (
             sampled(table.values, columns),
@@ -53,6 +54,30 @@ def with_checked_columns(encoder: Encoder, log: Log, accept: Collection[str]) ->
         held = ranges._replace(names=tuple("" if n in accept else n for n in ranges.names))
         found.append(ranges.joined(learn_ranges(table._replace(values=tamed(table, held)[0]))))
     return replace(encoder, ranges=tuple(found))
+
+
+def _implied_ranges(encoder: Encoder) -> Iterator[Ranges]:
+    """Files before version 4 hold no ranges, but knots, or means and deviations."""
+    for side, schema in zip(
+        (encoder.visitor, encoder.item, encoder.pair), encoder.schemas, strict=True
+    ):
+        if isinstance(side, FieldMap):
+            columns, values, gaps = (
+                side.numeric,
+                side.curves.knots.T,
+                side.numeric[side.curves.gaps],
+            )
+        elif side is not None and side.shift is not None and schema.kind == "table":
+            columns, gaps = np.flatnonzero(side.factor[: len(schema.numeric)]), side.gaps
+            values = side.shift[columns] + np.linspace(-3, 3, 25)[:, None] / side.factor[columns]
+        else:
+            return
+        names = tuple(schema.numeric[j] for j in columns)
+        found = learn_ranges(FeatureTable(values, replace(schema, numeric=names, categorical={})))
+        has_gaps = np.isin(
+            found.names, [schema.columns[j][0] for j in (() if gaps is None else gaps)]
+        )
+        yield found._replace(gaps=np.float32(0.5) * has_gaps)
 
 
 def levelled(old: Posterior, log: Log, rows: Rows, accept: Collection[str]) -> Posterior:

@@ -20,7 +20,7 @@ from dualjax.solve import priors
 from dualjax.solve.block_newton import BlockNewton
 from dualjax.solve.item_block import TYPICAL_EFFECT
 from dualjax.solve.likelihood import Likelihood
-from dualjax.solve.posterior import SLOTS, ItemGaussian, Posterior
+from dualjax.solve.posterior import SLOTS, ItemGaussian, Posterior, Rest, rest_of
 from dualjax.solve.row_loss import RowLoss
 from dualjax.solve.rows import Rows, unscaled
 from dualjax.solve.stacking import stack
@@ -110,7 +110,7 @@ def _correction(
     n_items = np.shape(scores(base, sample[:1]))[1]
     most = max(MAX_HESSIAN_VALUES, min(MAX_FEW_VALUES, n_items * (FEW_FACTORS + 1) ** 2))
     rank = min(rank, int((most / n_items) ** 0.5) - 1, MAX_FACTOR_VALUES // inputs.shape[0])
-    features, group = _projection(sources, sample[:, :stop], rank)
+    features, group, rest = _projection(sources, sample[:, :stop], rank)
     zeros, bias = np.zeros((len(group), n_items), np.float32), np.full(n_items, shift, np.float32)
     slopes, offset = Slopes(zeros, bias, features, 0, stop), zeros.T
     if not is_anchor:
@@ -118,7 +118,7 @@ def _correction(
         blocks = (slice(first, first + size) for first in range(0, len(x), size))
         pull = sum(x[b].T @ (scores(unscaled(base), sample[b]) - fit.level) for b in blocks)
         offset = linalg.solve(x.T @ x + 1e-6 * np.eye(len(group)), pull).T
-    return slopes, ItemGaussian.of(group, np.zeros((*offset.shape, 0)), offset)
+    return slopes, replace(ItemGaussian.of(group, np.zeros((*offset.shape, 0)), offset), rest=rest)
 
 
 def _sources(base: Additive) -> tuple[tuple[Any, ...], int]:
@@ -131,18 +131,23 @@ def _sources(base: Additive) -> tuple[tuple[Any, ...], int]:
     return (None, *(t.features for t in leading if t.features is not None)), leading[0].stop
 
 
-def _projection(sources: tuple, inputs: Inputs, rank: int) -> tuple[Projection, np.ndarray]:
+def _projection(
+    sources: tuple, inputs: Inputs, rank: int
+) -> tuple[Projection, np.ndarray, tuple[Rest, ...]]:
     """Each source's principal components, and groups that let the prior follow their order."""
     bases, centres, groups, left = [], [], [np.zeros(1, int)], rank
+    rest: tuple[Rest, ...] = ()
     for number, source in enumerate(sources):
         x = mapped(source, inputs)
         x = x if sparse.issparse(x) else np.asarray(x)
-        bases.append(basis := _components(x, left // (len(sources) - number)))
-        centres.append(np.asarray(x.mean(axis=0)) @ basis)
+        bases.append(basis := _components(x, most := left // (len(sources) - number)))
+        centres.append((mean := np.asarray(x.mean(axis=0))) @ basis)
+        if basis.shape[1] == most:  # else nothing varies along the others
+            rest += rest_of(source, mean, basis, 1 + rank - left)
         groups.append(1 + 4 * number + np.digitize(np.arange(basis.shape[1]), [4, 16, 64]))
         left -= basis.shape[1]
     found = Projection.with_constant(sources, linalg.block_diag(*bases), np.concatenate(centres))
-    return found, np.concatenate(groups)
+    return found, np.concatenate(groups), rest
 
 
 def _components(x: Inputs, rank: int) -> np.ndarray:

@@ -63,7 +63,7 @@ class Encoder:
         is_scaled = visitor is not None and visitor.scale == "standard" and constants
         ranges = (learn_ranges(FeatureTable(log.contexts, log.schema)),) if is_scaled else ()
         found = cls(log.schema, log.items, visitor or Scaling(), constants=constants, ranges=ranges)
-        return found.listing(log.listed)
+        return found.offering(log.listed)
 
     @property
     def reads_items(self) -> bool:
@@ -127,7 +127,9 @@ class Encoder:
     def listing(self, today: np.ndarray, add: bool) -> Encoder:
         """With these items on offer; and with `add`, those that were already."""
         is_listed = lookup(today.astype(str), self.items.astype(str)) >= 0
-        is_listed |= add and (self.listed is None or self.listed)
+        return self.offering(is_listed | (add and (self.listed is None or self.listed)))
+
+    def offering(self, is_listed: np.ndarray) -> Encoder:
         return replace(self, delisted=None if is_listed.all() else np.flatnonzero(~is_listed))
 
     def of_items(self, raw: HostMatrix, ids: np.ndarray) -> FeatureRows:
@@ -293,7 +295,7 @@ def learn_pair_encoder(log: Log, *, matches: bool = True) -> Encoder:
         ages = learn_ages(dates, np.hstack(days), time)
     tables = items.values, items.schema, pairs.schema, keys
     encoder = Encoder(log.schema, log.items, *maps, *tables, constants, ages, ranges)
-    return encoder.listing(log.listed)
+    return encoder.offering(log.listed)
 
 
 def with_own_field(of_items: Schema, ids: np.ndarray) -> Schema:

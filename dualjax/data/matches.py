@@ -1,5 +1,7 @@
 """Features of a pair that its visitor and its item imply."""
 
+from __future__ import annotations
+
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -21,7 +23,7 @@ class Match(NamedTuple):
     name: str
     twin: np.ndarray  # [item's columns] the visitor's column that each one meets, or -1
 
-    def padded(self, width: int) -> "Match":
+    def padded(self, width: int) -> Match:
         """For items that have gained columns."""
         return self._replace(
             twin=np.pad(self.twin, (0, width - len(self.twin)), constant_values=-1)

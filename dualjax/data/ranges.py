@@ -9,6 +9,7 @@ from dualjax.data.arrays import HostMatrix, dense, rounded
 from dualjax.data.catalogue import FeatureTable
 
 APART = 3.0  # times the span of the other values: so far beyond them, a value counts as missing
+COMMON = 0.03  # of the rows
 MANY = 8  # different values, from which some rows can show that a column has moved
 MAX_COLUMNS, FEW_COLUMNS, SAMPLED_ROWS = 2000, 64, 20_000
 
@@ -38,10 +39,13 @@ class Ranges(NamedTuple):
 
     def has_moved(self, x: np.ndarray) -> np.ndarray:
         """[columns] whether a sample of rows lies elsewhere, as in another unit."""
-        middle, n_values = _quantiles(x, [0.5])[0], _n_values(x)
-        low, high = self.usual
+        is_wild, (low, high) = self.is_wild(x), self.usual
+        middle = _quantiles(tame := np.where(is_wild, np.nan, x), [0.5])[0]
         is_far = (middle > 2 * high - low) | (middle < np.where(low > 0, low / 3, 2 * low - high))
-        return (is_far & (n_values >= MANY)) | (self.is_wild(middle) & (len(x) >= MANY))
+        # One wild value in many rows may be a code for the gaps that there always were.
+        is_lost = is_wild.mean(axis=0) > (1 - self.gaps) / 2
+        is_lost &= (_n_values(np.where(is_wild, x, np.nan)) > 1) | (self.gaps < 0.1)
+        return (is_far & (_n_values(tame) >= MANY)) | (is_lost & (len(x) >= MANY))
 
     def has_shrunk(self, x: np.ndarray) -> np.ndarray:
         """[columns] as from cents to dollars, where the old values too began near 0."""
@@ -51,7 +55,9 @@ class Ranges(NamedTuple):
 
     def reaching(self, x: np.ndarray) -> "Ranges":
         """As far as these rows' medians, for a column that is constant within each log."""
-        middle = rounded(_quantiles(x, [0.5])[0], self.high - self.low)
+        middle = rounded(
+            _quantiles(np.where(self.is_wild(x), np.nan, x), [0.5])[0], self.high - self.low
+        )
         return self.joined(Ranges(self.names, middle, middle, np.array([middle] * 2), self.gaps))
 
     def joined(self, other: "Ranges") -> "Ranges":
@@ -76,7 +82,9 @@ def learn_ranges(table: FeatureTable) -> Ranges:
             continue
         if len(present := column[~np.isnan(column)].astype(float)) and np.ptp(present):
             low, high = _connected(present)
-            usual = np.quantile(present[(present >= low) & (present <= high)], [0.01, 0.99])
+            usual = np.quantile(
+                present := present[(present >= low) & (present <= high)], [0.01, 0.99]
+            )
             usual = usual if np.ptp(usual) else np.array([low, high])
             found[schema.numeric[j]] = low, high, *usual, 1 - len(present) / len(column)
     rows = np.reshape([*found.values()], (-1, 5)).T
@@ -119,7 +127,7 @@ def tamed(table: FeatureTable, ranges: Ranges | None) -> tuple[HostMatrix, list[
 
 def _connected(values: np.ndarray) -> tuple[float, float]:
     """The ends of the values that can be reached from the central ones without a leap."""
-    distinct = np.unique(values)
+    distinct, counts = np.unique(values, return_counts=True)
     core = np.quantile(distinct if len(distinct) >= MANY else values, [0.1, 0.9], method="nearest")
     if core[0] == core[1]:  # nearly a constant: the nearest other value gives the scale
         core = np.sort(distinct[np.argsort(abs(distinct - core[0]))[:2]])
@@ -127,7 +135,10 @@ def _connected(values: np.ndarray) -> tuple[float, float]:
     is_leap = (distinct[:-1] >= high) & (step > APART * (distinct[:-1] - low))
     high = distinct[np.append(is_leap, True).argmax()]
     is_leap = (distinct[1:] <= low) & (step > APART * (high - distinct[1:]))
-    return distinct[np.flatnonzero(np.append(True, is_leap))[-1]], high
+    low = distinct[np.flatnonzero(np.append(True, is_leap))[-1]]
+    # What many rows have is no accident, as with a 0 for "none"; but 999 is a code for a gap.
+    is_real = (counts > COMMON * len(values)) & ~np.isin(abs(distinct), 10.0 ** np.arange(2, 8) - 1)
+    return distinct[is_real].min(initial=low), distinct[is_real].max(initial=high)
 
 
 def _ends(values: HostMatrix, columns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -28,7 +28,7 @@ from dualjax.models import additive, feature_maps, funnel, shapes, terms
 from dualjax.models.protocol import is_model, is_ours, predict
 from dualjax.serving.rules import item_columns, read_rules
 from dualjax.solve.likelihood import Likelihood
-from dualjax.solve.posterior import Gaussian, ItemGaussian, Posterior
+from dualjax.solve.posterior import Gaussian, ItemGaussian, Posterior, Rest
 from dualjax.solve.staged_posterior import Stages
 
 POLICY_VERSION = 4
@@ -47,7 +47,7 @@ CLASSES: dict[str, type] = models.STORED | {
         (additive.Additive, additive.Fixed, terms.Bias, terms.Main, terms.Cross, terms.Factors),
         (terms.Slopes, feature_maps.Hidden, feature_maps.Projection, feature_maps.Hinges),
         (shapes.Shapes, shapes.Trees, shapes.Ramps, shapes.Bumps, funnel.Funnel, Stages),
-        (Posterior, Gaussian, ItemGaussian, Likelihood),
+        (Posterior, Gaussian, ItemGaussian, Rest, Likelihood),
     )
     for kind in kinds
 }

@@ -20,6 +20,7 @@ from dualjax.data.catalogue import FeatureTable
 from dualjax.data.names import composed
 from dualjax.data.schema import Schema
 from dualjax.data.times import DAY, is_calendar
+from dualjax.data.words import QUOTED, members
 from dualjax.io import bags, cells, items
 from dualjax.io.bags import Bag
 from dualjax.io.cells import Labels
@@ -110,8 +111,8 @@ def _unprinted(values: pa.ChunkedArray) -> pa.ChunkedArray:
     if np.all(texts.str.fullmatch(r"[\[(]([-+\d.e,\s]|nan|None|null|np\.\w+\(|\))*[\])]")):
         words = texts.str.replace(r"np\.\w+\(|[\[\],()]", " ", regex=True).str.strip()
         parsed = pc.utf8_split_whitespace(pa.array(words, pa.large_string()))
-    elif np.all(texts.str.fullmatch(rf"(?s)[\[({{](\s*({words.QUOTED}),?)*[\])}}]|set\(\)")):
-        parsed = pa.array([words.members(text, "") for text in texts], pa.list_(pa.string()))
+    elif np.all(texts.str.fullmatch(rf"(?s)[\[({{](\s*({QUOTED}),?)*[\])}}]|set\(\)")):
+        parsed = pa.array([members(text, "") for text in texts], pa.list_(pa.string()))
     else:
         try:
             parsed = pa.array(

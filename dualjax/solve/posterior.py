@@ -6,12 +6,13 @@ add up over logs, so they stand in for the events in the next update.
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from dualjax.base.aliases import Array, Scalar
 from dualjax.models.additive import Additive
+from dualjax.models.feature_maps import mapped
 from dualjax.models.terms import Slopes
 from dualjax.solve.likelihood import Likelihood
 
@@ -73,6 +74,32 @@ class Gaussian:
         return (self._variance > 0) / np.maximum(self._variance, 1e-30)
 
 
+class Rest(NamedTuple):
+    """The directions of some wide inputs that their leading components leave out.
+
+    Their slopes are not learnt, but are as unsure as those of the last component that is.
+    """
+
+    source: Any  # a feature map; None for the inputs themselves
+    mean: np.ndarray  # [its outputs]
+    columns: np.ndarray  # of the features that are its components
+    unit: float  # the squared length of each component's axis
+
+    def variance(self, inputs: Any, features: np.ndarray, of: "ItemGaussian") -> np.ndarray:
+        """[rows, items]"""
+        x = mapped(self.source, inputs)
+        whole = (x * x).sum(axis=1) - 2 * (x @ self.mean) + self.mean @ self.mean
+        left = np.asarray(whole - (features[:, self.columns] ** 2).sum(axis=1) / self.unit)
+        prior = left.clip(0)[:, None] * self.unit * of.prior_variance[self.columns[-1]]
+        return prior / (1 + prior * of.hessian[:, 0, 0] / (len(self.mean) - len(self.columns)))
+
+
+def rest_of(source: Any, mean: np.ndarray, basis: np.ndarray, first: int) -> tuple[Rest, ...]:
+    """If the axes, which are the features from `first` on, are fewer than the inputs."""
+    columns, unit = first + np.arange(basis.shape[1]), float(np.sum(basis[:, :1] ** 2))
+    return (Rest(source, mean.astype(np.float32), columns, unit),) * (0 < len(columns) < len(mean))
+
+
 @dataclass(frozen=True, eq=False)
 class ItemGaussian(Gaussian):
     """For each item, a normal distribution of all its `Slopes`, of which the first is an intercept.
@@ -85,6 +112,7 @@ class ItemGaussian(Gaussian):
     group: np.ndarray  # [k] the slopes of one group share a prior's variance
     prior_mean_basis: np.ndarray  # [items, k, traits] directions in which an item's traits move it
     offset: np.ndarray  # [items, k]
+    rest: tuple[Rest, ...] = ()
 
     @classmethod
     def of(
@@ -121,6 +149,8 @@ class ItemGaussian(Gaussian):
         for first in range(0, len(x), size):
             spread = (x[first : first + size] @ roots).reshape(-1, n_items, width)
             variance[first : first + size] = np.einsum("rak,rak->ra", spread, spread)
+        for rest in self.rest:
+            variance += rest.variance(inputs[0][:, term.first : term.stop], x, self)
         return variance
 
     @cached_property

@@ -74,6 +74,17 @@ def test_another_unit_is_served_as_a_gap_and_says_so(column, change):
         np.testing.assert_allclose(first().scores(odd.iloc[0].to_dict())[0], expected[0], atol=1e-4)
 
 
+@pytest.mark.parametrize("code", [0, -999])
+def test_a_value_that_most_rows_have_is_no_fault(code):
+    def table(seed):
+        rating = 4 + np.random.default_rng(seed).random(700)
+        return day(seed, 700).assign(rating=np.where(np.arange(700) % 4, code, rating))
+
+    policy = dualjax.recipe.regression(table(0)).update(table(1))
+    ranges = policy.encoder.ranges[0]
+    assert ranges.low[ranges.names.index("rating")] == (4 if code else 0)
+
+
 def test_a_number_that_grows_day_by_day_is_no_fault():
     policy = dualjax.recipe.regression(day(0, 700).assign(day_number=np.arange(700) // 100))
     for number in range(7, 30, 3):
