@@ -6,6 +6,7 @@ from dualjax.data.log import Log
 from dualjax.evaluation.auditing import audit
 from dualjax.evaluation.comparison import compare
 from dualjax.evaluation.evaluate import evaluate
+from dualjax.evaluation.rule_costs import rule_costs
 from dualjax.explaining.explanation import Explanation, explain
 from dualjax.explaining.importance import Importance, importance
 from dualjax.io import read_log, write_log
@@ -43,6 +44,7 @@ __all__ = [
     "pack",
     "read_log",
     "recipe",
+    "rule_costs",
     "sim",
     "tune",
     "write_log",

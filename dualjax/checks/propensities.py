@@ -133,7 +133,10 @@ def _too_large(log: Log) -> list[Finding]:
     """Missing support explains this too, and the verdict allows for that already."""
     if log.allowed is not None or log.logging is not None or not depends_on_item_alone(log):
         return []
-    if (total := _per_item(log).sum()) <= 2 * ROUNDING - 1:
+    each = _per_item(log)
+    if log.position is not None and log.propensity is not None and log.propensity.min() < 1:
+        each = each[each < 1]  # a pinned item has a slot to itself
+    if (total := each.sum()) <= 2 * ROUNDING - 1:
         return []
     evidence = (
         f"the items' propensities add up to {total:.3g}: they cannot be right, unless the logger "

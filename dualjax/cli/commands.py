@@ -23,10 +23,11 @@ from dualjax.evaluation.auditing import screened
 from dualjax.evaluation.judging import reading_for
 from dualjax.evaluation.targets import TargetSource
 from dualjax.io import read_contexts
+from dualjax.io.joins import open_side
 from dualjax.io.layouts.probabilities import read_groups, read_probabilities
+from dualjax.io.sheet import Sheet
 from dualjax.policy import Policy, exploration_of
 from dualjax.serving.engine import ranked
-from dualjax.serving.requests import as_requests
 from dualjax.sim.policies import LOGGERS, Actable
 from dualjax.workflows.built_in import METHODS
 
@@ -75,13 +76,17 @@ def audit(flags: Namespace) -> None:
 def evaluate(flags: Namespace) -> None:
     if len(set(flags.policy)) < len(flags.policy):
         raise InputError("--policy names the same policy twice")
+    if flags.rule_costs and len(flags.policy) > 1:
+        raise InputError("--rule-costs takes one --policy")
     policies = {name: _read_target(name, flags.model, flags.encoding) for name in flags.policy}
     log, options = _read(flags, *policies.values()), given(flags, VERDICT)
     if flags.groups and Path(flags.groups).is_file():
         options["groups"] = read_groups(flags.groups, flags.encoding)
     with _naming(flags.log):
-        if len(policies) > 1:
-            result: Any = dualjax.compare(log, policies, **options)
+        if flags.rule_costs:
+            result: Any = dualjax.rule_costs(log, *policies.values(), **options)  # type: ignore[arg-type]
+        elif len(policies) > 1:
+            result = dualjax.compare(log, policies, **options)
         else:
             result = dualjax.evaluate(log, *policies.values(), **options)
     about = [
@@ -97,17 +102,22 @@ def recommend(flags: Namespace) -> None:
     check_count("k", flags.k)
     if flags.seed is not None:
         check_count("seed", flags.seed, 0, 2**63 - 1)
-    how: dict[str, Any] = given(flags, FILE) | {"sides": (flags.items, flags.candidates)}
+    items = _items(flags) if policy.item_facts else flags.items  # which two readers then share
+    how: dict[str, Any] = given(flags, FILE) | {"sides": (items, flags.candidates)}
     contexts = read_contexts(flags.contexts, policy.encoder, **how)
-    requests = as_requests(policy.encoder, contexts)
     epsilon = flags.epsilon if flags.method else flags.epsilon or 0.0
     exploration = exploration_of(policy, flags.method or "epsilon", epsilon, flags.temperature)
-    scored = policy.engine.of_many(requests)
+    scored = policy.ruled(contexts, None, items, None)
     ranking = ranked(scored, k := min(flags.k, len(scored.items)), exploration, flags.seed)
     propensity = None if flags.epsilon is None and flags.method is None else "propensity"
-    if exploration.method != "epsilon" and k > 1:
+    if policy.propensity_kind(k, exploration.method) == "conditional" and propensity:
         propensity = "conditional_propensity"
     print_ranking(ranking, scored.items, propensity, contexts.sheet if flags.method else None)
+
+
+def rules(flags: Namespace) -> None:
+    policy = _load(flags.policy, flags.model).with_rules(flags.rules, items=_items(flags))
+    policy.save(flags.out)
 
 
 def update(flags: Namespace) -> None:
@@ -164,6 +174,10 @@ def _read(flags: Namespace, *policies: TargetSource) -> Log:
     log = dualjax.read_log(flags.files, progress=getattr(flags, "progress", None), **options)
     _save(flags.set_aside, flags.set_aside and as_csv(log.set_aside))
     return log
+
+
+def _items(flags: Namespace) -> Sheet | None:
+    return open_side(flags.items, "items", [], flags.encoding)
 
 
 def _load(path: str, model: str | None) -> Policy:

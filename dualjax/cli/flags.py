@@ -148,6 +148,7 @@ def parser() -> argparse.ArgumentParser:
         ("audit", _audit, "look for what could mislead a fit or a verdict on a log"),
         ("fit", _fit, "learn a policy from a log"),
         ("update", _update, "add a new log to a policy, without the earlier ones"),
+        ("rules", _rules, "store exclusions, pins, boosts and caps with a policy"),
         ("tune", _tune, "choose a method from a log alone, and judge the choice"),
         ("evaluate", _evaluate, "estimate whether a policy beats the one that made a log"),
         ("recommend", _recommend, "print row, rank, item and score as CSV"),
@@ -198,6 +199,16 @@ def _update(command: argparse.ArgumentParser) -> None:
     _group(command, "reading the log", READER)
 
 
+def _rules(command: argparse.ArgumentParser) -> None:
+    command.add_argument("policy", metavar="POLICY")
+    command.add_argument("rules", metavar="RULES", help="TOML or JSON; they replace any others")
+    about = "the policy file to write, which may be the same"
+    _add(command, "out", str, about, required=True, metavar="POLICY")
+    _add(command, "items", str, "a table with the items' columns that rules read", metavar="FILE")
+    _group(command, "reading the items", {"encoding": FILE["encoding"]})
+    _own_model(command)
+
+
 def _tune(command: argparse.ArgumentParser) -> None:
     _logs(command)
     _add(command, "method", _listed(str), "the candidates, with commas between", action="extend")
@@ -221,6 +232,7 @@ def _evaluate(command: argparse.ArgumentParser) -> None:
     _add(command, "estimators", _listed(str), "besides ips, snips, dm and dr (default: all)")
     _add(command, "level", float, "of the intervals (default 0.95)", default=0.95)
     _add(command, "by", str, "also judge each value of this column", metavar="COLUMN")
+    _add(command, "rule_costs", bool, "compare the policy with itself less each of its rules")
     _add(command, "periods", int, "also judge so many periods of the log")
     _add(command, "sequential", bool, "a verdict that may be looked at every day")
     about = "for mips and offcem: a column of the log, or a table of each item_id and its group"

@@ -25,7 +25,16 @@ from dualjax.serving.ranking import Ranking
 
 _OPTION = re.compile(rf"(?<![\w'\"/.-])({'|'.join(OPTIONS)})=(?:True\b|'(\w+)'|(\d+)|(?![\w'\"]))")
 _PLAIN_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")
-INPUT_FLAGS = "files", "policy", "item_features", "groups", "items", "candidates", "outcomes"
+INPUT_FLAGS = (
+    "files",
+    "policy",
+    "item_features",
+    "groups",
+    "items",
+    "candidates",
+    "outcomes",
+    "rules",
+)
 ROWS_AT_A_TIME = 50_000
 
 
@@ -66,7 +75,7 @@ def _with_flags(text: str) -> str:
 
 def check_outputs(flags: argparse.Namespace) -> None:
     """Refuses, before any work, a file that cannot be written or that the command also needs."""
-    replaced = "policy" if flags.command == "update" else None  # an update may take its place
+    replaced = "policy" if flags.command in ("update", "rules") else None  # it may be replaced
     given = (getattr(flags, name, None) for name in INPUT_FLAGS if name != replaced)
     inputs = (name for each in given for name in (each if isinstance(each, list) else [each]))
     taken = [Path(name) for name in inputs if name and os.path.exists(name)]
@@ -200,6 +209,8 @@ def _policy_facts(policy: Policy) -> dict[str, Any]:
         "items": policy.items.tolist(),
         "features": [*policy.schema.numeric, *policy.schema.categorical],
     }
+    if policy.rules:
+        facts["rules"] = policy.rules
     if policy.position_bias is not None:
         facts["position_bias"] = policy.position_bias.round(3).tolist()
     return facts | {"notes": policy.notes}

@@ -35,6 +35,9 @@ class Match(NamedTuple):
             theirs = replace(items, block=items.block[..., own]).numbers
             return (ours * theirs).sum(-1) / np.float32(len(own) ** 0.5)
         (ours, present), (theirs, value) = visitors.entries, items.entries
+        if len(ours) == 1:  # one request has room for all of its columns, and a 0 for no twin
+            table = np.bincount(ours.ravel(), present.ravel(), visitors.width + 1)
+            return (table[self.twin[theirs]] * value).sum(-1, dtype=np.float32)
         # Each visitor's entries go into one sorted list, in which the items' are looked up.
         first = visitors.width * np.arange(len(ours)).reshape(-1, *[1] * (ours.ndim - 1))
         keys, twin = np.append(np.where(present == 0, -1, first + ours), -1), self.twin[theirs]

@@ -180,6 +180,7 @@ class Judging:
 def reading_for(policies: Sequence[TargetSource]) -> dict[str, Any]:
     """Options of `read_log`. A table of probabilities needs every row as it is."""
     learnt = [policy for policy in policies if isinstance(policy, Policy)]
+    learnt.sort(key=lambda policy: not policy.rules)  # rules may read more columns
     tables = [policy for policy in policies if _has_row_per_event(policy)]
     return {"like": learnt[0] if learnt else None, "condense": not tables}
 
@@ -203,6 +204,9 @@ def start_judging(
         else as_target(audit.log, policy, epsilon)
         for policy, epsilon in zip(policies, epsilons, strict=True)
     ]
+    # What one policy's rules know of the items shows the logger's caps to all.
+    facts = {name: column for target in targets for name, column in target.facts.items()}
+    targets = [target._replace(facts=facts) for target in targets]
     kept, findings = fresh_rows(audit.for_fitting(), policies)
     for policy, own in zip(policies, findings, strict=True):
         own += leaks_read(audit, policy)

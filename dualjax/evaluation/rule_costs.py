@@ -29,9 +29,8 @@ def rule_costs(log: LogSource, policy: Policy, **options: Any) -> Comparison:
         A `Comparison`, with a pair for each rule. Their verdicts hold together at the level.
 
     Example:
-        >>> from dualjax.evaluation.rule_costs import rule_costs
         >>> ruled = policy.with_rules({"recalled": {"exclude": [3]}})
-        >>> rule_costs(log, ruled, estimators=()).pairs[0].name
+        >>> dualjax.rule_costs(log, ruled, estimators=()).pairs[0].name
         "with 'recalled' against without"
     """
     if not isinstance(policy, Policy) or not policy.rules:

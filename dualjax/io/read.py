@@ -142,7 +142,7 @@ def read_log(
         n_items=n_items,
         item_labels=bool(item_labels),
         format=known_format(format),
-        like=getattr(like, "schema", None),
+        like=getattr(getattr(like, "rulebook", like), "schema", None),
         like_sides=getattr(getattr(like, "encoder", None), "side_schemas", None),
         items=open_side(items, "items", list(columns.values()), encoding),
         candidates=open_side(candidates, "candidates", list(columns.values()), encoding),

@@ -15,6 +15,7 @@ from dualjax.base.errors import InputError, check_choice, check_fraction
 from dualjax.base.trees import Parts
 from dualjax.models.protocol import predict
 from dualjax.policy import Policy
+from dualjax.serving.rules import request_columns
 from dualjax.sim.world import Hidden
 
 EPSILON = 0.01
@@ -71,6 +72,8 @@ def epsilon_greedy(policy: Policy, epsilon: float) -> Actor:
         [0.02, 0.82]
     """
     check_fraction("epsilon", epsilon)
+    if policy.rules and epsilon:
+        raise InputError("this world's random items would break the policy's rules")
     greedy = as_actor(policy, policy.n_items)
     return greedy._replace(choose=Partial(_explore, greedy.choose, float(epsilon)))
 
@@ -96,8 +99,10 @@ def _learnt(policy: Policy, n_items: int) -> Actor:
             f"this one has {policy.n_items} items and {policy.schema.width} features"
         )
     is_traceable = isinstance(policy.params, tuple) or hasattr(policy.params, "embed")
-    if policy.encoder.reads_items or not is_traceable:
-        # Another tool's model, or one whose inputs are made on the host, is called back.
+    if request_columns(policy.rules):
+        raise InputError("this world must always show an item, so it takes no exclude_ids_in rule")
+    if policy.encoder.reads_items or policy.rules or not is_traceable:
+        # Another tool's model, rules, and inputs that are made on the host are called back.
         one_hot = np.eye(n_items, dtype=np.float32)
         return as_actor(lambda counts: one_hot[policy.recommend(np.asarray(counts))[:, 0]], n_items)
     scaling = policy.encoder.visitor
