@@ -16,6 +16,7 @@ import dualjax
 from dualjax import sim
 from dualjax.base.atomic import atomic_write
 from dualjax.base.errors import InputError, check_choice, check_count
+from dualjax.cli.explain import print_explanation
 from dualjax.cli.flags import FILE, FIT, READER, VERDICT, WORLD, candidates, given
 from dualjax.cli.output import as_csv, describe_run, print_ranking, say, show, show_facts
 from dualjax.data.log import Log
@@ -56,10 +57,9 @@ def tune(flags: Namespace) -> None:
     options = given(flags, ["estimator", "n_folds", "test_share", "estimate_propensity", "seed"])
     with _naming(flags.log):
         tuning = dualjax.tune(log, methods, **options)
-    page = flags.report and _report(flags.log, log, [str(tuning.policy)], tuning)
+    _report(flags, tuning, log)
     if flags.out:
         tuning.policy.save(flags.out)
-    _save(flags.report, page)
     describe_run(flags.log, log, flags.out or "chosen", tuning.policy)
     show(tuning, flags.json, spell_as_flags=False)  # its table lists settings, and is no advice
 
@@ -89,10 +89,8 @@ def evaluate(flags: Namespace) -> None:
             result = dualjax.compare(log, policies, **options)
         else:
             result = dualjax.evaluate(log, *policies.values(), **options)
-    about = [
-        Path(n).name + (f": {p}" if isinstance(p, Policy) else "") for n, p in policies.items()
-    ]
-    _save(flags.report, flags.report and _report(flags.log, log, about, result))
+    named = policies if len(policies) > 1 else {Path(n).name: p for n, p in policies.items()}
+    _report(flags, result, log, named)
     describe_run(flags.log, log)
     show(result, flags.json)
 
@@ -118,6 +116,10 @@ def recommend(flags: Namespace) -> None:
 def rules(flags: Namespace) -> None:
     policy = _load(flags.policy, flags.model).with_rules(flags.rules, items=_items(flags))
     policy.save(flags.out)
+
+
+def explain(flags: Namespace) -> None:
+    print_explanation(_load(flags.policy, flags.model), flags)
 
 
 def update(flags: Namespace) -> None:
@@ -237,13 +239,12 @@ def _is_policy_file(path: str) -> bool:
         return True
 
 
-def _report(path: str, *parts: Any) -> str:
-    from dualjax.cli.report import render  # matplotlib is slow to import
-
-    return render(Path(path).name, *parts)
-
-
 def _save(path: str | None, page: str | None) -> None:
     if path and page:
         with atomic_write(path) as file:
             file.write(page.encode(errors="replace"))
+
+
+def _report(flags: Namespace, result: Any, log: Log, policies: Any = None) -> None:
+    if flags.report:
+        dualjax.write_report(result, flags.report, log, policies, name=Path(flags.log).name)

@@ -102,7 +102,7 @@ WORLD: dict[str, Flag] = {
 }
 VERDICT = tuple(field.name for field in fields(EvaluateOptions))
 # What the library's messages may name as `option=`.
-OPTIONS = (*READER, *FIT, *VERDICT, "item_features", "checkpoint", "accept")
+OPTIONS = (*READER, *FIT, *VERDICT, "item_features", "checkpoint", "accept", "rows")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -152,6 +152,7 @@ def parser() -> argparse.ArgumentParser:
         ("tune", _tune, "choose a method from a log alone, and judge the choice"),
         ("evaluate", _evaluate, "estimate whether a policy beats the one that made a log"),
         ("recommend", _recommend, "print row, rank, item and score as CSV"),
+        ("explain", _explain, "say what matters to a policy, or why it chose an item"),
         ("simulate", _simulate, "write a log from the simulator"),
     ):
         declare(choices.add_parser(name, help=about, description=about, allow_abbrev=False))
@@ -251,6 +252,21 @@ def _recommend(command: argparse.ArgumentParser) -> None:
     _add(command, "method", str, about)
     _add(command, "temperature", float, "above 1, a --method explores more", default=1.0)
     _add(command, "seed", int, "of the exploration (default: different on every run)")
+    _group(command, "reading the contexts", SIDE_TABLES | FILE)
+    _own_model(command)
+
+
+def _explain(command: argparse.ArgumentParser) -> None:
+    command.add_argument("policy", metavar="POLICY")
+    command.add_argument("contexts", metavar="CONTEXTS")
+    _add(command, "rows", _listed(int), "explain these rows, counted from 0", metavar="A,B")
+    _add(command, "k", int, "explain so many of each row's best items")
+    _add(command, "item", str, "explain this item instead, whatever its rank", metavar="ID")
+    printed = command.add_mutually_exclusive_group()
+    _add(printed, "csv", bool, "print all terms as CSV")
+    _add(printed, "json", bool, "print all terms as JSON")
+    _add(command, "plot", str, "also write a figure: .png, .svg or .pdf", metavar="FILE")
+    _add(command, "seed", int, "of the sample of rows, for what matters overall", default=0)
     _group(command, "reading the contexts", SIDE_TABLES | FILE)
     _own_model(command)
 

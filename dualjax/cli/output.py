@@ -16,9 +16,10 @@ import pyarrow as pa
 from dualjax.base.errors import InputError
 from dualjax.cli.flags import OPTIONS
 from dualjax.data.log import Log
+from dualjax.data.names import key
+from dualjax.data.usual_names import NAMES
 from dualjax.io.cells import labels, try_numbers
-from dualjax.io.roles import NAMES
-from dualjax.io.sheet import Sheet, is_unnamed, key
+from dualjax.io.sheet import Sheet, is_unnamed
 from dualjax.ope.result import as_json
 from dualjax.policy import Policy
 from dualjax.serving.ranking import Ranking
@@ -27,6 +28,7 @@ _OPTION = re.compile(rf"(?<![\w'\"/.-])({'|'.join(OPTIONS)})=(?:True\b|'(\w+)'|(
 _PLAIN_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")
 INPUT_FLAGS = (
     "files",
+    "contexts",
     "policy",
     "item_features",
     "groups",
@@ -79,7 +81,7 @@ def check_outputs(flags: argparse.Namespace) -> None:
     given = (getattr(flags, name, None) for name in INPUT_FLAGS if name != replaced)
     inputs = (name for each in given for name in (each if isinstance(each, list) else [each]))
     taken = [Path(name) for name in inputs if name and os.path.exists(name)]
-    for option in ("out", "report", "checkpoint", "set-aside"):
+    for option in ("out", "report", "plot", "checkpoint", "set-aside"):
         if (name := getattr(flags, option.replace("-", "_"), None)) is None:
             continue
         path = Path(name)
@@ -109,7 +111,7 @@ def print_ranking(
     header = ["row", "rank", "item", "score", *filter(None, [propensity])]
     own = {} if contexts is None else _context_cells(contexts, header)
     sys.stdout.flush()
-    _write(",".join([*header, *map(cell, own)]) + "\n")
+    write_text(",".join([*header, *map(cell, own)]) + "\n")
     size = max(1, ROWS_AT_A_TIME // ranking.item.shape[1])
     for first in range(0, len(ranking.item), size):
         item, score, chance = (field[first : first + size] for field in ranking)
@@ -117,7 +119,7 @@ def print_ranking(
         columns = [row + first, slot + 1, cells[item[filled]], score[filled]]
         columns += [chance[filled]] * bool(propensity) + [c[row + first] for c in own.values()]
         lines = zip(*(c if c.dtype == object else c.astype(str) for c in columns), strict=True)
-        _write("".join(",".join(line) + "\n" for line in lines))
+        write_text("".join(",".join(line) + "\n" for line in lines))
 
 
 def _context_cells(sheet: Sheet, header: list[str]) -> dict[str, np.ndarray]:
@@ -155,7 +157,7 @@ def cell(text: str) -> str:
     return '"{}"'.format(text.replace('"', '""')) if re.search(r'[",;\t\r\n]', text) else text
 
 
-def _write(text: str) -> None:
+def write_text(text: str) -> None:
     if hasattr(sys.stdout, "buffer"):
         sys.stdout.buffer.write(text.encode())
     else:

@@ -7,8 +7,8 @@ from dualjax.base.errors import InputError, check_choice
 from dualjax.checks.drift import in_time_order
 from dualjax.data.columns import column_values
 from dualjax.data.log import Log
+from dualjax.data.names import key
 from dualjax.data.schema import BAGS
-from dualjax.io.sheet import key
 from dualjax.ope.gains import lift
 from dualjax.ope.result import Part
 from dualjax.ope.support import Side

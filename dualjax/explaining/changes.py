@@ -17,8 +17,9 @@ from dualjax.data.versions import Versions
 from dualjax.explaining.walks import Walks
 from dualjax.models.protocol import predict
 from dualjax.policy import Policy
+from dualjax.serving.assortment import Requests
 from dualjax.serving.one_request import is_record
-from dualjax.serving.requests import Requests, as_requests
+from dualjax.serving.requests import as_requests
 
 NUMBERS_PER_BLOCK = 2**22
 

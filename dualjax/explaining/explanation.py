@@ -22,9 +22,10 @@ from dualjax.explaining.walks import walks
 from dualjax.ope.result import as_html, as_json, as_text
 from dualjax.policy import Policy, exploration_of
 from dualjax.serving.alignment import as_ids
+from dualjax.serving.assortment import Requests
 from dualjax.serving.engine import ranked
 from dualjax.serving.ranking import Ranking
-from dualjax.serving.requests import ContextSource, Mask, Requests
+from dualjax.serving.requests import ContextSource, Mask
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -19,7 +19,8 @@ from dualjax.explaining.walks import Walks, walks
 from dualjax.models.funnel import Funnel
 from dualjax.ope.result import as_html, as_json, as_text
 from dualjax.policy import Policy
-from dualjax.serving.requests import ContextSource, Mask, Requests
+from dualjax.serving.assortment import Requests
+from dualjax.serving.requests import ContextSource, Mask
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

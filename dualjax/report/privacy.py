@@ -3,16 +3,16 @@
 from collections import Counter
 from dataclasses import replace
 
+from dualjax.base.errors import listing
 from dualjax.data.crowds import MIN_HOLDERS, Level, common_levels
 from dualjax.data.encoder import Encoder
 from dualjax.data.field_map import field_names
 from dualjax.data.log import Log
 from dualjax.formats.privacy import private_levels
-from dualjax.io.sheet import listing
 from dualjax.ope import Evaluation
 
 # A reader's other notes may quote cells, such as two ids that are spelt nearly alike.
-PLAIN_NOTES = ("format: ", "columns: ", "left out (", "reward = -cost")
+PLAIN_NOTES = ("format: ", "columns: ", "left out", "held back: ", "reward = -cost")
 
 
 def impersonal_notes(log: Log) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import pandas as pd
 
 from dualjax.ope import Evaluation
-from dualjax.ope.result import Part
+from dualjax.ope.result import Part, trade_offs
 from dualjax.report.charts import Interval, intervals
 from dualjax.report.markup import box, folded, sentence, table, tag
 
@@ -39,6 +39,20 @@ def pairs(parts: Sequence[Part]) -> Iterator[str]:
         title = f"{part.name}: {part.verdict}"
         yield box(_colour(part.verdict), title, f"{sentence(said)} Why: {part.reason}.")
     yield intervals([*map(_interval, parts)], f"The difference in reward per event. {LINES}")
+
+
+def outcomes(parts: Sequence[Part]) -> Iterator[str]:
+    """As lifts, since clicks and revenue share no unit."""
+    if not parts:
+        return
+    yield tag("h2", "By outcome")
+    yield from (box("worse", "An outcome loses", said) for said in trade_offs(parts))
+    remarks = (f"{p.verdict}, {p.difference.value:+.3g} per event" for p in parts)
+    rows = [
+        Interval(part.name, part.lift, _colour(part.verdict), remark)
+        for part, remark in zip(parts, remarks, strict=True)
+    ]
+    yield intervals(rows, "The change in each outcome. The intervals all hold together.", "+%")
 
 
 def audit(result: Evaluation) -> Iterator[str]:

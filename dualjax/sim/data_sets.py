@@ -21,11 +21,11 @@ from scipy import sparse
 from dualjax.base.aliases import FilePath
 from dualjax.base.errors import InputError, check_choice
 from dualjax.data.arrays import HostMatrix
+from dualjax.data.names import key
 from dualjax.io.cells import numbers
 from dualjax.io.containers.files import content, decode
 from dualjax.io.containers.opening import open_table, reading
 from dualjax.io.features import finite
-from dualjax.io.sheet import key
 
 N_JOKES, UNRATED = 40, 99
 N_AREAS, MIN_VISITS = 100, 3

@@ -78,6 +78,7 @@ def _body(
         yield tag("h1", "Which policy is better?")
         yield tag("p", f"Judged on the same events of {name}.")
         yield from verdicts.pairs(result.pairs)
+        yield from verdicts.outcomes(result.outcomes)
         for title, each in result.evaluations.items():
             yield from _evaluation(each, title, policies[title], log, name)
         return
@@ -93,6 +94,7 @@ def _body(
 def _evaluation(result: Evaluation, title: str, policy: Any, log: Log, name: str) -> Iterator[str]:
     yield tag("h1", f"Does {title} beat the logging policy?") + tag("p", f"Judged on {name}.")
     yield from verdicts.verdict(result)
+    yield from verdicts.outcomes(result.outcomes)
     yield from verdicts.audit(result)
     yield from verdicts.splits(with_impersonal_segments(result, log))
     yield from subjects.what_matters(policy, log) if isinstance(policy, Policy) else ()

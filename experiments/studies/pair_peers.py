@@ -22,9 +22,10 @@ from dualjax.data.catalogue import FeatureTable, candidate_table
 from dualjax.data.encoder import catalogue_of, learn_pair_encoder
 from dualjax.data.scaling import Scaling, learn_scaling
 from dualjax.data.schema import Schema
+from dualjax.serving.assortment import Requests
 from dualjax.serving.blocks import Block
 from dualjax.serving.ranking import best
-from dualjax.serving.requests import Requests, as_requests
+from dualjax.serving.requests import as_requests
 from experiments.studies.tuned_peers import hold_out
 
 TREE_GRID = {"num_leaves": (15, 63), "min_data_in_leaf": (20, 200), "cat_smooth": (10, 100)}

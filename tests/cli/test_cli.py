@@ -1,4 +1,3 @@
-import base64
 import csv
 import io
 import json
@@ -149,7 +148,7 @@ def test_two_policies_are_compared_with_a_report(run):
     ]
     ours = found["evaluations"]["policy"]
     assert len(ours["segments"]) == 3 and len(ours["periods"]) == 2 and "mips" in ours["estimates"]
-    assert Path("r.html").read_text().count("<img") == 10
+    assert Path("r.html").read_text().count("<h2>What matters") == 1
 
 
 def test_tune_and_its_report(run):
@@ -160,9 +159,23 @@ def test_tune_and_its_report(run):
     assert dualjax.load_policy("p").hparams["ridge"] == found["chosen"]["settings"]["ridge"]
     page = Path("r.html").read_text()
     assert "<script" not in page and "&lt;script&gt;" in page and "&lt;b&gt;.csv" in page
-    images = re.findall(r'(?:src|href)="([^"]*)"', page)
-    assert len(images) == 3 and "http" not in page
-    assert all(b"<svg" in base64.b64decode(image.split("base64,")[1]) for image in images)
+    assert not re.search("src=|href=|http:|https:", page) and "<h2>Candidates" in page
+
+
+def test_explain(run):
+    assert "country × item" in run("explain policy new.csv --plot a.svg").out.splitlines()[4]
+    assert "country × item" in Path("a.svg").read_text("utf-8")
+    assert rows(run("explain policy new.csv --csv").out)[-1]["share"] == ""
+    terms = pd.DataFrame(rows(run("explain policy people.csv --rows 2 --csv").out))
+    best = rows(run("recommend policy people.csv").out)[2]
+    assert terms.contribution.astype(float).sum() == pytest.approx(float(best["score"]), abs=1e-5)
+    assert terms.loc[0, ["item", "visitor_value", "item_value"]].tolist() == [
+        "'=1+1",
+        "it",
+        "'=1+1",
+    ]
+    found = json.loads(run("explain policy people.csv --item 007 --json").out)["explained"]
+    assert [each["rank"] == 1 for each in found] == [True, False, False]
 
 
 def test_a_report_on_a_single_row(run):
@@ -197,6 +210,9 @@ def test_a_report_on_a_single_row(run):
         ("evaluate log.csv --policy log.csv", r"log\.csv, line \d+: .* is not a"),
         ("evaluate log.csv --policy unifrom", "unifrom"),
         ("evaluate log.csv --policy uniform --level 95", "level"),
+        ("explain policy people.csv --rows 3", "--rows must be .* 0 to 2, not 3"),
+        ("explain policy people.csv --plot new", r"new: .*\.png"),
+        ("explain policy people.csv --plot people.csv", "overwrite"),
         ("recommend cut people.csv", "cut"),
         ("recommend log.csv people.csv", "log.csv"),
         ("recommend policy zero.csv", "zero.csv"),

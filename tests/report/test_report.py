@@ -124,3 +124,15 @@ def test_a_token_that_is_someones_name_is_not_named(tmp_path):
     dualjax.write_report(dualjax.evaluate(log, policy), tmp_path / "r.html", log, policy)
     page = Page(tmp_path / "r.html")
     assert {"sunny × item", "(not named) × item"} <= set(page.words) and "ann@" not in page.source
+
+
+def test_a_gain_in_clicks_that_costs_purchases_shows(tmp_path):
+    item, luck = np.arange(2000) % 2, np.random.default_rng(0).random((2, 2000))
+    frame = pd.DataFrame({"item": item, "propensity": 0.5, "click": luck[0] < 0.2 + 0.6 * item})
+    frame["bought"] = luck[1] < 0.3 - 0.2 * item
+    log = dualjax.read_log(frame, reward={"click": 1, "bought": 1})
+    result = dualjax.compare(log, [[0.5, 0.5], [0.1, 0.9]], estimators=())
+    dualjax.write_report(result, tmp_path / "r.html", log)
+    words, lift = Page(tmp_path / "r.html").words, result.outcomes[1].lift
+    assert words.count("By outcome") == 3 and words.count("An outcome loses") == 2
+    assert "b against a: bought" in words and f"{lift.value:+.0%} (" in " ".join(words)
