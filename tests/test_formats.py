@@ -212,7 +212,7 @@ def test_policy_version_2_was_never_released(data):
 
 
 @pytest.mark.filterwarnings("ignore::dualjax.DualjaxWarning")
-@pytest.mark.parametrize("name", ["blend", "hinges", "pages", "loss"])
+@pytest.mark.parametrize("name", ["blend", "hinges", "pages", "loss", "staged"])
 def test_policy_version_4(data, name):
     expected = json.loads((data / "v4" / "expected.json").read_text())[name]
     policy = dualjax.load_policy(data / "v4" / f"{name}.policy")
@@ -221,5 +221,6 @@ def test_policy_version_4(data, name):
     np.testing.assert_allclose(
         policy.deviations(requests), expected["deviations"], rtol=2e-3, atol=1e-4
     )
-    later = policy.update(requests.assign(action="b", reward=0, weight=50, age=requests.age + 0.1))
+    misses = {"action": "b", "reward": 0, "weight": 50} | ({"click": 0} if name == "staged" else {})
+    later = policy.update(requests.assign(**misses, age=requests.age + 0.1), accept="level")
     assert later.scores(requests)[:, 1].mean() < policy.scores(requests)[:, 1].mean()

@@ -4,6 +4,9 @@ requests of a whole catalogue.
 python -m experiments.bench.latency
 """
 
+import subprocess
+import sys
+import tempfile
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -19,6 +22,12 @@ from dualjax import sim
 from experiments.studies import raw_columns
 
 N_REQUESTS, N_ROUNDS = 200, 5
+# `getrusage` would give the peak of the process that started it.
+FIRST_ANSWER = """
+import json, sys, dualjax
+dualjax.load_policy(sys.argv[1]).recommend(json.loads(sys.argv[2])[0])
+print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
+"""
 
 
 def percentiles(calls: dict[str, Sequence[Callable[[], Any]]]) -> pd.DataFrame:
@@ -121,6 +130,23 @@ def whole_catalogue() -> pd.Series:
     return pd.Series(seconds).round(2)
 
 
+def cold_start() -> pd.DataFrame:
+    """A new process loads a shop's policy and answers one request; and the same with all loaded."""
+    log, items, _ = sim.Shop().tables("uniform", 20_000)
+    visitor = log.dropna()[:1].to_json(orient="records")
+    with tempfile.TemporaryDirectory() as folder:
+        dualjax.fit(dualjax.read_log(log, items=items)).save(path := f"{folder}/shop.policy")
+
+        def measured(first: str) -> tuple[float, float]:
+            started, command = time.perf_counter(), [sys.executable, "-c", first + FIRST_ANSWER]
+            peak = subprocess.check_output([*command, path, visitor])
+            return time.perf_counter() - started, float(peak) / 1000
+
+        kinds = {"a server": "", "with JAX and the readers": "import dualjax.public"}
+        found = {name: min(measured(first) for _ in range(5)) for name, first in kinds.items()}
+    return pd.DataFrame(found, ["seconds", "MB"]).T.round(2)
+
+
 if __name__ == "__main__":
     with warnings.catch_warnings(action="ignore", category=dualjax.DualjaxWarning):
         print("30 items, in milliseconds", thirty_items(), sep="\n")
@@ -128,3 +154,4 @@ if __name__ == "__main__":
         print("50 stories, with a history, text and dates", fifty_stories(), sep="\n")
         print("1,000 visitors and 20,000 items, in CPU seconds")
         print(whole_catalogue().to_string())
+        print("the first answer", cold_start(), sep="\n")
