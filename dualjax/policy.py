@@ -391,7 +391,8 @@ class Policy(Learnt):
             forget: The share of their weight that all earlier events lose, from 0 to 1.
             loss: What to minimise on the new events, in place of the rewards' likelihood. If it is
                 the one that the policy was fitted with, it gets the same hyperparameters.
-            accept: Changes that are real: `level` for the rewards, or the names of columns.
+            accept: Changes that are real: `level` for the rewards, the names of columns, or `gap`
+                for a log without the events that were too young last time.
             items, candidates: As in `read_log`. An item that `items` lacks is no longer served.
 
         Example:
@@ -407,10 +408,10 @@ class Policy(Learnt):
             raise InputError(f"update takes a loss, such as dualjax.losses.cb, not {loss!r}")
         items = self.rulebook.opened(items)
         log = read_log(log, like=self, condense=True, items=items, candidates=candidates)
-        if (fresh := unseen(self, log)) is None:
+        accept = [accept] if isinstance(accept, str) else accept
+        if (fresh := unseen(self, log, accept)) is None:
             return self
         facts = self.rulebook.facts_of(fresh if items is None else items)
-        accept = [accept] if isinstance(accept, str) else accept
         policy = updated(self, fresh, 1 - float(forget), loss, accept)
         is_whole = items is not None or lists_items(fresh)
         encoder = policy.encoder.listing(fresh.items[fresh.listed & is_whole], add=not is_whole)
@@ -442,7 +443,10 @@ def _no_posterior(*_: Any) -> np.ndarray:
 
 def provenance(log: Log, schema: Schema) -> dict[str, Any]:
     """The fields by which a policy of this schema remembers the log."""
-    known = {"trained_on": log.fingerprint, "training_hashes": sketch(log, schema)}
+    from dualjax.data.hours import with_hours
+
+    seen = with_hours(sketch(log, schema), None, log, schema)
+    known = {"trained_on": log.fingerprint, "training_hashes": seen}
     return known | {"likelihood": Likelihood.of(log.reward, log.count)}
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from dualjax.base.errors import warn_of
 from dualjax.base.options import OPTION_NAMES
 from dualjax.bayes import update
-from dualjax.bayes.guards import LEVEL, with_checked_columns
+from dualjax.bayes.guards import LEVEL, check_gap, with_checked_columns
 from dualjax.bayes.notes import pair_notes
 from dualjax.bayes.own_loss import by_loss
 from dualjax.bayes.stages import update_stages
@@ -17,6 +17,7 @@ from dualjax.checks.examination import examine
 from dualjax.checks.overlap import overlap_with
 from dualjax.data.crowds import common_levels
 from dualjax.data.encoder import Encoder
+from dualjax.data.hours import with_hours
 from dualjax.data.log import Log
 from dualjax.data.sketch import event_hashes, extended
 from dualjax.data.slots import slot_notes
@@ -29,9 +30,11 @@ from dualjax.solve.staged_posterior import Stages
 Own = TypeVar("Own", bound=Learnt)
 
 
-def unseen(policy: Learnt, log: Log) -> Log | None:
+def unseen(policy: Learnt, log: Log, accept: Sequence[str]) -> Log | None:
     """The usable events that it has not learnt from; None if there are none."""
-    log = examine(log, for_verdict=False).for_fitting()
+    log = (audit := examine(log, for_verdict=False)).for_fitting()
+    warn_of((str(f) for f in audit.findings if f.check == "late outcomes"), depth=2)
+    check_gap(policy.training_hashes, log, accept)
     overlap = overlap_with(log, policy.training_hashes, policy.schema, policy.trained_on)
     return update.without_overlap(log, overlap)
 
@@ -43,6 +46,7 @@ def updated(
     encoder, new, sample = _learnt(policy, log, kept, loss, accept)
     first = new.parts[0] if isinstance(new, Stages) else new
     seen = extended(policy.training_hashes, event_hashes(log, encoder.schema))
+    seen = with_hours(seen, policy.training_hashes, log, encoder.schema)
     if seen.common is not None:
         seen = seen._replace(common=seen.common | common_levels(log))
     warn_of((of_slots := slot_notes(sample, new.position_bias))[1:], depth=3)

@@ -11,14 +11,18 @@ from dualjax.checks.drift import in_time_order
 from dualjax.data.catalogue import FeatureTable
 from dualjax.data.encoder import Encoder, catalogue_of
 from dualjax.data.field_map import FieldMap
+from dualjax.data.hours import has_clock
 from dualjax.data.log import Log
+from dualjax.data.pages import page_times
 from dualjax.data.ranges import Ranges, learn_ranges, sampled, tamed
+from dualjax.data.sketch import Sketch
+from dualjax.data.times import as_text
 from dualjax.models.terms import Slopes
 from dualjax.solve.likelihood import Likelihood
 from dualjax.solve.posterior import Posterior
 from dualjax.solve.rows import Rows, unscaled
 
-LEVEL = "level"
+LEVEL, GAP = "level", "gap"
 FACTOR, Z = 2.0, 3.0  # a day is refused if its rate is surely off by more than this factor
 OWN_CHANGE, COMMON_CHANGE = 0.3, 0.5  # of an item's score and of all, from one log to the next
 N_STRETCHES = 20
@@ -30,7 +34,7 @@ def with_checked_columns(encoder: Encoder, log: Log, accept: Collection[str]) ->
     """With ranges that also hold this log's numbers."""
     for name in accept:
         check_choice(
-            "accept=", name, [LEVEL, *(n for each in encoder.schemas for n in each.numeric)]
+            "accept=", name, [LEVEL, GAP, *(n for each in encoder.schemas for n in each.numeric)]
         )
     tables, found = (FeatureTable(log.contexts, log.schema), *catalogue_of(log)[:2]), []
     for ranges, table in zip(encoder.ranges or _implied_ranges(encoder), tables, strict=False):
@@ -78,6 +82,18 @@ def _implied_ranges(encoder: Encoder) -> Iterator[Ranges]:
             found.names, [schema.columns[j][0] for j in (() if gaps is None else gaps)]
         )
         yield found._replace(gaps=np.float32(0.5) * has_gaps)
+
+
+def check_gap(seen: Sketch | None, log: Log, accept: Collection[str]) -> None:
+    """A policy cannot keep the events that were too young, so the next log must bring them."""
+    if seen is None or not seen.awaited or GAP in accept or not has_clock(log):
+        return
+    if (start := page_times(log).min()) > seen.awaited + 1:
+        raise InputError(
+            f"the events from {as_text(seen.awaited)} on were too young last time, and the log "
+            f"starts at {as_text(start)}; give those impressions and their outcomes again with the "
+            f"new ones, or to go on without them, pass accept='{GAP}'"
+        )
 
 
 def levelled(old: Posterior, log: Log, rows: Rows, accept: Collection[str]) -> Posterior:

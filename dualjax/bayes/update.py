@@ -95,7 +95,9 @@ def without_overlap(log: Log, overlap: Overlap | None) -> Log | None:
     share = f"{overlap.shared.sum():,} of the log's {len(log):,} events"
     said = f"{share} were learnt from before, and are left out"
     more = "; more may have been, which the policy no longer remembers one by one"
-    warn_of([said + more * (not overlap.is_complete)], depth=3)
+    # Where events wait for their outcomes, yesterday's files are meant to come again.
+    if log.declared.held_from is None or overlap.shared.all() or not overlap.is_complete:
+        warn_of([said + more * (not overlap.is_complete)], depth=3)
     return None if overlap.shared.all() else log.select(~overlap.shared)
 
 

@@ -11,6 +11,7 @@ import pandas as pd
 from scipy import special, stats
 
 from dualjax.checks.findings import FALSE_ALARMS
+from dualjax.data.hours import known_rows
 from dualjax.data.log import Log
 from dualjax.data.merge import scramble
 from dualjax.data.schema import Schema
@@ -33,6 +34,17 @@ def overlap_with(log: Log, seen: Sketch | None, schema: Schema, trained_on: str)
     if seen is None:  # a version-1 file knows only the whole log
         is_same = trained_on == log.fingerprint
         return Overlap(np.ones(len(log), bool), True) if is_same else None
+    shared, is_later = known_rows(log, seen, schema)
+    if not shared.any():
+        return _by_hashes(log, seen, schema)
+    unsure = np.flatnonzero(~shared & ~is_later)
+    if not len(unsure) or (rest := _by_hashes(log.select(unsure), seen, schema)) is None:
+        return Overlap(shared, True)
+    shared[unsure] = rest.shared
+    return Overlap(shared, rest.is_complete)
+
+
+def _by_hashes(log: Log, seen: Sketch, schema: Schema) -> Overlap | None:
     hashes = event_hashes(log, schema)
     if digest(hashes) in seen.digests:
         return Overlap(np.ones(len(log), bool), True)

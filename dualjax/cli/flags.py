@@ -194,7 +194,7 @@ def _update(command: argparse.ArgumentParser) -> None:
     _add(command, "out", str, about, required=True, metavar="POLICY")
     about = "the share of their weight that earlier events lose"
     _add(command, "forget", float, about, default=0.0)
-    about = "a change that is real: `level` for the rewards, or a column's name; may be repeated"
+    about = "a change that is real: `level` for the rewards, `gap` or a column; may be repeated"
     _add(command, "accept", str, about, action="append", default=[], metavar="NAME")
     _own_model(command)
     _group(command, "reading the log", READER)

@@ -22,6 +22,7 @@ OUTCOME_BITS = 24
 OUTCOME = np.uint64(2**OUTCOME_BITS - 1)
 RUN_DOUBLINGS = 5  # a run spans 2^5 changes of the reward, which no schedule of items can repeat
 N_DIGESTS = 256  # of the latest logs
+MAX_HOURS = 1024  # beyond which the older ones are joined in pairs
 _NONE = np.zeros(0, np.uint64)
 
 
@@ -37,6 +38,8 @@ class Sketch(NamedTuple):
     capacity: int = 0  # for `hashes` and `earlier` together, once there have been updates
     runs: np.ndarray = _NONE  # some `run_hashes`, of rows whose own hashes are sealed
     common: frozenset[Level] | None = None  # the levels that many visitors had, if known
+    hours: np.ndarray = _NONE.reshape(0, 3)  # of the logs that had a time; see `data/hours.py`
+    awaited: float = 0.0  # the time of the first event that was too young to learn from, or 0
 
     @property
     def is_whole(self) -> bool:

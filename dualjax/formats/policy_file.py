@@ -19,7 +19,7 @@ from dualjax.data.matches import Match
 from dualjax.data.ranges import Ranges
 from dualjax.data.scaling import Scaling
 from dualjax.data.schema import Schema
-from dualjax.data.sketch import N_DIGESTS, Sketch, capacity_for, digest, run_hashes
+from dualjax.data.sketch import MAX_HOURS, N_DIGESTS, Sketch, capacity_for, digest, run_hashes
 from dualjax.data.versions import Versions
 from dualjax.formats import privacy, version_3
 from dualjax.formats.keys import Key, key_for_saving, key_path, keys_beside
@@ -64,6 +64,8 @@ def write(path: FilePath, policy: dict[str, Any]) -> None:
     arrays = _described(policy | coarse)[1]
     if seen is not None:
         header["seen"], exact["seen"] = _packed(seen, policy["posterior"] is not None)
+        if len(seen.hours):
+            exact["hours"] = np.pad(seen.hours, ((0, MAX_HOURS - len(seen.hours)), (0, 0)))
         arrays |= _coarse(seen, len(exact["seen"]))
     secrets = {n: a for n, a in exact.items() if not np.array_equal(a, arrays.get(n, ()), True)}
     arrays |= {f"sealed/{name}": _sealed(a, key) for name, a in secrets.items()}
@@ -169,7 +171,8 @@ def _packed(seen: Sketch, has_room: bool) -> tuple[dict[str, Any], np.ndarray]:
     """With room for later logs, so that updates do not make the file grow."""
     parts = seen.hashes, seen.earlier, seen.digests
     size = (seen.capacity or capacity_for(seen.n_events)) + N_DIGESTS if has_room else 0
-    counts = {name: int(getattr(seen, name)) for name in SKETCH_COUNTS}
+    counts: dict[str, Any] = {name: int(getattr(seen, name)) for name in SKETCH_COUNTS}
+    counts |= {"awaited": seen.awaited} if seen.awaited else {}
     whole = np.concatenate(parts)
     return counts | {"lengths": [*map(len, parts)]}, np.pad(whole, (0, max(0, size - len(whole))))
 
@@ -187,6 +190,10 @@ def _coarse(seen: Sketch, room: int) -> dict[str, np.ndarray]:
 
 def _unpacked(entry: dict[str, Any], arrays: dict[str, np.ndarray]) -> Sketch:
     counts: dict[str, Any] = {name: int(entry[name]) for name in SKETCH_COUNTS}
+    counts["awaited"] = float(entry.get("awaited", 0))
+    if "hours" in arrays:
+        hours = arrays["hours"].astype(np.uint64).reshape(-1, 3)
+        counts["hours"] = hours[hours[:, 0] > 0]
     if "seen" not in arrays:  # the key is missing
         counts |= {name: np.trim_zeros(arrays[f"coarse/{name}"]) for name in ("runs", "digests")}
         return Sketch(np.zeros(0, np.uint64), **counts)
