@@ -65,6 +65,7 @@ class Policy(Learnt):
         iterations: The solver's steps or epochs.
         notes: What the learner chose or assumed.
         position_bias: [slots] how often each is seen, relative to the most seen; or None.
+        reward: The `reward=` that its log was read with, which later logs then need not repeat.
         rules: As `with_rules` takes them, by their names.
 
     Example:
@@ -447,7 +448,8 @@ def provenance(log: Log, schema: Schema) -> dict[str, Any]:
 
     seen = with_hours(sketch(log, schema), None, log, schema)
     known = {"trained_on": log.fingerprint, "training_hashes": seen}
-    return known | {"likelihood": Likelihood.of(log.reward, log.count)}
+    fit = Likelihood.of(log.reward, log.count)
+    return known | {"likelihood": fit, "reward": log.declared.reward}
 
 
 def exploration_of(

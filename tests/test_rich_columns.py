@@ -59,6 +59,13 @@ def test_what_only_looks_like_a_set_or_a_text_is_neither():
     assert not schema.forms and len(schema.categorical["town"]) == 4
 
 
+def test_a_category_that_ends_in_a_number_is_no_history():
+    events = {"item_id": [*range(8)] * 5, "click": [0, 1] * 20}
+    events |= {"segment": [f"segment {j % 5}" for j in range(40)], "seen": ["1 2", "3 4 5"] * 20}
+    log = dualjax.read_log(events, items={"item_id": [*range(8)], "price": [*range(8)]})
+    assert log.schema.forms == {"seen": "history"}
+
+
 def test_words_in_any_script():
     assert words("Ｗhy  STRASSE?") == ["why", "strasse", "?", "why strasse", "strasse ?"]  # noqa: RUF001
     assert words("straße") == ["strasse"]

@@ -60,6 +60,7 @@ def updated(
         posterior=new,
         position_bias=new.position_bias,
         training_hashes=seen,
+        reward=log.declared.reward or policy.reward,
         trained_on=log.fingerprint,
         notes=(*latest.values(), last),
     )

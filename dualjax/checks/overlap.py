@@ -13,13 +13,17 @@ from scipy import special, stats
 from dualjax.checks.findings import FALSE_ALARMS
 from dualjax.data.hours import known_rows
 from dualjax.data.log import Log
-from dualjax.data.merge import scramble
 from dualjax.data.schema import Schema
-from dualjax.data.sketch import OUTCOME_BITS, Sketch, digest, event_hashes
+from dualjax.data.sketch import (
+    OUTCOME,
+    OUTCOME_BITS,
+    RUN_DOUBLINGS,
+    Sketch,
+    digest,
+    event_hashes,
+    run_hashes,
+)
 from dualjax.ope.result import Finding
-
-RUN_DOUBLINGS = 5  # a run spans 2^5 changes of the reward, which no schedule of items can repeat
-_OUTCOME = np.uint64(2**OUTCOME_BITS - 1)
 
 
 class Overlap(NamedTuple):
@@ -48,6 +52,8 @@ def _by_hashes(log: Log, seen: Sketch, schema: Schema) -> Overlap | None:
     hashes = event_hashes(log, schema)
     if digest(hashes) in seen.digests:
         return Overlap(np.ones(len(log), bool), True)
+    if len(seen.runs) and (rows := _shared_runs(hashes, seen.runs)).any():
+        return Overlap(rows, False)  # its file's key was missing, so the rows' hashes are too
     recent, earlier = find_overlap(log, hashes, seen), Sketch(seen.earlier, seen.n_earlier)
     old = find_overlap(log, hashes, earlier) if len(seen.earlier) else None
     if recent is None or old is None:
@@ -63,9 +69,8 @@ def find_overlap(log: Log, hashes: np.ndarray, seen: Sketch) -> Overlap | None:
     is_nested = matched.sum() >= 0.99 * min(len(log), len(seen.hashes))
     if (matched.all() and len(log) == seen.n_events) or (is_unlikely and is_nested):
         return Overlap(matched, seen.is_whole)
-    # Saving a log again may round or fill its features, but leaves its items and rewards.
-    outcomes, their_outcomes = hashes & _OUTCOME, seen.hashes & _OUTCOME
-    if (runs := _shared_runs(outcomes, their_outcomes)).any():
+    outcomes, their_outcomes = hashes & OUTCOME, seen.hashes & OUTCOME
+    if (runs := _shared_runs(hashes, run_hashes(seen.hashes)[1])).any():
         is_unique = matched.sum() >= 0.95 * np.count_nonzero(n_known)
         return Overlap(runs | (matched & is_unique), seen.is_whole)
     if is_nested and seen.is_whole and _too_alike(log, hashes, seen.hashes):
@@ -120,24 +125,15 @@ def _matches_too_often(log: Log, is_found: np.ndarray, n_known: np.ndarray) -> b
     return bool(z > -special.ndtri(FALSE_ALARMS))
 
 
-def _shared_runs(hashes: np.ndarray, seen: np.ndarray) -> np.ndarray:
+def _shared_runs(hashes: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     """[events] whether the row is in a long run that both logs have, and each only once."""
-    (starts, ours), (_, theirs) = _run_hashes(hashes), _run_hashes(seen)
+    starts, ours = run_hashes(hashes)
     once = pd.Series(theirs).drop_duplicates(keep=False)
     found = pd.Series(ours)[lambda run: run.isin(once)].drop_duplicates(keep=False).index.to_numpy()
     edges = np.zeros(len(hashes) + 1, np.int32)
     edges[starts[found]] += 1
     edges[starts[found + 2**RUN_DOUBLINGS]] -= 1
     return np.cumsum(edges[:-1]) > 0
-
-
-def _run_hashes(hashes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rows at which the reward changes, and a hash of the run that starts at each."""
-    starts = np.flatnonzero(np.diff(hashes.astype(np.uint8).astype(np.int16), prepend=-1))
-    runs = np.add.reduceat(scramble(hashes), starts)
-    for step in 2 ** np.arange(RUN_DOUBLINGS):
-        runs = scramble(runs[:-step]) + runs[step:]
-    return np.append(starts, len(hashes)), runs
 
 
 def _too_alike(log: Log, hashes: np.ndarray, seen: np.ndarray) -> bool:

@@ -37,4 +37,5 @@ class Declared:
     reward_per_page: bool = False  # each row then holds an equal share of its page's one reward
     set_aside: SetAside | None = None
     held_from: float | None = None  # if the reader waited for outcomes: the first event too young
+    reward: str | dict[str, float] | None = None  # as it was asked for
     unlisted: tuple[str, ...] = ()  # the log's items that its table of items lacks

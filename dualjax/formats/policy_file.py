@@ -89,7 +89,7 @@ def read(path: FilePath, model: object) -> dict[str, Any]:
         else:
             trees = version_3.migrate(header, arrays, model)
         _check(trees["encoder"], trees["params"], arrays.get("check", arrays.get("params/check")))
-        details = {name: header[name] for name in DETAILS}
+        details = {name: header[name] for name in DETAILS} | {"reward": header.get("reward")}
         details |= {"notes": tuple(header["notes"]), "hparams": dict(header["hparams"])}
         seen = _unpacked(header["seen"], arrays) if "seen" in header else None
         if seen is not None and "key" in header:
@@ -117,7 +117,7 @@ def _rules_in(header: dict[str, Any]) -> dict[str, Any]:
 def _described(policy: dict[str, Any]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     writer = Writer(CLASSES)
     trees = {name: writer.describe(policy[name], name) for name in TREES}
-    return {name: policy[name] for name in DETAILS} | trees, writer.arrays
+    return {name: policy[name] for name in (*DETAILS, "reward")} | trees, writer.arrays
 
 
 def _sealed(array: np.ndarray, key: Key) -> np.ndarray:

@@ -80,7 +80,10 @@ def form_of(name: str, values: pa.ChunkedArray, ids: pd.Index | None) -> str | N
         return None
     if ids is not None and _mark(texts, marks_of("history")):
         lists = read_bag(some, "history")
-        if _share_among(ids, lists.names) >= 0.3 and _share_among(ids, texts) < 1:
+        # `segment 3` and `size 42` are categories, even if there are items 3 and 42.
+        is_alike = cells.like_numbers(lists.names).mean() in (0, 1) or not cells.are_numbers(ids)
+        is_list = is_alike or bool(_mark(texts, MARKS))
+        if is_list and _share_among(ids, lists.names) >= 0.3 and _share_among(ids, texts) < 1:
             return "history"
     n_words = np.mean([sum(map(str.isalnum, WORD.findall(text[:200]))) for text in texts])
     if mark := _mark(texts, MARKS):

@@ -113,7 +113,8 @@ def read_log(
         encoding: Of text files that are not UTF-8.
         format: csv, tsv, json, parquet or excel; or Vowpal Wabbit's cb, cb_eval, cb_adf, ccb
             or dsjson.
-        like: A `Policy`. Its features are read as the numbers or names that it has them as.
+        like: A `Policy`. Its features are read as the numbers or names that it has them as, and
+            `reward` is by default the one that it learnt, if the table has that.
         condense: Hold a table of over some 10 million rows as fewer rows with weights, as `fit`,
             `evaluate` and `tune` do.
         progress: Show a bar while that is done. By default only on a terminal.
@@ -143,17 +144,20 @@ def read_log(
         item_labels=bool(item_labels),
         format=known_format(format),
         like=getattr(getattr(like, "rulebook", like), "schema", None),
+        like_reward=None if cost or page_reward else getattr(like, "reward", None),
         like_sides=getattr(getattr(like, "encoder", None), "side_schemas", None),
         items=open_side(items, "items", list(columns.values()), encoding),
         candidates=open_side(candidates, "candidates", list(columns.values()), encoding),
         propensity_kind=propensity_kind,
     )
     told: dict[str, Any] = {} if trust is None else {"trusted": _names(trust)}
+    if options.reward is not None and not isinstance(source, Log):
+        told["reward"] = weights_of(reward) if isinstance(reward, Mapping) else options.reward
     if weight_kind is not None:
         check_choice("weight_kind", weight_kind, WEIGHT_KINDS)
         told["weight_kind"] = weight_kind
     wanted = [*columns.values(), *(options.features or ()), *options.categorical, *options.text]
-    wanted += weights_of(options.reward)
+    wanted += weights_of(options.reward or options.like_reward)
     joining = Joining(outcomes, Waiting(window, until), encoding, told.get("trusted", ()))
     with reading(source):
         if outcomes is not None and (isinstance(source, Log) or is_feedback(source)):
@@ -187,6 +191,9 @@ def _read_parts(
     if isinstance(first, Text) and joining.outcomes is None:
         return read_vw(all_text([first, *parts]), name, options)
     columns, tables = sources_of(joining.outcomes, first := as_sheet(first))
+    learnt = options.like_reward
+    if options.reward is None and learnt and (tables or all(map(first.find, weights_of(learnt)))):
+        options = replace(options, reward=learnt)
     given = replace(options, outcomes=tuple(columns))
     if tables:
         return read_joined(joined([first, *parts], name), tables, given, joining)

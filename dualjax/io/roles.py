@@ -45,6 +45,7 @@ class ReadOptions:
     cost: str | None = None
     format: str | None = None
     like: Schema | None = None  # of a policy, whose features are to be read as it has them
+    like_reward: Any = None  # as that policy was given it
     like_sides: tuple[Schema, Schema] | None = None  # the same for its items and its pairs
     items: Sheet | None = None
     candidates: Sheet | None = None

@@ -29,6 +29,7 @@ class Learnt:
     training_hashes: Sketch | None = None
     position_bias: np.ndarray | None = None
     likelihood: Likelihood | None = None  # of the log's rewards, for an update without a posterior
+    reward: str | dict[str, float] | None = None  # as `read_log` was given it
 
     @property
     def schema(self) -> Schema:

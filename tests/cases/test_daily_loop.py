@@ -137,3 +137,12 @@ def test_the_command_keeps_the_good_policy(tmp_path, monkeypatch, capsys):
     assert main(line) == 2 and "--accept=level" in capsys.readouterr().err
     assert (tmp_path / "shop.policy").read_bytes() == good
     assert main([*line, "--accept", "level"]) == 0
+
+
+@pytest.mark.parametrize("reward", ["saved", "click + 2*saved", {"saved": 1, "click": -0.5}])
+def test_a_policy_remembers_which_reward_it_learnt(reward, tmp_path):
+    one, two = (day(seed, 400).assign(saved=lambda t: 1 * (t["item"] == 3)) for seed in (0, 1))
+    dualjax.recipe.regression(dualjax.read_log(one, reward=reward)).save(tmp_path / "policy")
+    policy = dualjax.load_policy(tmp_path / "policy")
+    told = policy.update(dualjax.read_log(two, reward=reward))
+    np.testing.assert_array_equal(policy.update(two).scores(two), told.scores(two))

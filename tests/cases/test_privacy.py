@@ -96,7 +96,8 @@ def test_no_row_can_be_looked_up_but_a_reused_log_is_still_found(tmp_path):
     hashes = event_hashes(log, learnt("table").schema)
     assert not any(each.tobytes() in data for each in hashes)
     policy = dualjax.load_policy(path)
-    assert "overlap" not in str(dualjax.audit(day(2), policy))
+    assert "trained on" not in str(dualjax.audit(day(2), policy))
+    assert "trained on" in str(dualjax.audit(pd.concat([day(0)[900:], day(2)]), policy))
 
 
 @pytest.mark.filterwarnings("ignore::dualjax.DualjaxWarning")
