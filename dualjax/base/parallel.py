@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import cache, partial
 from threading import Lock
 
@@ -22,40 +23,47 @@ def map_members(
     static: tuple[object, ...] = (),
     chunk: int = 1,
     brief: bool = False,
+    team_size: int = 1,
+    specs: PyTree = devices.COPIED,
 ) -> list[PyTree]:
     """`function(*static, shared, member)` for each member, as NumPy pytrees.
 
     Members of one shape share one compiled program, which takes up to `chunk` of them at a time,
     and fewer if they would not fit in memory. Chunks go to whichever local device is least busy;
     a lone CPU device gets a thread per core. `brief` is as in `compiler_options`.
+
+    With a `team_size`, so many devices run each chunk together, and split `shared` by `specs`.
     """
     n_devices = jax.local_device_count()
-    n_threads = cores() if on_cpu() and n_devices == 1 else n_devices
-    copy_on, compiling = cache(partial(jax.device_put, shared)), Lock()
+    n_threads = cores() if on_cpu() and n_devices == 1 else n_devices // team_size
+    copy_on, compiling = cache(partial(devices.put, shared, specs=specs)), Lock()
 
     def run(task: tuple[list[int], int]) -> list[PyTree]:
         numbers, size = task
-        with devices.least_busy() as device:
+        with devices.least_busy(team_size) as team:
             try:
-                return run_on(device, numbers, size)
+                return run_on(team, numbers, size)
             except _TooLarge as error:
                 smaller = -(-size // error.times)
         parts = (numbers[first : first + smaller] for first in range(0, len(numbers), smaller))
         return [result for part in parts for result in run((part, smaller))]
 
-    def run_on(device: jax.Device, numbers: list[int], size: int) -> list[PyTree]:
+    def run_on(team: tuple[jax.Device, ...], numbers: list[int], size: int) -> list[PyTree]:
         # Repeating the last member fills the chunk, so that it needs no program of its own.
         group = [members[number] for number in numbers + numbers[-1:] * (size - len(numbers))]
         stacked = group[0] if size == 1 else jax.tree.map(lambda *xs: np.stack(xs), *group)
         try:
             with compiling:  # the second thread then finds the first one's program
-                arguments = copy_on(device), jax.device_put(stacked, device)
+                arguments = copy_on(team), devices.put(stacked, team)
                 program = _program(function, len(static), size > 1, brief)
                 compiled = program.lower(*static, *arguments).compile()
-            needed, room = devices.bytes_needed(compiled), devices.room(device)
+            needed, room = devices.bytes_needed(compiled), min(map(devices.room, team))
             if size > 1 and needed > room:
                 raise _TooLarge(math.ceil(needed / room))
-            with devices.reserved(device, needed):
+            with ExitStack() as held:
+                # A team's devices wait for each other, so no other program may come between them.
+                for device in team:
+                    held.enter_context(devices.reserved(device, room if team[1:] else needed))
                 result = jax.device_get(compiled(*arguments))
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):

@@ -9,7 +9,7 @@ from dualjax.packing.bands import Band, Bands
 
 
 def of_few_items(
-    hidden: Array, head: jax.Array, bias: Scalar, context: Array, action: Array
+    head: jax.Array, bias: Scalar, hidden: Array, context: Array, action: Array
 ) -> jax.Array:
     """A few items would not fill the CPU's vectors, so those run along the contexts."""
     # XLA would fold the transposition into the product, which is then half as fast.
@@ -18,7 +18,7 @@ def of_few_items(
     return _logged(logits, 0, action * len(hidden) + context, context)
 
 
-def of_many_contexts(bands: Bands, n_contexts: int, head: jax.Array, bias: Scalar) -> jax.Array:
+def of_many_contexts(head: jax.Array, bias: Scalar, n_contexts: int, bands: Bands) -> jax.Array:
     """One band of contexts at a time, whose scores then stay in the cache."""
 
     def of_band(band: Band) -> jax.Array:

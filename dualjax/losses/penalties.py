@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 
 from dualjax.base.aliases import HParams, Scalar
-from dualjax.base.backend import take
 from dualjax.losses.compose import term
 from dualjax.losses.scores import Scores
 from dualjax.losses.shrinkage import PENALTY_RANGES, half_squares, prior_penalty
@@ -81,7 +80,7 @@ def exact_imitation(scores: Scores, hparams: HParams) -> Scalar:
     """
     logging = scores.logging
     divergence = jax.scipy.special.xlogy(logging, logging) - logging * scores.log_probabilities
-    return scores.mean(take(divergence.sum(1), scores.batch.context))
+    return scores.mean(scores.batch.of_rows(divergence.sum(1)))
 
 
 @term

@@ -10,9 +10,12 @@ EXCLUDED = -1e30  # the logit of an item that is not allowed; -inf would turn 0 
 
 def without(logits: jax.Array, columns: Array) -> jax.Array:
     """[rows, candidates] logits with each row's [rows, slots] columns excluded; -1 is none."""
-    row, column = jnp.arange(len(logits))[:, None], jnp.where(columns < 0, logits.shape[1], columns)
-    is_taken = jnp.zeros(logits.shape, bool).at[row, column].set(True, mode="drop")
-    return jnp.where(is_taken, EXCLUDED, logits)
+
+    def is_taken(row: Array) -> jax.Array:
+        return jnp.zeros(logits.shape[1], bool).at[row].set(True, mode="drop")
+
+    taken = jax.vmap(is_taken)(jnp.where(columns < 0, logits.shape[1], columns))
+    return jnp.where(taken, EXCLUDED, logits)
 
 
 def log_conditionals(logits: jax.Array, listed: Array) -> jax.Array:

@@ -1,6 +1,6 @@
 """What a loss term sees: the model's view of a batch, computed on demand and only once."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from dualjax.models.positioned import Positioned
 from dualjax.models.protocol import Inputs, accepts_sparse, is_pair_model, score_pairs
 from dualjax.ope.feedback import Feedback
 from dualjax.packing.batch import Batch, logged_pairs, offered_pairs
+from dualjax.packing.by_section import by_section
 from dualjax.packing.matrix import DENSE_UP_TO, Matrix, pair_scores
 from dualjax.packing.offers import Candidates
 
@@ -133,12 +134,12 @@ class Scores:
             >>> round(float(-scores.mean(scores.expected(scores.log_probabilities))), 3)  # entropy
             2.303
         """
-        table, context = self._of_candidates(table), self.batch.context
+        table, of_rows = self._of_candidates(table), self.batch.of_rows
         if (listed := self.batch.listed) is None:
-            return take((jnp.exp(self.log_probabilities) * table).sum(1), context)
+            return of_rows((jnp.exp(self.log_probabilities) * table).sum(1))
         is_above = jnp.cumsum(listed == self._place[:, None], axis=1) == 0
-        left = without(take(self._softmax[0], context), jnp.where(is_above, listed, -1))
-        return (jax.nn.softmax(left) * take(table, context)).sum(1)
+        left = without(of_rows(self._softmax[0]), jnp.where(is_above, listed, -1))
+        return (jax.nn.softmax(left) * of_rows(table)).sum(1)
 
     def logged(self, table: Array) -> jax.Array:
         """[rows] each row's own entry of a table.
@@ -151,8 +152,7 @@ class Scores:
             >>> round(float(scores.mean(scores.logged(scores.log_probabilities))), 3)
             -2.303
         """
-        table = self._of_candidates(table)
-        return take(table.ravel(), self.batch.context * table.shape[1] + self._place)
+        return self.batch.of_rows(self._of_candidates(table), self._place)
 
     @cached_property
     def clicked(self) -> "Scores":
@@ -189,35 +189,38 @@ class Scores:
         bias = self._bias_of(self.action)
         bias = bias if batch.offset is None else bias + batch.offset
         if batch.pairs is not None and hidden is batch.contexts:
-            return pair_scores(batch.pairs, head, len(self.action)) + bias
+            product = partial(
+                pair_scores, weights=head, n_rows=len(self.action) // batch.n_sections
+            )
+            return by_section(batch.n_sections, product, batch.pairs) + bias
         n_logits = len(batch.contexts.block) * head.shape[1]
         if isinstance(hidden, Matrix) or n_logits <= len(self.action) * len(head):
-            cell = batch.context * head.shape[1] + self.action
-            return take(self._products.ravel(), cell) + bias
-        return (take(hidden, batch.context) * take(head.T, self.action)).sum(1) + bias
+            return batch.of_rows(self._products, self.action) + bias
+        return (batch.of_rows(hidden) * take(head.T, self.action)).sum(1) + bias
 
     @cached_property
     def log_probability(self) -> jax.Array:
         """ln pi, of the logged action."""
-        if self.batch.sampled is not None:
+        batch, n_sections = self.batch, self.batch.n_sections
+        if batch.sampled is not None:
             return self._sampled_log_probability()
-        if (listed := self.batch.listed) is not None:
-            each = log_conditionals(take(self._softmax[0], self.batch.context), listed)
-            return (
-                each
-                * jnp.where(jnp.asarray(self.batch.is_joint), 1, listed == self._place[:, None])
-            ).sum(1)
+        if (listed := batch.listed) is not None:
+            each = log_conditionals(batch.of_rows(self._softmax[0]), listed)
+            counts = jnp.where(jnp.asarray(batch.is_joint), 1, listed == self._place[:, None])
+            return (each * counts).sum(1)
         if on_cpu() and (hidden := self._plain_hidden) is not None:
-            model = hidden, self._head, self.params.bias
+            model = self._head, self.params.bias
             if self._head.shape[1] >= BLOCKS_FROM:  # all items' scores would outgrow the cache
-                return self.logit - take(log_normaliser(*model), self.batch.context)
+                return self.logit - batch.of_rows(log_normaliser(hidden, *model))
             if max(self._head.shape) <= DENSE_UP_TO:
-                return log_softmax.of_few_items(*model, self.batch.context, self.action)
-        if (bands := self.batch.bands) is not None and self._hidden is self.batch.contexts:
-            n_contexts = len(self.batch.contexts.block)
-            return log_softmax.of_many_contexts(bands, n_contexts, self._head, self.params.bias)
-        (logits, peak, normaliser), context = self._softmax, self.batch.context
-        return self.logged(logits) - take(peak, context) - take(normaliser, context)
+                route = partial(log_softmax.of_few_items, *model)
+                return by_section(n_sections, route, hidden, batch.local_context, self.action)
+        if batch.bands is not None and self._hidden is batch.contexts:
+            n_contexts = len(batch.contexts.block) // n_sections
+            route = partial(log_softmax.of_many_contexts, self._head, self.params.bias, n_contexts)
+            return by_section(n_sections, route, batch.bands)
+        logits, peak, normaliser = self._softmax
+        return self.logged(logits) - batch.of_rows(peak) - batch.of_rows(normaliser)
 
     @cached_property
     def probability(self) -> jax.Array:
@@ -340,7 +343,5 @@ class Scores:
         assert self.batch.sampled is not None
         items, log_weight = self.batch.sampled
         rivals = self._hidden @ take(self._head.T, items).T + self._bias_of(items) + log_weight
-        rivals = jnp.where(
-            self.action[:, None] == items, EXCLUDED, take(rivals, self.batch.context)
-        )
+        rivals = jnp.where(self.action[:, None] == items, EXCLUDED, self.batch.of_rows(rivals))
         return -jax.nn.softplus(jax.nn.logsumexp(rivals, axis=1) - self.logit)

@@ -17,6 +17,7 @@ from dualjax.data.catalogue import places_of
 from dualjax.data.examples import Examples, Predicted
 from dualjax.data.merge import merge_events
 from dualjax.packing.bands import Bands, band_count
+from dualjax.packing.by_section import by_section
 from dualjax.packing.matrix import DENSE_UP_TO, Matrix, to_pairs
 from dualjax.packing.offers import Candidates, to_offers
 from dualjax.packing.tiles import Tiled, compact
@@ -51,6 +52,29 @@ class Batch(NamedTuple):
     listed: Array | None = None  # [rows, slots] the columns of its page that count, else -1
     is_joint: Array | np.bool_ | None = None  # as in `Examples`
     bands: Bands | None = None  # the contexts and rows again, for a linear model's softmax
+    section_starts: Array | None = None  # [sections] the first context of each; see `sections.py`
+
+    @property
+    def n_sections(self) -> int:
+        return 1 if self.section_starts is None else self.section_starts.shape[-1]
+
+    @property
+    def local_context(self) -> Array:
+        """[rows] `context`, counted from the start of the row's own section."""
+        if self.section_starts is None:
+            return self.context
+        return by_section(self.n_sections, jnp.subtract, self.context, self.section_starts)
+
+    def of_rows(self, table: Array, column: Array | None = None) -> jax.Array:
+        """`table[context]`, or `table[context, column]`, where a table's rows are contexts."""
+
+        def look_up(table: Array, context: Array, column: Array | None) -> jax.Array:
+            if column is None:
+                return take(table, context)
+            cells = table.reshape(len(table) * table.shape[1], *table.shape[2:])
+            return take(cells, context * table.shape[1] + column)
+
+        return by_section(self.n_sections, look_up, table, self.local_context, column)
 
 
 class Layout(NamedTuple):
@@ -89,11 +113,8 @@ def to_batch(
     lanes, tiled, bands, clicked_bands = layout or Layout()
     if merge:
         examples = merge_events(examples)
-    rewarded = np.flatnonzero(examples.reward)
     n_events = np.float32(examples.count.sum())
-    # Without a click, one row of count 0 keeps every shape valid.
-    clicks = examples.select(rewarded if len(rewarded) else np.zeros(1, int))
-    clicks = replace(clicks, count=clicks.count * (clicks.reward != 0))
+    clicks = rows_or_blank(examples, np.flatnonzero(examples.reward))
     clicked = to_rows(clicks, n_events, tiled, clicked_bands)
     pairs = None
     if linear and _pairs_are_faster(examples, lanes):
@@ -101,6 +122,13 @@ def to_batch(
         inputs = examples.inputs[examples.context]
         pairs = to_pairs(inputs, examples.action, examples.n_items, lanes)
     return to_rows(examples, n_events, tiled, bands)._replace(clicked=clicked, pairs=pairs)
+
+
+def rows_or_blank(examples: Examples, rows: np.ndarray) -> Examples:
+    """Without any rows, one of count 0 keeps every shape valid."""
+    if len(rows):
+        return examples.select(rows)
+    return replace(examples.select(np.zeros(1, int)), count=np.zeros(1), reward=np.zeros(1))
 
 
 def to_rows(
@@ -164,11 +192,14 @@ def offered_pairs(batch: Batch) -> tuple[FeatureRows, FeatureRows, FeatureRows]:
 def logged_pairs(batch: Batch) -> tuple[FeatureRows, FeatureRows, FeatureRows]:
     """A pair model's inputs for the [rows] logged items."""
     visitors, offers, items, pairs = _pair_parts(batch)
+    column = offers.place * (offers.item is not None)
+    item = offers.place if offers.item is None else batch.of_rows(offers.item, column)
+    if batch.n_sections > 1:  # `at` may leave the look-up to the model, which knows of no sections
+        pairs = jax.tree.map(lambda part: batch.of_rows(part, column), pairs)
+        return jax.tree.map(batch.of_rows, visitors), items.at(item), pairs
     n_contexts, n_columns = pairs.block.shape[:2]
-    cell = batch.context * n_columns + offers.place * (offers.item is not None)
-    item = offers.place if offers.item is None else take(offers.item.ravel(), cell)
     flat = jax.tree.map(lambda part: part.reshape(n_contexts * n_columns, part.shape[2]), pairs)
-    return visitors.at(batch.context), items.at(item), flat.at(cell)
+    return visitors.at(batch.context), items.at(item), flat.at(batch.context * n_columns + column)
 
 
 def _pair_parts(batch: Batch) -> tuple[FeatureRows, Candidates, FeatureRows, FeatureRows]:

@@ -1,6 +1,7 @@
 """Sparse matrices as fixed-shape pytrees, laid out for the two products that training needs."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ from scipy import sparse
 from dualjax.base.aliases import Array
 from dualjax.base.backend import matmul, take
 from dualjax.data.arrays import HostMatrix
+from dualjax.packing.by_section import by_section
 from dualjax.packing.tiles import Tiled, add_at
 
 DENSE_UP_TO = 48  # columns
@@ -36,6 +38,8 @@ class Matrix:
     columns: Array | None = None  # [hot] where the block's columns belong; None if it has them all
     tail: Entries | None = None
     tiled: Tiled | None = None  # instead of both; the block then has no columns
+    # Of so many matrices, each with its own indices, whose arrays lie end to end.
+    n_sections: int = field(default=1, metadata={"static": True})
 
     @classmethod
     def of(cls, matrix: HostMatrix, tiled: bool = False) -> "Matrix":
@@ -60,6 +64,8 @@ class Matrix:
         return self.tail is None and self.tiled is None
 
     def __matmul__(self, weights: Array) -> jax.Array:
+        if self.n_sections > 1:
+            return self._by_section(lambda section: section @ weights)
         if self.tiled is not None:
             return self.tiled.times(weights, len(self.block))
         if self.columns is None or self.tail is None:
@@ -69,6 +75,8 @@ class Matrix:
         return add_at(hot, row, take(weights, column) * value[:, None])
 
     def dense(self) -> jax.Array:
+        if self.n_sections > 1:
+            return self._by_section(Matrix.dense)
         if self.tiled is not None:
             return self @ jnp.eye(self.width, dtype=self.block.dtype)
         if self.tail is None:
@@ -76,6 +84,9 @@ class Matrix:
         row, column, value = self.tail
         whole = jnp.zeros((len(self.block), self.width), self.block.dtype)
         return whole.at[:, self.columns].set(self.block).at[row, column].add(value)
+
+    def _by_section(self, function: Callable[["Matrix"], jax.Array]) -> jax.Array:
+        return by_section(self.n_sections, function, replace(self, n_sections=1))
 
 
 def to_pairs(contexts: sparse.csr_array, action: np.ndarray, n_items: int, lanes: int = 1) -> Tiled:

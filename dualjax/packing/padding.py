@@ -13,6 +13,7 @@ from dualjax.base.errors import InputError
 from dualjax.data.examples import Examples
 from dualjax.data.merge import merge_events
 from dualjax.packing.batch import Batch, Layout, to_batch
+from dualjax.packing.sections import cut
 
 # What pads each field. None repeats the last row, whose context is sure to allow its action.
 _FILL = (
@@ -28,8 +29,10 @@ _OPTIONAL = {
 }
 
 
-def to_batches(many: Sequence[Examples], *, merge: bool = True, linear: bool = True) -> list[Batch]:
-    """Unpadded batches that differ in nothing but their lengths."""
+def to_batches(
+    many: Sequence[Examples], *, merge: bool = True, linear: bool = True, n_sections: int = 1
+) -> list[Batch]:
+    """Unpadded batches that differ in nothing but their lengths: `n_sections` for each log."""
     first = many[0]
     for number, other in enumerate(many):
         if (other.n_inputs, other.n_items) != (first.n_inputs, first.n_items):
@@ -48,6 +51,7 @@ def to_batches(many: Sequence[Examples], *, merge: bool = True, linear: bool = T
         many = [replace(each, inputs=sparse.csr_array(each.inputs)) for each in many]
     if merge:
         many = [merge_events(each) for each in many]
+    many = [section for each in many for section in cut(each, n_sections)]
     # Strips reorder the rows, which is harmless only once they are merged.
     layout = Layout.of(many) if merge and linear else None
     return [to_batch(each, merge=False, linear=linear, layout=layout) for each in many]

@@ -54,10 +54,12 @@ def minimise(
     start: PyTree,
     max_iterations: Array | int = 200,
     scale: PyTree = None,
+    agreed: Callable[[PyTree], PyTree] = lambda tree: tree,
 ) -> Solution:
     """Never ends above the starting loss. Works under `jit` and `vmap`.
 
     `scale` is about how far each weight must move. The search then runs in those units.
+    Each value and gradient passes through `agreed`, which makes them the same on all devices.
 
     >>> solution = minimise(lambda x: jnp.sum((x - 3.0) ** 2), jnp.zeros(2))
     >>> solution.params.round(4).tolist()
@@ -71,9 +73,11 @@ def minimise(
     def at(point: jax.Array) -> Parts:
         return parts.having(unravel(point if units is None else origin + units * point))
 
-    @jax.value_and_grad
-    def value_and_grad(point: jax.Array) -> jax.Array:
+    def value(point: jax.Array) -> jax.Array:
         return jnp.asarray(loss(at(point).join()), point.dtype)
+
+    def value_and_grad(point: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return agreed(jax.value_and_grad(value)(point))
 
     history = HISTORY if units is None else SCALED_HISTORY
     resolution = jnp.finfo(point.dtype).eps

@@ -15,6 +15,7 @@ from dualjax.losses.compose import LossFunction
 from dualjax.losses.objective import Objective
 from dualjax.models.protocol import trainable
 from dualjax.packing.batch import Batch
+from dualjax.packing.sections import first_copy
 from dualjax.solve import lbfgs
 from dualjax.solve.solution import Solution
 
@@ -85,9 +86,8 @@ def _minimise(
     scale: PyTree,
 ) -> Solution:
     def solve() -> Solution:
-        return lbfgs.minimise(
-            lambda params: objective(params, (batch, hparams)), start.join(), max_iterations, scale
-        )
+        loss, agreed = partial(objective, data=(batch, hparams)), partial(first_copy, batch)
+        return lbfgs.minimise(loss, start.join(), max_iterations, scale, agreed)
 
     n_numbers = sum(map(np.size, jax.tree.leaves((batch, start))))
     return in_turn(solve) if on_cpu() and n_numbers >= IN_TURN_FROM else solve()
