@@ -5,7 +5,7 @@ PINS ?= -c constraints.txt
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PINS)
 
-.PHONY: run test test-slow lint bench figures notebooks reference
+.PHONY: run test test-slow lint bench gpu figures notebooks reference
 
 run: $(VENV)/.core
 	$(BIN)/python -m experiments.sweep --flagfile=experiments/configs/quick.cfg
@@ -30,6 +30,10 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m experiments.bench
+
+# JAX reaches a card only after: .venv/bin/pip install -c constraints.txt -e '.[cuda]'
+gpu: $(VENV)/.core
+	$(BIN)/python -m experiments.bench.gpu
 
 figures: $(VENV)/.core
 	$(BIN)/python -m experiments.figures

@@ -21,7 +21,6 @@ SECTIONS = {
     "grid": "fits",
     "single": "fits",
     "limits": "fits",
-    "devices": "fits",
     "simulator": "simulators",
     "users": "growth",
     "items": "growth",

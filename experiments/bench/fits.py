@@ -12,7 +12,7 @@ from dualjax import losses, sim
 from dualjax.data.examples import Examples
 from dualjax.data.merge import merge_events
 from experiments.bench import peers
-from experiments.bench.measure import apart, on_one_core, peak_gb, timed
+from experiments.bench.measure import on_one_core, peak_gb, timed
 
 FITTED_WORLD, USERS = sim.World(100), 5000
 ALPHAS = (1 - np.geomspace(0.5, 1e-4, 16)).tolist()
@@ -93,24 +93,3 @@ def limits() -> Iterator[str]:
         yield f"{name}'s gradient: {1e3 * seconds:.2f} ms, {seconds / floor:.1f} times {cause}"
         together = timed(partial(jax.jit(jax.vmap(gradient, (0, None))), members, batch), 5)[0]
         yield f"with 16 members in one pass: {1e3 * together / len(ALPHAS):.2f} ms each"
-
-
-def devices() -> Iterator[str]:
-    """The same grid on the accelerator and on the CPU."""
-    if jax.default_backend() == "cpu":
-        yield "no accelerator here"
-        return
-    (seconds, cold, ours), (cpu_seconds, _, theirs) = _five_logs(), apart(_five_logs, "cpu")
-    yield f"5 logs x 16 alphas: {seconds:.2f} s, and {cold - seconds:.1f} s to compile"
-    yield f"against the CPU: {cpu_seconds:.2f} s, {cpu_seconds / seconds:.1f} times as long"
-    yield f"the losses differ by at most {np.abs(ours / theirs - 1).max():.2%}"
-
-
-def _five_logs(platform: str | None = None) -> tuple[float, float, np.ndarray]:
-    if platform:
-        jax.config.update("jax_platforms", platform)
-    with jax.default_device(jax.devices("cpu")[0]):  # the same logs, to the last bit
-        logs = [sim.simulate(FITTED_WORLD, "popularity", USERS - 100 * s, seed=s) for s in range(5)]
-    work = partial(dualjax.fit_grid, logs, "log_dual_bandit", alpha=ALPHAS)
-    cold, (warm, fitted) = timed(work)[0], timed(work)
-    return warm, cold, fitted.loss

@@ -16,7 +16,7 @@ import pytest
 from dualjax import InputError, sim
 from dualjax.base import devices, parallel
 from experiments import sweep
-from experiments.bench import measure
+from experiments.bench import gpu, measure
 
 pytestmark = pytest.mark.slow
 
@@ -161,3 +161,20 @@ def test_each_benchmark_line_names_its_device(capsys):
     measure.report(lambda: ["one", "two"])
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) == 2 and all(jax.devices()[0].device_kind in line for line in lines)
+
+
+def test_make_gpu_says_that_there_is_no_gpu(monkeypatch):
+    monkeypatch.setattr(gpu, "on_cpu", lambda: True)
+    with pytest.raises(InputError, match="no GPU here, so nothing was checked"):
+        gpu.main([])
+
+
+def test_make_gpu_names_the_card_and_what_it_gets_wrong(monkeypatch, capsys):
+    # The CPU's side is another process, which does not see this fault.
+    faulty = gpu.KERNELS["numbers"]._replace(loss=1.01 * gpu.KERNELS["numbers"].loss)
+    monkeypatch.setitem(gpu.KERNELS, "numbers", faulty)
+    with pytest.raises(SystemExit, match=r"and the CPU disagree on: numbers"):
+        gpu.main(["--stand_in", "--size=0.002", "--only=numbers"])
+    title, _, *rows = capsys.readouterr().out.splitlines()
+    assert jax.devices()[0].device_kind in title
+    assert rows[0].split()[-3:] == ["1.0e-02", "1e-03", "MISMATCH"]
