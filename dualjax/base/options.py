@@ -34,6 +34,7 @@ class Options:
 
     solver: str | None = None
     max_iterations: int = 200
+    devices: int | None = None
     epochs: int = 50
     batch_size: int | None = None
     learning_rate: float = 0.01
@@ -52,8 +53,9 @@ class Options:
         check_count("negatives", self.negatives, 0, 2**16)
         check_count("max_iterations", self.max_iterations)
         check_count("epochs", self.epochs)
-        if self.batch_size is not None:
-            check_count("batch_size", self.batch_size)
+        for name in ("batch_size", "devices"):
+            if (value := getattr(self, name)) is not None:
+                check_count(name, value)
         check_fraction("decay", self.decay)
         check_fraction("holdout", self.holdout)
         if self.holdout > 0.5:
@@ -66,7 +68,7 @@ class Options:
         return {
             field.name: value.item() if hasattr(value, "item") else value
             for field in fields(self)
-            if field.name not in ("checkpoint", "progress", "item_features")
+            if field.name not in ("checkpoint", "progress", "item_features", "devices")
             and (np.isscalar(value := getattr(self, field.name)) or getattr(value, "ndim", 1) == 0)
             and value != field.default
         }

@@ -80,6 +80,7 @@ FIT: dict[str, Flag] = {
     "embedding": (int, "reduce the features to this many"),
     "solver": (str, ", ".join(SOLVERS)),
     "max_iterations": (int, "of L-BFGS"),
+    "devices": (int, "how many share the rows of an L-BFGS fit"),
     "epochs": (int, "the most passes of minibatch training"),
     "batch_size": (int, "events in a minibatch"),
     "learning_rate": (float, "of minibatch training"),

@@ -179,6 +179,10 @@ class Log:
         _check(log)
         return log
 
+    def __setstate__(self, state: dict[str, np.ndarray]) -> None:
+        """In another process. SciPy cannot index by an array that pickle has left read-only."""
+        vars(self).update(state, context=state["context"].copy(), action=state["action"].copy())
+
     def __len__(self) -> int:
         return len(self.action)
 

@@ -25,7 +25,7 @@ from dualjax.policy import Policy, provenance
 from dualjax.solve.solution import Solution, Status
 
 SOLVER_OPTIONS = {
-    "lbfgs": ("max_iterations",),
+    "lbfgs": ("max_iterations", "devices"),
     "minibatch": ("epochs", "batch_size", "learning_rate", "holdout"),
 }
 
@@ -137,9 +137,8 @@ def _check_rewards(log: Log, method: Method) -> None:
 
 def _check_settings(method: Method, members: Sequence[HParams], options: Options) -> None:
     known = dict.fromkeys([*method.hparams, *method.options, "seed", "progress"])
-    objects = [
-        n for n in ("model", "checkpoint", "item_features") if getattr(options, n) is not None
-    ]
+    unrecorded = "model", "checkpoint", "item_features", "devices"
+    objects = [name for name in unrecorded if getattr(options, name) is not None]
     for name in sorted({*options.changed(), *objects, *itertools.chain(*members)}):
         if not method.takes_any:
             check_choice(f"setting of {method.name}", name, known)

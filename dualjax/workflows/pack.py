@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from scipy import special
 
+from dualjax.base.devices import put, team_size
 from dualjax.base.errors import InputError
 from dualjax.bayes.reward_model import with_predictions
 from dualjax.data.arrays import gap_columns
@@ -17,6 +18,7 @@ from dualjax.data.log import Log
 from dualjax.data.names import lookup
 from dualjax.data.pages import in_top_slot
 from dualjax.io import LogSource, read_log
+from dualjax.packing import sections
 from dualjax.packing.batch import Batch
 from dualjax.packing.padding import longest, pad_alike, stack, to_batches
 from dualjax.policy import Policy
@@ -32,6 +34,7 @@ def pack(
     pad: bool = True,
     reward_model: bool | Policy = False,
     like: Policy | None = None,
+    devices: int | None = None,
 ) -> Batch:
     """Converts a log, once, into the `batch` of `loss(params, batch, hparams)`.
 
@@ -46,9 +49,11 @@ def pack(
             another log. An item that it does not know is predicted to earn the mean reward.
         like: A policy whose columns, items and scaling to use, so that its `params` suit the
             batch. Without one, contexts stay as they are. A model of pairs needs one.
+        devices: How many local devices share the rows, which changes their order and no loss. By
+            default one, or several accelerators for a large merged log: see docs/devices.md.
 
     Returns:
-        A pytree of arrays on the default device.
+        A pytree of arrays on the default device, or split among those devices.
 
     Example:
         >>> both = dualjax.pack([log, log.select(slice(1000))])
@@ -62,9 +67,14 @@ def pack(
         raise InputError(f"reward_model is True, False or a Policy, not {reward_model!r:.60}")
     logs = log if isinstance(log, list | tuple) else [log]
     examples = [_examples(each, reward_model, like) for each in logs]
-    batches = to_batches(examples, merge=merge)
-    batches = pad_alike(batches, None if pad else longest(batches))
-    return jax.device_put(stack(batches) if several else batches[0])
+    # Unmerged rows keep their order, unless the caller asks to split them.
+    team = team_size(devices, max(e.n_contexts * e.n_columns for e in examples) if merge else 0)
+    batches = to_batches(examples, merge=merge, n_sections=team)
+    batches = sections.joined(pad_alike(batches, None if pad else longest(batches)), team)
+    batch = stack(batches) if several else batches[0]
+    if team == 1:
+        return jax.device_put(batch)
+    return put(batch, jax.local_devices()[:team], sections.specs(batch))
 
 
 def _examples(source: LogSource, reward_model: bool | Policy, like: Policy | None) -> Examples:

@@ -1,5 +1,6 @@
 """Models that score pairs: their formulas, their losses on candidates, `auto`, and serving."""
 
+import pickle
 import warnings
 
 import jax
@@ -9,7 +10,7 @@ import pytest
 from scipy import special
 
 import dualjax
-from dualjax import InputError, losses, models, sim
+from dualjax import InputError, losses, models, recipe, sim
 from dualjax.base.feature_rows import FeatureRows
 from dualjax.cli import main
 from dualjax.models.terms import Factors
@@ -213,3 +214,9 @@ def test_coat(shared):
     learnt = dualjax.fit(coat.simulate("self_selected", coat.n_events))
     values = coat.ab_test({"auto": learnt, "any": "uniform"})
     assert values["auto"] > values["any"] + 0.08
+
+
+def test_a_log_that_was_sent_to_another_process_is_fitted_alike():
+    log = sim.Shop(n_items=100).simulate("uniform", 300)
+    here, there = (recipe.regression(each) for each in (log, pickle.loads(pickle.dumps(log))))
+    np.testing.assert_array_equal(here.scores(log), there.scores(log))

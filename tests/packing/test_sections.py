@@ -68,6 +68,12 @@ def test_accelerators_share_a_large_fit_once_members_have_theirs(monkeypatch):
         devices.team_size(9, 0)
 
 
+@pytest.mark.parametrize("settings", [{}, {"method": "cb", "solver": "minibatch"}])
+def test_devices_is_refused_where_it_would_have_no_effect(settings):
+    with pytest.raises(dualjax.InputError, match="devices"):
+        dualjax.fit(made_up(30, 3), devices=2, **settings)
+
+
 @pytest.mark.slow
 def test_four_devices_split_the_rows_and_all_programs_lower_for_cuda():
     options = compiler_options(brief=True) | {"xla_backend_optimization_level": 0}
@@ -99,13 +105,22 @@ def check_kernels():
 
 
 def check_fits():
-    def solve(params, batch):
-        return dualjax.minimise(losses.norm_poem + losses.poem, params, batch, {"l2": 0.1})
+    loss, logs = losses.norm_poem + losses.poem, [made_up(n, 10) for n in (1100, 700)]
+    whole = dualjax.fit_grid(logs, loss, l2=[0.1, 0.3], devices=1)
 
-    log, kernel = made_up(1100, 10), KERNELS["views"]
-    whole, split = solve(*kernel.problem(log)), run_split(solve, *kernel.problem(log, 4))
-    assert split.iterations > 5
-    np.testing.assert_allclose(split.loss, whole.loss, 1e-4)
+    def solve(params, batch):
+        return dualjax.minimise(loss, params, batch, {"l2": 0.1})
+
+    start = dualjax.models.Linear.start(12, 10, intercept=True, mean_reward=logs[0].mean_reward)
+    split = run_split(solve, start, dualjax.pack(logs[0], like=whole[0], devices=4))
+    np.testing.assert_allclose(split.loss, whole.loss[0, 0], 1e-4)
+
+    # Members by rows: two teams of two devices, each with a vmap of two members.
+    teams, put = set(), devices.put
+    devices.put = lambda tree, team, **specs: teams.add(team) or put(tree, team, **specs)
+    grid = dualjax.fit_grid(logs, loss, l2=[0.1, 0.3], devices=2)
+    np.testing.assert_allclose(grid.loss, whole.loss, 1e-4)
+    assert teams == {tuple(jax.devices()[:2]), tuple(jax.devices()[2:])}
 
 
 class LoweredError(Exception):
