@@ -156,7 +156,8 @@ def test_a_damaged_file_is_refused_or_whole(data, tmp_path, name):
         return whole[: bit // 8] + bytes([whole[bit // 8] ^ 1 << bit % 8]) + whole[bit // 8 + 1 :]
 
     expected = loaded(whole)
-    bits = [*range(8 * directory, 8 * len(whole)), *random.integers(8 * len(whole), size=800)]
+    step = 7 if name == "fresh" else 1  # whose directory is long; that still reaches every byte
+    bits = [*range(8 * directory, 8 * len(whole), step), *random.integers(8 * len(whole), size=800)]
     cuts = (whole[:end] for end in random.integers(len(whole), size=200))
     for content in itertools.chain(map(flipped, bits), cuts):
         with suppress(InputError):
