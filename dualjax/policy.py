@@ -408,7 +408,7 @@ class Policy(Learnt):
         if loss is not None and not callable(loss):
             raise InputError(f"update takes a loss, such as dualjax.losses.cb, not {loss!r}")
         items = self.rulebook.opened(items)
-        log = read_log(log, like=self, condense=True, items=items, candidates=candidates)
+        log = read_log(log, like=self, parts=True, items=items, candidates=candidates)
         accept = [accept] if isinstance(accept, str) else accept
         if (fresh := unseen(self, log, accept)) is None:
             return self

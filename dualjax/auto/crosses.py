@@ -5,14 +5,18 @@ from typing import Any
 import numpy as np
 
 from dualjax.base.errors import warn_of
+from dualjax.bayes.every_event import of_every_event
+from dualjax.bayes.extension import with_all_names
+from dualjax.bayes.growth import grown
 from dualjax.bayes.notes import pair_notes
 from dualjax.bayes.shaping import with_shapes
 from dualjax.data.encoder import Encoder, learn_pair_encoder
-from dualjax.data.identities import MIN_USER_VISITS, has_new_user_field, ids_of, with_user_feature
+from dualjax.data.identities import has_new_user_field, returning_users, with_user_feature
 from dualjax.data.log import Log
 from dualjax.data.slots import slot_notes, slot_start, without_position
-from dualjax.data.subsampling import subsample
+from dualjax.data.subsampling import at_its_worth, is_sample, subsample
 from dualjax.policy import Policy, provenance
+from dualjax.serving.requests import aligned_log
 from dualjax.solve import priors
 from dualjax.solve.block_newton import BlockNewton
 from dualjax.solve.likelihood import Likelihood
@@ -21,14 +25,24 @@ from dualjax.solve.priors import MAINS
 from dualjax.solve.rows import Rows
 
 RANK = 8
-MAX_VISITORS = 200_000  # whose ids are a feature
 FEW_CELLS = 1000
 
 
 def fit_crosses(log: Log, seed: int) -> Policy:
-    sample, has_bias = without_position(_with_visitors(subsample(log, seed)))
+    drawn, user = subsample(log, seed), _user_field(log)
+    sample, users = at_its_worth(drawn), returning_users(drawn) if user else []
+    sample, has_bias = without_position(with_user_feature(sample, user, users) if users else sample)
     encoder, fit = learn_pair_encoder(sample), Likelihood.of(sample.reward, sample.count)
-    found, loss = solve_crosses(encoder, sample, fit, slot_start(sample) if has_bias else (), seed)
+    log_seen, passes = slot_start(sample) if has_bias else (), []
+    # Factors start from the crosses, which a sample knows too roughly.
+    is_start = is_sample(log) or (log.parts is not None and drawn is not log)
+    found, loss = solve_crosses(encoder, sample, fit, log_seen, seed, has_factors=not is_start)
+    if is_start:
+        assert log.parts is not None
+        encoder = with_all_names(encoder, log.parts, user or None)
+        start, rows = grown(found, encoder), Rows.of_log(aligned_log(drawn, encoder), encoder)
+        settled = of_every_event(encoder, start, rows, log.parts, after_first=_start_factors)
+        found, loss, passes = settled.posterior, settled.loss, [log.parts.note(settled.n_passes)]
     warn_of((of_slots := slot_notes(sample, found.position_bias))[1:])
     chosen = f"chose a {fit.name} regression on pairs of a visitor and an item, by its evidence"
     return Policy.of_posterior(
@@ -36,30 +50,34 @@ def fit_crosses(log: Log, seed: int) -> Policy:
         found,
         method="regression",
         loss=loss,
-        notes=(chosen, *pair_notes(encoder, found), *of_slots),
+        notes=(chosen, *pair_notes(encoder, found), *of_slots, *passes),
         **provenance(log, encoder.schema),
     )
 
 
 def solve_crosses(
-    encoder: Encoder, log: Log, fit: Likelihood, log_seen: Any, seed: int
+    encoder: Encoder, log: Log, fit: Likelihood, log_seen: Any, seed: int, has_factors: bool = True
 ) -> tuple[Posterior, float]:
     """Also the loss. Crosses come before factors, which could not grow from 0."""
     terms, rows = priors.pair_terms(encoder, fit.level, RANK), Rows.of_log(log, encoder)
     solver = BlockNewton(priors.of_terms(terms, fit, encoder.fields, log_seen), rows)
     solver.step(MAINS)
     solver.step(set(terms) - {"factors"})
-    if solver.blocks["crossed"].mean.any():
-        _move_crosses_to_factors(solver)
+    if has_factors and _start_factors(solver):
         solver.settle([*MAINS, "factors"])
     solver.settle()
     found = with_shapes(solver.posterior, encoder, log, rows, seed)
     return found, solver.line.value / log.count.sum()
 
 
-def _move_crosses_to_factors(solver: BlockNewton) -> None:
-    """By their leading singular vectors. A small table of two categories stays as it is."""
+def _start_factors(solver: BlockNewton) -> bool:
+    """Moves any crosses there, by their leading singular vectors, and says whether there were any.
+
+    A small table of two categories stays as it is.
+    """
     blocks, crosses = solver.blocks, solver.blocks["crossed"]
+    if not crosses.mean.any():
+        return False
     rows, columns = (
         np.sqrt(blocks[side].hessian[:n] / blocks["bias"].hessian)[:, None] + 1e-6
         for side, n in zip(("visitor", "item"), crosses.shape, strict=True)
@@ -76,16 +94,9 @@ def _move_crosses_to_factors(solver: BlockNewton) -> None:
     right[: len(columns), : len(root)] = v[:RANK].T * root / columns
     crosses.prior[:] = 0
     solver.restart({"crossed": kept, "factors": factors})
+    return True
 
 
-def _with_visitors(log: Log) -> Log:
-    """The ids of users who return are one more category."""
-    if not has_new_user_field(log) or log.schema.kind != "table":
-        return log
-    assert log.user is not None
-    is_first = slice(None) if log.page is None else np.unique(log.page, return_index=True)[1]
-    visits = np.bincount(log.user[is_first])
-    active = np.argsort(-visits, kind="stable")[:MAX_VISITORS]
-    if not len(users := np.sort(active[visits[active] >= MIN_USER_VISITS])):
-        return log
-    return with_user_feature(log, log.user_column, ids_of(log, users))
+def _user_field(log: Log) -> str:
+    """The ids of users who return are one more category, of this name; or else it is empty."""
+    return log.user_column * (has_new_user_field(log) and log.schema.kind == "table")

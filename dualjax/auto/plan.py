@@ -8,6 +8,7 @@ from dualjax.auto.features import is_mostly_empty
 from dualjax.data.log import Log
 from dualjax.data.merge import equal_rows, row_hashes
 from dualjax.data.pages import has_slots
+from dualjax.data.subsampling import is_sample
 from dualjax.io import LogSource, read_log
 from dualjax.solve.staged_posterior import ANY, SIZE
 
@@ -98,6 +99,8 @@ def _contexts_if_folded(log: Log) -> int:
     """The number of distinct contexts; or 0 if the log's size does not suit folds."""
     is_small = len(log) < MIN_FOLDED_EVENTS and log.n_features < MIN_WIDE
     if is_small or log.n_users < MIN_FOLDED_USERS or len(log) > MAX_FOLDED_EVENTS:
+        return 0
+    if is_sample(log):  # folds would never see the rest
         return 0
     if not 0 < log.n_features * log.n_items <= MAX_FOLDED_WEIGHTS:
         return 0

@@ -13,9 +13,11 @@ from dualjax.base.errors import check_choice
 from dualjax.bayes import designs
 from dualjax.bayes.designs import Design
 from dualjax.bayes.enriching import enriched
+from dualjax.bayes.every_event import measured_on_parts, of_every_event
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.encoder import Encoder
 from dualjax.data.log import Log
+from dualjax.data.subsampling import at_its_worth, is_sample
 from dualjax.fitting.embedding import learn_embedding
 from dualjax.fitting.method import learner
 from dualjax.io import LogSource, read_log
@@ -61,26 +63,40 @@ def regression(log: LogSource, seed: int = 0, terms: str | None = None) -> Polic
         >>> "factors learnt from the views" in recipe.regression(log).notes[0]
         True
     """
-    log = enriched(read_log(log))
+    log = enriched(read_log(log, parts=True))
     terms = terms or ("crosses" if has_item_inputs(log) else "slopes")
     check_choice("terms", terms, ("slopes", "crosses"))
     if terms == "crosses":
         return fit_crosses(log, seed)
     encoder, examples = designs.scaled(log)
-    name, plain, leads = best_design(log, rows := Rows.of(examples), seed)
-    if (best := with_ceiling(plain, rows)) is not plain:
+    sample = at_its_worth(log)
+    rows = Rows.of(examples if sample is log else replace(examples, count=sample.count))
+    name, plain, leads = best_design(log, rows, seed)
+    best, passes = with_ceiling(plain, rows), []
+    if is_capped := best is not plain:
         name += f", levelling off at a reward of {best.posterior.likelihood.ceiling:.2g}"
         leads["no ceiling"] = best.evidence - plain.evidence
-        # A later log may bring rates above that ceiling, so the posterior has none.
+    if parts := log.parts if is_sample(log) else None:
+        found = of_every_event(encoder, best.posterior, Rows.of(examples), parts)
+        passes = [parts.note(found.n_passes)]
+        best = best._replace(
+            posterior=found.posterior, evidence=found.log_evidence, converged=found.converged
+        )
+    if is_capped:  # a later log may bring rates above that ceiling, so the posterior has none
         uncapped = replace(best.posterior, likelihood=plain.posterior.likelihood)
-        best = best._replace(posterior=BlockNewton(uncapped, rows, kept=0).measure())
+        best = best._replace(
+            posterior=BlockNewton(uncapped, rows, kept=0).measure()
+            if parts is None
+            else measured_on_parts(encoder, uncapped, parts)
+        )
     spreads = ", ".join(f"{spread:.2g}" for spread in best.spreads)
     notes = (
         f"chose {best.posterior.likelihood.name} regression on {name}",
         f"prior spreads set by the evidence (intercepts first): {spreads}",
         *(f"log evidence {lead:,.2f} higher than with {other}" for other, lead in leads.items()),
+        *passes,
     )
-    return to_policy(log, encoder, best, notes)
+    return to_policy(log if parts else sample, encoder, best, notes)
 
 
 @learner(prior=PENALTY_RANGES["prior"])

@@ -44,6 +44,8 @@ def updated(
 ) -> Own:
     policy = replace(policy, encoder=with_checked_columns(policy.encoder, log, accept))
     encoder, new, sample = _learnt(policy, log, kept, loss, accept)
+    if log.parts is not None:
+        log.parts.forget_passes()
     first = new.parts[0] if isinstance(new, Stages) else new
     seen = extended(policy.training_hashes, event_hashes(log, encoder.schema))
     seen = with_hours(seen, policy.training_hashes, log, encoder.schema)

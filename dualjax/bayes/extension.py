@@ -5,12 +5,14 @@ New inputs and items go last, so that the old weights keep their places.
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from dualjax.base.passes import LogParts
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.encoder import (
     MAX_OWN_TERMS,
@@ -21,7 +23,13 @@ from dualjax.data.encoder import (
     with_own_field,
 )
 from dualjax.data.field_map import FieldMap, field_names
-from dualjax.data.identities import MIN_USER_EVENTS, MIN_USER_VISITS, ids_of
+from dualjax.data.identities import (
+    MAX_VISITORS,
+    MIN_USER_EVENTS,
+    MIN_USER_VISITS,
+    ids_of,
+    returning_users,
+)
 from dualjax.data.implied import MOMENT, with_implied
 from dualjax.data.log import Log
 from dualjax.data.matches import find_matches
@@ -44,10 +52,7 @@ def extended(encoder: Encoder, log: Log, room: int) -> tuple[Encoder, Log]:
     if encoder.reads_items:
         users = _users(log, known[0], MIN_USER_VISITS)
         rooms = [MAX_COLUMNS_OF_SIDE - s.width for s in known]
-        spelt = np.where(place < 0, log.items.astype(str), encoder.items.astype(str)[place])
-        shown = pd.Index(spelt[np.unique(log.action)])
-        most = (MAX_OWN_TERMS - len(encoder.ids)) * (OWN_TERM in encoder.item.names)
-        ids = np.append(encoder.ids, shown[~shown.isin(encoder.ids)][:most].to_numpy(str))
+        ids = _more_ids(encoder, log.items, place, np.unique(log.action))
     else:
         users, rooms, ids = _users(log, known[0], MIN_USER_EVENTS), [room, 0, 0], encoder.ids
         encoder = replace(encoder, items=appended(encoder.items, log.items[place < 0]))
@@ -56,6 +61,43 @@ def extended(encoder: Encoder, log: Log, room: int) -> tuple[Encoder, Log]:
     log = aligned_log(log, encoder)
     encoder = _with_varying(encoder, log, rooms[0] - schemas[0].width + known[0].width)
     return in_catalogue_of(log, encoder), log
+
+
+def with_all_names(encoder: Encoder, parts: LogParts, user: str | None = None) -> Encoder:
+    """With the items, levels and users that a large log's sample lacks: its long tails. A model of
+    items' ids has all items already, and nothing to gain by a rare level.
+
+    `user` names a field for returning users, in case the encoder has none.
+    """
+    if not encoder.reads_items:
+        return encoder
+    schema = encoder.schema
+    if user is not None and schema.user is None:
+        schema = replace(schema, categorical=schema.categorical | {user: ()}, user=user)
+    if schema.categorical or schema.kind == "tokens":
+        most = (MAX_VISITORS // parts.n_parts) * (schema.user is not None)
+        for given, users in parts.map(partial(_names, most), "names"):
+            schema = _widened(schema, given, MAX_COLUMNS_OF_SIDE - schema.width, users)
+    if schema.user and not schema.n_users:
+        schema = replace(schema.without([schema.user]), user=None)
+    place = lookup(as_ids(encoder.items), parts.shown)
+    ids = _more_ids(encoder, parts.shown, place, place >= 0)
+    return with_schemas(encoder, schema, *encoder.side_schemas, ids=ids)
+
+
+def _names(n_users: int, part: Log) -> tuple[Schema, list[str]]:
+    return part.schema, [name for name in returning_users(part, n_users) if name]
+
+
+def _more_ids(
+    encoder: Encoder, items: np.ndarray, place: np.ndarray, shown: np.ndarray
+) -> np.ndarray:
+    """With those of the shown items. `place` is where the encoder has each item, or -1."""
+    names = pd.Index(
+        np.where(place < 0, items.astype(str), encoder.items.astype(str)[place])[shown]
+    )
+    most = (MAX_OWN_TERMS - len(encoder.ids)) * (OWN_TERM in encoder.item.names)
+    return np.append(encoder.ids, names[~names.isin(encoder.ids)].unique()[:most].to_numpy(str))
 
 
 def with_schemas(

@@ -6,6 +6,7 @@ and one large order is no longer taken for many.
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -33,7 +34,8 @@ def with_targets(log: Log, names: tuple[str, ...]) -> Log:
         elif name != ANY:
             raise InputError(f"the policy also learns from the outcome {name!r}; the log has none")
         targets[name] = passed.astype(float)
-    return replace(log, reward=targets[names[0]], outcomes=targets)
+    parts = log.parts and log.parts.then(partial(with_targets, names=names))
+    return replace(log, reward=targets[names[0]], outcomes=targets, parts=parts)
 
 
 def stage_logs(log: Log, names: tuple[str, ...]) -> Iterator[Log | None]:

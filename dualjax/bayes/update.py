@@ -8,7 +8,8 @@ import numpy as np
 from scipy import sparse
 
 from dualjax.base.errors import DualjaxWarning, InputError, warn_of
-from dualjax.bayes.extension import extended
+from dualjax.bayes.every_event import of_every_event
+from dualjax.bayes.extension import extended, with_all_names
 from dualjax.bayes.growth import grown
 from dualjax.bayes.guards import LEVEL, check_level, levelled
 from dualjax.bayes.laplace import TABLE, laplace
@@ -17,9 +18,10 @@ from dualjax.checks.overlap import Overlap
 from dualjax.data.encoder import Encoder
 from dualjax.data.log import Log
 from dualjax.data.names import lookup
-from dualjax.data.subsampling import subsample
+from dualjax.data.subsampling import at_its_worth, is_sample, subsample
 from dualjax.models.terms import Slopes
 from dualjax.serving.alignment import as_ids
+from dualjax.serving.requests import aligned_log
 from dualjax.solve.block_newton import BlockNewton
 from dualjax.solve.likelihood import Likelihood
 from dualjax.solve.posterior import Gaussian, ItemGaussian, Posterior
@@ -37,7 +39,11 @@ def extend(encoder: Encoder, old: Posterior, log: Log) -> tuple[Encoder, Posteri
         )
     old = _with_table(old, encoder, log)
     n_rows = len(old.model.terms[TABLE].weights) if TABLE in old.gaussians else 0
-    encoder, log = extended(encoder, subsample(log, 0), MAX_TABLE // len(encoder.items) - n_rows)
+    parts, room = log.parts, MAX_TABLE // len(encoder.items) - n_rows
+    encoder, log = extended(encoder, subsample(log, 0), room)
+    if parts is not None:
+        encoder = with_all_names(encoder, parts)
+        log = replace(aligned_log(log, encoder), parts=parts)
     n_slots = 1 if log.position is None else int(log.position.max()) + 1
     return encoder, grown(old, encoder, n_slots), log
 
@@ -47,12 +53,15 @@ def update(
 ) -> Posterior:
     """Of what `extend` gave. `kept` is the share of the earlier logs' weight that remains."""
     old = levelled(old, log, rows := Rows.of_log(log, encoder), accept)
-    solver = BlockNewton(old, rows, kept)
+    start = rows if log.origin is None else rows._replace(count=at_its_worth(log).count)
+    solver = BlockNewton(old, start, kept)
     before = solver.posterior.gaussians.get("item")
     if TABLE in old.gaussians:  # it has many weights, and should fit only what the others miss
         solver.settle(set(old.gaussians) - {TABLE}, most=2)
     solver.settle(most=DENSE_STEPS if TABLE in old.gaussians else None)
-    found = with_new_things(old.times(kept), solver.posterior, encoder, log, rows)
+    found = with_new_things(old.times(kept), solver.posterior, encoder, log, start)
+    if log.parts is not None:
+        found = of_every_event(encoder, found, rows, log.parts, earlier=old.times(kept)).posterior
     if before is not None and "fixed" in old.model.terms:
         # A fixed term's own doubt is not known, so the items' stays even where they need no change.
         variance = np.maximum(found.gaussians["item"].prior_variance, before.prior_variance)
@@ -98,6 +107,10 @@ def without_overlap(log: Log, overlap: Overlap | None) -> Log | None:
     # Where events wait for their outcomes, yesterday's files are meant to come again.
     if log.declared.held_from is None or overlap.shared.all() or not overlap.is_complete:
         warn_of([said + more * (not overlap.is_complete)], depth=3)
+    if is_sample(log) and not overlap.shared.all():
+        warn_of(
+            ["the log's new events are learnt from its sample alone; leave out the old files"], 3
+        )
     return None if overlap.shared.all() else log.select(~overlap.shared)
 
 

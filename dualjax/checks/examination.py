@@ -14,6 +14,7 @@ from dualjax.checks.propensities import check_propensities
 from dualjax.checks.sample import Sample, draw_sample
 from dualjax.checks.weighting import Weighting, read_weights, weight_findings
 from dualjax.data.log import Log
+from dualjax.data.pages import earliest
 from dualjax.ope.feedback import largest_share
 from dualjax.ope.result import Finding
 
@@ -41,7 +42,9 @@ class Examination:
     def for_fitting(self) -> Log:
         """The log without a weight that is really a feature, and with found visitors as users."""
         log = self.log
-        changes: dict[str, Any] = {"weight": None} if self.weighting.kind == "feature" else {}
+        changes: dict[str, Any] = {}
+        if self.weighting.kind == "feature":  # never that of a sample, so the log is whole
+            changes |= {"weight": None, "parts": None}
         if self.cluster in log.ids:
             changes |= {"user": self.units(), "user_ids": ()}
         return replace(log, declared=replace(log.declared, screened=True), **changes)
@@ -58,7 +61,7 @@ def examine(log: Log, *, for_verdict: bool = True) -> Examination:
     trusted = _trusted(log)
     is_settled = log.declared.screened or {late_outcomes.CHECK, log.declared.time_column} & trusted
     ripe, late = (None, []) if is_settled else late_outcomes.ripe_rows(log)
-    sample = draw_sample(log := log if ripe is None else log.select(ripe))
+    sample = draw_sample(log := log if ripe is None else earliest(log, ripe))
     weighting = read_weights(log, sample)
     if {"weight", log.declared.weight_column} & trusted:
         weighting = Weighting(log.declared.weight_kind or "count")

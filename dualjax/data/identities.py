@@ -13,6 +13,7 @@ from dualjax.data.names import lookup
 
 MIN_USER_EVENTS = 8  # for a user to get factors beside a model of items' ids
 MIN_USER_VISITS = 3  # for a user's id to be a feature of a model of pairs
+MAX_VISITORS = 200_000  # whose ids are
 
 
 def has_new_user_field(log: Log) -> bool:
@@ -26,6 +27,16 @@ def ids_of(log: Log, users: np.ndarray) -> list[str]:
     if log.user_ids is None:
         return users.astype(str).tolist()
     return pd.Series(log.user_ids).reindex(users, fill_value="").tolist()
+
+
+def returning_users(log: Log, most: int = MAX_VISITORS) -> list[str]:
+    """The ids of the most active users, if they have visits enough to be a feature."""
+    if log.user is None:
+        return []
+    is_first = slice(None) if log.page is None else np.unique(log.page, return_index=True)[1]
+    visits = np.bincount(log.user[is_first])
+    active = np.argsort(-visits, kind="stable")[:most]
+    return ids_of(log, np.sort(active[visits[active] >= MIN_USER_VISITS]))
 
 
 def with_user_feature(log: Log, name: str, known: Sequence[str]) -> Log:

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 
 from dualjax.base.errors import EventError, InputError, check_count
 from dualjax.base.lazy import pd
+from dualjax.base.passes import LogParts
 from dualjax.data.arrays import (
     HostMatrix,
     as_codes,
@@ -72,8 +73,8 @@ class Log:
         >>> log.n_items, log.contexts[log.context].shape == (len(log), log.n_features)
         (10, True)
 
-    Internal: `catalogue`, `count`, `declared`, `fingerprint`, `ids`, `listed`, `pair`,
-    `schema`, `time`, `cluster`, `user_column`, `user_ids`, `views`.
+    Internal: `catalogue`, `count`, `declared`, `fingerprint`, `ids`, `listed`, `origin`, `pair`,
+    `parts`, `schema`, `time`, `cluster`, `user_column`, `user_ids`, `views`.
     """
 
     contexts: HostMatrix  # [contexts, features] float32, raw
@@ -99,6 +100,8 @@ class Log:
     pair: HostMatrix | None = None  # as `allowed`, with 1 + each pair's row of features
     page: np.ndarray | None = None
     outcomes: Mapping[str, np.ndarray] = field(default_factory=dict)
+    parts: LogParts | None = None  # all events, on disk, of which these may be only a sample
+    origin: np.ndarray | None = None  # [events] their numbers on disk, which rise in a sample
 
     @classmethod
     def from_arrays(
@@ -268,6 +271,8 @@ class Log:
             self,
             context=context.astype(np.int32),
             views=views,
+            parts=None,
+            origin=pick(self.origin, events),
             ids={name: pick(values, events) for name, values in self.ids.items()},
             outcomes={name: pick(values, events) for name, values in self.outcomes.items()},
             **{name: pick(getattr(self, name), events) for name in per_event},

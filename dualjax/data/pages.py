@@ -1,6 +1,7 @@
 """The rows of a log that were shown together as one list."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 from scipy import sparse
@@ -97,3 +98,15 @@ def comparable_slots(log: Log) -> bool:
     shown = sparse.csr_array(entries, (n_slots(log), log.n_items))
     shown = shown[shown.sum(axis=1) > 0]
     return csgraph.connected_components(shown @ shown.T, return_labels=False) == 1
+
+
+def earliest(log: Log, is_early: np.ndarray) -> Log:
+    """`select`, of the events up to some time. Those on disk end there too."""
+    kept = log.select(is_early)
+    if log.parts is None:
+        return kept
+    return replace(kept, parts=log.parts.then(partial(_up_to, page_times(kept).max())))
+
+
+def _up_to(last: float, log: Log) -> Log:
+    return log.select(page_times(log) <= last)

@@ -27,10 +27,12 @@ def read_usable(
     parts: Roles,
     read: Callable[[Sheet, np.ndarray], Log],
     count: np.ndarray | None = None,
+    is_harmless: bool = False,
 ) -> Log:
     """Reads again without the rows that `read` objects to. It gets some rows, and their numbers.
 
-    Each row stands for `count` events, besides any weight of its own.
+    Each row stands for `count` events, besides any weight of its own. `is_harmless` skips the test
+    for a bias, which among a hundred parts of one log would give false alarms.
     """
     kept: np.ndarray = np.arange(sheet.n_rows, dtype=np.int32)
     rest = sheet = replace(sheet, origin=kept)
@@ -60,7 +62,7 @@ def read_usable(
     is_own = weight > 0
     if "page_reward" in parts:  # a page has one reward, however many of its rows are at fault
         is_own &= ~pd.DataFrame({"page": page, "fault": fault}).duplicated().to_numpy()
-    for number, first in enumerate(errors, 1):
+    for number, first in enumerate([] if is_harmless else errors, 1):
         if bias := _bias(reward[is_own & (fault == number)], log.reward):
             raise InputError(f"{first} (such rows cannot be set aside, as {bias})")
     causes = np.array([SAME_PAGE, *(each.cause for each in errors)], object)[fault[rows]]

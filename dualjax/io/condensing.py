@@ -50,27 +50,49 @@ def n_cells(sheet: Sheet) -> int:
 
 
 def read_condensed(
-    first: Sheet, batches: Iterable[Sheet], options: ReadOptions, advance: Callable[[int], object]
+    first: Sheet,
+    batches: Iterable[Sheet],
+    options: ReadOptions,
+    advance: Callable[[int], object],
+    most: int | None = None,
 ) -> Log:
-    """`first` is also among the batches. `advance` is told of each one's rows."""
+    """`first` is also among the batches. `advance` is told of each one's rows. `most` cells are
+    held. The log has an `origin` if rows were lost."""
     parts = roles.assign(first, own_options(first, options), stream=False)
     roles.require(first, parts, "action", "reward")
-    sheet, weight, is_exact = _condensed(first, batches, parts, advance)
+    sheet, weight, origin = _condensed(first, batches, parts, advance, most or HELD_CELLS)
     pa.default_memory_pool().release_unused()
     log = read_table(sheet, options, weight)
     del sheet
     pa.default_memory_pool().release_unused()
     exact_kind = None if "weight" in parts else "count"  # the audit reads a table's own weights
-    kind = exact_kind if is_exact else "sampling"
-    return replace(log, declared=replace(log.declared, weight_kind=kind))
+    kind = exact_kind if origin is None else "sampling"
+    log = replace(log, declared=replace(log.declared, weight_kind=kind))
+    return log if origin is None else with_origin(log, origin)
+
+
+def with_origin(log: Log, origin: np.ndarray) -> Log:
+    """`origin` is of the rows that it was read from."""
+    return replace(log, origin=np.delete(origin, log.set_aside.index.to_numpy(int)))
+
+
+def lasting_place(batch: Sheet) -> Callable[[int], str]:
+    """A text's own `place` would keep all of it in memory."""
+    if batch.format == "Parquet":
+        return batch.place
+    return _counted_place(batch.name)
 
 
 def _condensed(
-    first: Sheet, batches: Iterable[Sheet], parts: Roles, advance: Callable[[int], object]
-) -> tuple[Sheet, np.ndarray, bool]:
-    """The rows that are kept, their weights, and whether those are exact counts."""
+    first: Sheet,
+    batches: Iterable[Sheet],
+    parts: Roles,
+    advance: Callable[[int], object],
+    most: int,
+) -> tuple[Sheet, np.ndarray, np.ndarray | None]:
+    """The rows that are kept, their weights, and their origins unless those are exact counts."""
     first, random = aligned(first, first), own_random()
-    room, reward = _room(first), _rewards(first, parts)
+    room, reward = _room(first, most), _rewards(first, parts)
     mean, floor = reward.mean(), 0.1 * reward.std() or 1.0
     places: list[Callable[[int], str]] = []
     held, threshold, n_rows, names = [], 0.0, 0, []
@@ -80,8 +102,7 @@ def _condensed(
         columns = [batch.fetch(j) for j in range(len(batch.columns))]
         new = Held(columns, rows + (len(places) << ROW_BITS), np.ones(len(rows)), size, draw)
         held.append(new.above(threshold))
-        # A text's own `place` would keep all of it in memory.
-        places.append(batch.place if batch.format == "Parquet" else _counted_place(batch.name))
+        places.append(lasting_place(batch))
         names.append(batch.name)
         n_rows += batch.n_rows
         if sum(len(each.origin) for each in held) > 1.2 * room:
@@ -103,13 +124,14 @@ def _condensed(
     note = f"too large to hold whole: {n_rows:,} rows were {how}, to {len(weight):,} with weights"
     sheet = replace(first, n_rows=len(weight), fetch=kept.columns.__getitem__, place=place)
     file = np.unique(names, return_inverse=True)[1].astype(np.int32)[kept.origin >> ROW_BITS]
-    return replace(sheet, notes=(*first.notes, note), file=file), weight, not threshold
+    sheet = replace(sheet, notes=(*first.notes, note), file=file)
+    return sheet, weight, kept.origin if threshold else None
 
 
-def _room(sheet: Sheet) -> int:
+def _room(sheet: Sheet, most: int) -> int:
     """How many such rows to hold. A cell of more than 4 bytes counts for more."""
     n_bytes = sum(sheet.fetch(j).nbytes for j in range(len(sheet.columns)))
-    return int(HELD_CELLS / (max(len(sheet.columns), n_bytes / sheet.n_rows / 4) + ROW_CELLS))
+    return int(most / (max(len(sheet.columns), n_bytes / sheet.n_rows / 4) + ROW_CELLS))
 
 
 def _rewards(sheet: Sheet, parts: Roles) -> np.ndarray:

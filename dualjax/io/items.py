@@ -46,6 +46,11 @@ def mention(sheet: Sheet, column: str) -> Mention:
     return Mention(sheet, cells.required_labels(sheet, column))
 
 
+def elsewhere(sheet: Sheet, names: tuple[str, ...]) -> list[Mention]:
+    """Ids that are in no row of this sheet, perhaps, but belong in its catalogue."""
+    return [Mention(sheet, Labels(np.zeros(0, int), pd.Index(names, dtype=str)))] if names else []
+
+
 def integers(names: pd.Index) -> np.ndarray | None:
     """The ids as integers, if writing those gives the same ids back."""
     if not np.all(names.str.fullmatch(_INTEGER)):

@@ -6,16 +6,18 @@ from itertools import chain
 from typing import Any, TypeAlias
 
 import pandas as pd
-from tqdm import tqdm
 
 from dualjax.base.aliases import FilePath
-from dualjax.base.errors import InputError, check_choice
+from dualjax.base.cluster import Cluster
+from dualjax.base.errors import InputError, check_choice, warn_of
 from dualjax.data.declared import WEIGHT_KINDS
 from dualjax.data.log import MAX_EVENTS, Log
 from dualjax.io import condensing
 from dualjax.io.containers.joining import as_sheet, joined
 from dualjax.io.containers.opening import hints_for, open_parts, reading, source_name
+from dualjax.io.containers.slices import file_of
 from dualjax.io.joins import open_side
+from dualjax.io.large import Holding, may_be_stored, may_be_torn, read_in_parts
 from dualjax.io.layouts.obp import is_feedback, read_feedback
 from dualjax.io.layouts.side_tables import own_options
 from dualjax.io.layouts.stream import read_stream, stream_roles
@@ -68,6 +70,8 @@ def read_log(
     page_reward: str | None = None,
     propensity_kind: str | None = None,
     like: Any = None,
+    parts: FilePath | bool = False,
+    workers: int | str | None = None,
     condense: bool = False,
     progress: bool | None = None,
 ) -> Log:
@@ -115,9 +119,12 @@ def read_log(
             or dsjson.
         like: A `Policy`. Its features are read as the numbers or names that it has them as, and
             `reward` is by default the one that it learnt, if the table has that.
-        condense: Hold a table of over some 10 million rows as fewer rows with weights, as `fit`,
-            `evaluate` and `tune` do.
-        progress: Show a bar while that is done. By default only on a terminal.
+        parts: A folder in which to keep the table in parts, for this run and for later ones. The
+            log is then a sample, but fits, updates and verdicts pass over every row. True uses a
+            temporary folder, and only above some 10 million rows, as they do. See docs/scale.md.
+        workers: For those passes: a number of processes, or the address of a Dask scheduler.
+        condense: Keep only a weighted sample of a table of that size, as `audit` and `tune` do.
+        progress: Show a bar for each pass over a large table. By default only on a terminal.
 
     Raises:
         InputError: With one line that names the file, the row and the cause.
@@ -159,6 +166,10 @@ def read_log(
     wanted = [*columns.values(), *(options.features or ()), *options.categorical, *options.text]
     wanted += weights_of(options.reward or options.like_reward)
     joining = Joining(outcomes, Waiting(window, until), encoding, told.get("trusted", ()))
+    run = map if workers is None else Cluster(workers).map
+    how = Holding(
+        parts or (workers is not None and not condense), condense, progress, encoding, run
+    )
     with reading(source):
         if outcomes is not None and (isinstance(source, Log) or is_feedback(source)):
             raise InputError("outcomes= applies when a table of impressions is read")
@@ -170,12 +181,15 @@ def read_log(
         elif is_feedback(source):
             log = read_feedback(source, options)  # type: ignore[arg-type]
         else:
-            parts = open_parts(source, hints_for(wanted, bool, encoding, options.format))
-            log = _read_parts(
-                without_totals(parts), source_name(source), options, joining, condense, progress
+            may_slice = bool(how.parts or how.condense)
+            opened = open_parts(
+                source, hints_for(wanted, bool, encoding, options.format, may_slice)
             )
+            log = _read_parts(without_totals(opened), source_name(source), options, joining, how)
     if log.declared.held_from is None or isinstance(source, Log):
         log = joining.waiting.applied_to(log)
+    if how.folder is not None and log.parts is None:
+        warn_of([f"{source_name(source)} is held whole, and parts= has no effect on it"])
     return replace(log, declared=replace(log.declared, **told)) if told else log
 
 
@@ -184,8 +198,7 @@ def _read_parts(
     name: str,
     options: ReadOptions,
     joining: Joining,
-    condense: bool,
-    progress: bool | None,
+    how: Holding,
 ) -> Log:
     first = next(parts)
     if isinstance(first, Text) and joining.outcomes is None:
@@ -199,20 +212,19 @@ def _read_parts(
         return read_joined(joined([first, *parts], name), tables, given, joining)
     first, options = summed(first, given)
     rest = (summed(as_sheet(part), given)[0] for part in parts)
-    # Rows are condensed one by one, which would tear apart pages that are needed whole.
-    condense = condense and options.propensity_kind in (None, "marginal")
-    condense = condense and not (options.page_reward or first.find("page_reward"))
-    held, n_cells = [first], condensing.n_cells(first)
+    held, n_cells, is_large = [first], condensing.n_cells(first), False
     for sheet in rest:
         held.append(sheet)
         n_cells += condensing.n_cells(sheet)
+        is_large = n_cells > condensing.WHOLE_CELLS or file_of(sheet.name) != sheet.name
         # Parquet tells its size without being read. Text is held only while it may all fit.
-        if condense and n_cells > condensing.WHOLE_CELLS and sheet.format != "Parquet":
+        if (how.parts or how.condense) and is_large and sheet.format != "Parquet":
             break
     first = next((sheet for sheet in held if sheet.n_rows), first)
-    is_large = condense and n_cells > condensing.WHOLE_CELLS and len(held) > 1
-    # A stream needs all of a user's history.
-    is_whole = not is_large or stream_roles(first, own_options(first, options))
+    if how.parts:
+        is_whole = not ((is_large or how.folder) and may_be_stored(first, options))
+    else:
+        is_whole = not (is_large and how.condense and may_be_torn(first, options))
     n_rows, limit = sum(sheet.n_rows for sheet in held), MAX_EVENTS if is_whole else MAX_CONDENSED
     if n_rows > limit:
         raise InputError(f"{name}: {n_rows:,} rows are more than the limit of {limit:,}")
@@ -221,9 +233,9 @@ def _read_parts(
         found = stream_roles(sheet, own_options(sheet, options))
         return read_table(sheet, options) if found is None else read_stream(sheet, found, options)
     batches = chain((held.pop(0) for _ in range(len(held))), rest)  # lets go of each in turn
-    total = n_rows if first.format == "Parquet" else None
-    is_hidden = None if progress is None else not progress
-    with tqdm(total=total, desc=name, unit=" rows", unit_scale=True, disable=is_hidden) as bar:
+    if how.parts:
+        return read_in_parts(replace(first, name=name), batches, n_rows, options, how)
+    with how.bar(name, n_rows if first.format == "Parquet" else None) as bar:
         return condensing.read_condensed(replace(first, name=name), batches, options, bar.update)
 
 

@@ -55,6 +55,8 @@ class ReadOptions:
     propensity_kind: str | None = None
     outcomes: tuple[str, ...] = ()  # the columns that hold one
     costs: tuple[str, ...] = ()  # those of them of which less is better
+    more_items: tuple[str, ...] = ()  # the ids of a large log, of which these rows may lack some
+    is_part: bool = False  # of a large log, whose sample has shown that unusable rows do no harm
 
     def __post_init__(self) -> None:
         if self.propensity_kind is not None:

@@ -18,7 +18,7 @@ from dualjax.solve.diagonal_blocks import DiagonalBlocks, FactorBlocks, SlotBloc
 from dualjax.solve.item_block import ItemBlock
 from dualjax.solve.line import Line
 from dualjax.solve.pieces import LazyBlock, Piece, cells, crossed, one_hot, pieces_of
-from dualjax.solve.posterior import SLOTS, ItemGaussian, Posterior
+from dualjax.solve.posterior import SLOTS, Gaussian, ItemGaussian, Posterior
 from dualjax.solve.row_loss import Expansion, RowLoss
 from dualjax.solve.rows import Rows, unscaled
 
@@ -32,14 +32,20 @@ MIN_LOG_EVIDENCE = {Bias: None, Main: 0.0, Factors: 1.5, Cross: 3.0, Slopes: 0.0
 class BlockNewton:
     """A fit in progress, from a posterior of which the share `kept` stands for earlier logs.
 
-    The rows' rewards are as logged. `loss` takes the place of the posterior's likelihood.
+    The rows' rewards are as logged. `loss` takes the place of the posterior's likelihood, and
+    `earlier` that of its share.
     """
 
     def __init__(
-        self, start: Posterior, rows: Rows, kept: float = 1.0, loss: RowLoss | None = None
+        self,
+        start: Posterior,
+        rows: Rows,
+        kept: float = 1.0,
+        loss: RowLoss | None = None,
+        earlier: dict[str, Gaussian] | None = None,
     ) -> None:
         self.start, self.rows = start, rows
-        xp, earlier, self.loss = rows.xp, start.times(kept).gaussians, loss
+        xp, earlier, self.loss = rows.xp, earlier or start.times(kept).gaussians, loss
         self.pieces = cache(lambda side: pieces_of(rows.inputs[side], start.fields[side], xp))
         terms = sorted(start.model.terms.items(), key=lambda named: _rank(*named))
         self.blocks: dict[str, Any] = {
@@ -59,15 +65,19 @@ class BlockNewton:
     @property
     def posterior(self) -> Posterior:
         model = self.start.model.with_weights({n: b.weights for n, b in self.blocks.items()})
-        blocks = self.blocks | ({} if self.slots is None else {SLOTS: self.slots})
-        found = self.start.with_gaussians({name: b.gaussian for name, b in blocks.items()})
+        found = self.start.with_gaussians({name: b.gaussian for name, b in self._every.items()})
         return replace(found, model=model, log_seen=self.line.log_seen)
 
     def measure(self) -> Posterior:
         """The Laplace approximation where the weights are."""
-        for blocks in filter(None, [*self.blocks.values(), self.slots]):
+        for blocks in self._every.values():
             blocks.measure(self.line)
         return self.posterior
+
+    @jax.default_matmul_precision("highest")
+    def sums(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        """For each Gaussian, the slope and the curvature of the rows' log-likelihood."""
+        return {name: blocks.sums(self.line) for name, blocks in self._every.items()}
 
     @jax.default_matmul_precision("highest")
     def step(self, names: Collection[str] | None = None, include_pruned: bool = True) -> float:
@@ -102,6 +112,10 @@ class BlockNewton:
                 self.blocks[name].restart(term.n_left, len(self.rows.action))
         score = self.rows.scores(unscaled(self.posterior.model))
         self.line.move(self.rows.xp.asarray(score) - self.line.score)
+
+    @property
+    def _every(self) -> dict[str, Any]:
+        return self.blocks | ({} if self.slots is None else {SLOTS: self.slots})
 
     def _total(self) -> float:
         """The curvature along the bias, of all logs so far."""

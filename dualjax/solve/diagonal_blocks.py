@@ -24,6 +24,10 @@ TAIL_POWER = 4  # how strongly a weight's share of that spread grows with its si
 class DiagonalBlocks:
     """Of a term that is linear in its weights. Its arrays follow the flattened weights."""
 
+    damping: np.ndarray | None = (
+        None  # what of the earlier curvature is there only to shorten steps
+    )
+
     def __init__(
         self,
         weights: Array,
@@ -75,6 +79,13 @@ class DiagonalBlocks:
                 found[block.index] = self._sums(line, block)[0]
         return found.reshape(self.shape)
 
+    def sums(self, line: Line) -> tuple[np.ndarray, np.ndarray]:
+        """The rows' slope and curvature along every weight."""
+        slope, hessian = np.zeros((2, len(self.mean)), np.float32)
+        for block in filter(None, (each.made() for each in self.blocks)):
+            slope[block.index], hessian[block.index] = self._sums(line, block)
+        return slope.reshape(self.shape), hessian.reshape(self.shape)
+
     def _update(self, line: Line, block: Block) -> None:
         slope, hessian = self._measure(line, block)
         mean, prior = self.mean[block.index], self._set_prior(line, block)
@@ -92,7 +103,8 @@ class DiagonalBlocks:
         (slope, hessian), index = self._sums(line, block), block.index
         mean, (old_hessian, old_information) = self.mean[index], (e[index] for e in self.earlier)
         slope, hessian = slope + old_information - old_hessian * mean, hessian + old_hessian
-        self.hessian[index], self.information[index] = hessian, slope + hessian * mean
+        own = hessian if self.damping is None else np.maximum(hessian - self.damping[index], 0)
+        self.hessian[index], self.information[index] = own, slope + own * mean
         return slope, hessian
 
     def _sums(self, line: Line, block: Block) -> tuple[np.ndarray, np.ndarray]:
@@ -214,8 +226,11 @@ class SlotBlock:
     def __init__(self, start: Gaussian, earlier: Gaussian, slots: Piece) -> None:
         self.gaussian, self.earlier, self.slots = start, earlier, slots.values
 
+    def sums(self, line: Line) -> tuple[np.ndarray, ...]:
+        return tuple(np.asarray(self.slots.T @ each) for each in line.along_slots())
+
     def measure(self, line: Line) -> np.ndarray:
-        slope, hessian = (np.asarray(self.slots.T @ each) for each in line.along_slots())
+        slope, hessian = self.sums(line)
         slope = slope + self.earlier.information - self.earlier.hessian * line.log_seen
         hessian = hessian + self.earlier.hessian
         self.gaussian = Gaussian(hessian, slope + hessian * line.log_seen, 0 * hessian)

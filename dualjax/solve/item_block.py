@@ -51,16 +51,17 @@ class ItemBlock:
 
     def measure(self, line: Line) -> None:
         """Sets the Gaussian to what the rows say here, with the prior that this calls for."""
-        slope, hessian = self._sums(line)
+        slope, hessian = self.sums(line)
         hessian *= 1 + ROUNDING_RIDGE * np.eye(len(self.power))
         information = slope + np.einsum("aij,aj->ai", hessian, self.mode) + self.earlier.information
         self._set_prior(hessian + self.earlier.hessian, information)
 
     def gradient(self, line: Line) -> np.ndarray:
         """Of the rows alone."""
-        return self._sums(line)[0].T.astype(np.float32)
+        return self.sums(line)[0].T.astype(np.float32)
 
-    def _sums(self, line: Line) -> tuple[np.ndarray, np.ndarray]:
+    def sums(self, line: Line) -> tuple[np.ndarray, np.ndarray]:
+        """The rows' slope and curvature, in the shapes of the Gaussian."""
         hessian, slope = np.zeros(self.earlier.hessian.shape), np.zeros(self.mode.shape)
         for chunk in self.chunks:  # their sums are kept in float64, so that no log is too long
             x, item = take(self.features, self.context[chunk]), self.item[chunk]

@@ -38,8 +38,7 @@ class Line:
         """Finds the exact `value` and derivatives."""
         self.anchor = self.score
         self.value, slope, curvature = self.loss(self.score, self._log_seen_of_rows())
-        # Squared error is a likelihood only over the noise: as if two more events had a noise of 1.
-        self.noise = (2 * self.value + 2) / (self.loss.n_events + 2) if self.is_quadratic else 1.0
+        self.noise = noise_of(self.value, self.loss.n_events) if self.is_quadratic else 1.0
         self.slope, self.curvature = slope * (-1 / self.noise), curvature * (1 / self.noise)
 
     @property
@@ -64,3 +63,8 @@ class Line:
 
     def _log_seen_of_rows(self) -> Array | None:
         return None if self.position is None else take(self.log_seen, self.position)
+
+
+def noise_of(value: Any, n_events: Any) -> float:
+    """Squared error is a likelihood only over the noise: as if two more events had a noise of 1."""
+    return float((2 * value + 2) / (n_events + 2))

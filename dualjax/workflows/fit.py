@@ -87,7 +87,10 @@ def fit_grid(logs: LogSource | Sequence[LogSource], method: MethodLike, **settin
         for values in itertools.product(*varied.values())
     ]
     record = as_method(method, points[0], Shape(read[0].n_features, read[0].n_items))
-    return Grid(axes, list(itertools.chain(*fit_points(read, record, points))))
+    policies = list(itertools.chain(*fit_points(read, record, points)))
+    for parts in filter(None, (log.parts for log in read)):
+        parts.forget_passes()
+    return Grid(axes, policies)
 
 
 def fit_points(
@@ -118,7 +121,7 @@ def fit_points(
 
 
 def _read(log: LogSource, settings: Mapping[str, Any]) -> Log:
-    return read_log(log, condense=True, progress=settings.get("progress"))
+    return read_log(log, parts=True, progress=settings.get("progress"))
 
 
 def _is_axis(name: str, value: object) -> bool:

@@ -8,6 +8,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ import pandas as pd
 import pyarrow as pa
 
 from dualjax.base.errors import InputError
+from dualjax.io.containers import slices
 from dualjax.io.containers.columnar import is_columnar, read_columnar
 from dualjax.io.containers.delimited import count_known, read_delimited
 from dualjax.io.containers.lakes import refuse_packed_lake
@@ -52,6 +54,7 @@ class Hints(NamedTuple):
     is_header: Callable[[list[str]], bool] = bool  # may declare the top row to be data
     encoding: str | None = None
     format: str | None = None  # any but `FILE_FORMATS` leaves the text as lines
+    may_slice: bool = False  # whether a large table of text may come in several sheets
 
 
 def open_file(name: str, reopen: Callable[[], Any], hints: Hints) -> Iterator[Sheet | Text]:
@@ -62,6 +65,10 @@ def open_file(name: str, reopen: Callable[[], Any], hints: Hints) -> Iterator[Sh
         yield from read_columnar(name, head, reopen)
     elif head[:4] in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0") or hints.format == "excel":
         yield from _archive(name, reopen, hints)
+    elif hints.may_slice and (header := _header_if_large(name, reopen, hints)) is not None:
+        with _unpacked(name, reopen) as stream:
+            for own, data in slices.slices_of(name, stream, header):
+                yield _by_content(decode(own, data, hints.encoding), hints)
     elif is_columnar(data := content(name, reopen)):
         yield from read_columnar(name, data[:8], lambda: io.BytesIO(data))
     else:
@@ -72,19 +79,44 @@ def open_file(name: str, reopen: Callable[[], Any], hints: Hints) -> Iterator[Sh
 def content(name: str, reopen: Callable[[], Any]) -> bytes:
     """All the bytes, unpacked."""
     with reopen() as file:
-        head, size = file.read(10), file.seek(0, io.SEEK_END)
-        _check_size(name, size)
-        file.seek(0)
+        _check_size(name, file.seek(0, io.SEEK_END))
+    with _unpacked(name, reopen) as stream, io.BytesIO() as unpacked:
+        while unpacked.write(stream.read(2**22)):
+            _check_size(name, unpacked.tell())
+        return unpacked.getvalue()
+
+
+@contextmanager
+def _unpacked(name: str, reopen: Callable[[], Any]) -> Iterator[Any]:
+    with reopen() as file:
+        head, _ = file.read(10), file.seek(0)
         codec = next((codec for magic, codec in _PACKED.items() if head.startswith(magic)), None)
         if codec is None:
-            return file.read()
-        stream = lzma.open(file) if codec == "xz" else pa.CompressedInputStream(file, codec)  # noqa: SIM115
-        unpacked = io.BytesIO()
+            yield file
+            return
         cause = f"the {codec} file is cut off or damaged"
         with refusing(name, cause, OSError, EOFError, lzma.LZMAError):
-            while unpacked.write(stream.read(2**22)):
-                _check_size(name, unpacked.tell())
-        return unpacked.getvalue()
+            yield lzma.open(file) if codec == "xz" else pa.CompressedInputStream(file, codec)  # noqa: SIM115
+
+
+def _header_if_large(name: str, reopen: Callable[[], Any], hints: Hints) -> bytes | None:
+    """What each slice of a large table needs above it; None if the file is to be read whole."""
+    with reopen() as file:
+        size = file.seek(0, io.SEEK_END)
+    if size < slices.WHOLE_BYTES / 20:  # even if it is packed
+        return None
+    with _unpacked(name, reopen) as stream:
+        size, head = 0, stream.read(min(2**20, slices.SLICE_BYTES))
+        while size <= slices.WHOLE_BYTES and (more := stream.read(2**22)):
+            size += len(more)
+    if size <= slices.WHOLE_BYTES or b"\0" in head or b"\n" not in head:
+        return None
+    line = head[: head.index(b"\n") + 1]
+    text = decode(name, line, hints.encoding)
+    if re.fullmatch(rb"\s*\{.*\}\s*", text.data):  # JSON lines
+        return None if is_dsjson(text) else b""
+    words = re.split(r'[,;|\t"]', text.data.decode())
+    return line if count_known(words, hints.known) > 1 and not re.match(_VW_START, line) else None
 
 
 def decode(name: str, data: bytes, encoding: str | None = None) -> Text:

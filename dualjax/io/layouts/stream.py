@@ -154,7 +154,7 @@ def _read_rows(sheet: Sheet, parts: Roles, options: ReadOptions) -> Log:
         raise sheet.error("this is no log: it holds views, but no recommendations")
     history, events = read_history(sheet, parts, view), sheet.take(rows)
     shown = items.mention(events, parts["action"])
-    mentions, notes = [shown, history.viewed], []
+    mentions, notes = [shown, history.viewed, *items.elsewhere(sheet, options.more_items)], []
     if unused := [column for column in sheet.columns if column not in parts.values()]:
         notes.append(f"left out (a stream's features are its view counts): {listing(unused)}")
 
@@ -210,6 +210,7 @@ def _read_rows(sheet: Sheet, parts: Roles, options: ReadOptions) -> Log:
         log,
         schema=Schema("views", ids),
         views=views,
+        origin=events.origin if options.more_items else None,
         outcomes=roles.outcome_values(events, parts, options),
         declared=roles.declared(parts, options),
         notes=(f"format: {what} ({sheet.format})", *used, *notes, *sheet.notes),

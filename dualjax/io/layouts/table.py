@@ -31,7 +31,7 @@ def read_table(sheet: Sheet, options: ReadOptions, stands_for: np.ndarray | None
     def read(some: Sheet, rows: np.ndarray) -> Log:
         return _read_rows(some, dict(parts), options, pick(stands_for, rows))
 
-    return read_usable(sheet, parts, read, stands_for)
+    return read_usable(sheet, parts, read, stands_for, options.is_part)
 
 
 def _read_rows(
@@ -111,6 +111,7 @@ def _shown(
     if "allowed" in parts:
         lists = items.item_lists(sheet, parts["allowed"], shown.ids.names)
     mentions = [shown] if lists is None else [shown, lists.mention]
+    mentions += items.elsewhere(sheet, options.more_items)
     # The Open Bandit Dataset has a column for each item, so a part of it still shows how many.
     at_least = sum(key(name).startswith("useritemaffinity") for name in sheet.columns) * open_bandit
     if joined:

@@ -11,7 +11,7 @@ import pandas as pd
 
 from dualjax.base.errors import InputError, check_choice, warn_of
 from dualjax.data.log import Log
-from dualjax.data.pages import page_times
+from dualjax.data.pages import earliest, page_times
 from dualjax.data.times import as_duration, as_seconds, as_text, is_calendar
 
 RIPE = 0.99  # of its outcomes, which an event must have had the time for
@@ -125,7 +125,7 @@ def ripened(
     if is_young.any():
         notes.append(f"held back: {is_young.sum():,} events after {as_text(stop)}, as too young")
     declared = replace(log.declared, held_from=time[is_young].min(initial=math.inf))
-    log = log if is_kept.all() else log.select(is_kept)
+    log = log if is_kept.all() else earliest(log, is_kept)
     return replace(log, notes=(*log.notes, *notes), declared=declared)
 
 
