@@ -10,12 +10,16 @@ import numpy as np
 from dualjax.bayes.designs import plain_design, scaled
 from dualjax.bayes.enriching import enriched
 from dualjax.data.catalogue import candidate_table
-from dualjax.data.encoder import calls_for_pairs, learn_pair_encoder
+from dualjax.data.encoder import Encoder, calls_for_pairs, learn_pair_encoder
 from dualjax.data.examples import Examples, Predicted
 from dualjax.data.log import Log
+from dualjax.data.names import lookup
 from dualjax.data.subsampling import sampled_rows, subsample
 from dualjax.models.additive import Additive
+from dualjax.models.terms import Slopes
+from dualjax.serving.alignment import as_ids
 from dualjax.serving.blocks import PAIRS_PER_BLOCK
+from dualjax.serving.requests import aligned_log
 from dualjax.solve import priors
 from dualjax.solve.block_newton import BlockNewton
 from dualjax.solve.likelihood import Likelihood
@@ -25,15 +29,34 @@ from dualjax.solve.rows import Rows, embedded, unscaled
 SOLVE_BUDGET = 2e7  # items x features^3
 
 
+class Encoding(NamedTuple):
+    encoder: Encoder
+    slopes: Slopes | None = None  # whose features are the inputs of a model of items' ids
+
+    def of(self, examples: Examples) -> Examples:
+        if self.slopes is None:
+            return examples
+        return replace(examples, inputs=embedded(self.slopes, examples.inputs))
+
+
 class RewardModel(NamedTuple):
     fold: np.ndarray  # [events]
     examples: Examples
     models: list[Additive]  # each fitted on all folds but its own
     likelihood: Likelihood
+    encoding: Encoding
+    place: np.ndarray | None = None  # [log's items] among those of `examples`, if they differ
+
+    def for_log(self, log: Log, fold: np.ndarray) -> "RewardModel":
+        """The same models, to predict other events. An unknown item counts as the last."""
+        own = aligned_log(log, self.encoding.encoder)
+        examples = self.encoding.of(Examples.encoded(own, self.encoding.encoder))
+        place = lookup(as_ids(own.items), as_ids(log.items)) % own.n_items
+        return self._replace(fold=fold, examples=examples, place=place)
 
     def of_pairs(self, fold: np.ndarray, context: np.ndarray, item: np.ndarray) -> np.ndarray:
         """The predicted reward of each (fold, context, item)."""
-        scores = np.zeros(len(item))
+        scores, item = np.zeros(len(item)), item if self.place is None else self.place[item]
         for number, model in enumerate(self.models):
             own = np.flatnonzero(fold == number)
             for first in range(0, len(own), PAIRS_PER_BLOCK):
@@ -45,10 +68,10 @@ class RewardModel(NamedTuple):
     def predict(self, fold: int, contexts: np.ndarray) -> np.ndarray:
         """[contexts, items] expected rewards, for events of this fold."""
         if self.examples.source is None:
-            return self.likelihood.reward(self.models[fold].scores(self.examples.inputs[contexts]))
-        row, item = np.divmod(
-            np.arange(len(contexts) * self.examples.n_items), self.examples.n_items
-        )
+            scores = self.models[fold].scores(self.examples.inputs[contexts])
+            return self.likelihood.reward(scores if self.place is None else scores[:, self.place])
+        n_items = self.examples.n_items if self.place is None else len(self.place)
+        row, item = np.divmod(np.arange(len(contexts) * n_items), n_items)
         return self.of_pairs(np.full(len(row), fold), contexts[row], item).reshape(
             len(contexts), -1
         )
@@ -66,6 +89,7 @@ def reward_fitter(log: Log, seed: int) -> Callable[..., RewardModel]:
 def cross_fit(
     examples: Examples,
     prior: Posterior,
+    encoding: Encoding,
     seed: int = 0,
     fold: np.ndarray | None = None,
     emphasis: np.ndarray | None = None,
@@ -85,7 +109,7 @@ def cross_fit(
                 solver.settle(most=30)
             found = solver.posterior
         models.append(unscaled(found.model))
-    return RewardModel(fold, examples, models, prior.likelihood)
+    return RewardModel(fold, examples, models, prior.likelihood, encoding)
 
 
 def with_predictions(examples: Examples, log: Log, seed: int = 0) -> Examples:
@@ -109,14 +133,16 @@ def with_predictions(examples: Examples, log: Log, seed: int = 0) -> Examples:
     return replace(examples, predicted=Predicted(left, right, np.bool_(fit.is_logistic)))
 
 
-def _problem(log: Log, seed: int, by_pairs: bool, width: int = 512) -> tuple[Examples, Posterior]:
+def _problem(
+    log: Log, seed: int, by_pairs: bool, width: int = 512
+) -> tuple[Examples, Posterior, Encoding]:
     fit, log = Likelihood.of(log.reward, log.count), enriched(log)
     if by_pairs:
         encoder = learn_pair_encoder(subsample(log, seed))
         prior = priors.of_terms(priors.pair_terms(encoder, fit.level), fit, encoder.fields)
-        return Examples.encoded(log, encoder), prior
-    examples = scaled(log)[1]
+        return Examples.encoded(log, encoder), prior, Encoding(encoder)
+    encoder, examples = scaled(log)
     design = plain_design(log, examples.inputs, seed, width)
-    features = embedded(design.prior(fit).model.terms["slopes"], examples.inputs)
-    design = design._replace(features=None, n_inputs=features.shape[1])
-    return replace(examples, inputs=features), design.prior(fit)
+    encoding = Encoding(encoder, design.prior(fit).model.terms["slopes"])
+    design = design._replace(features=None, n_inputs=len(design.group))
+    return encoding.of(examples), design.prior(fit), encoding

@@ -172,7 +172,8 @@ def inspect(flags: Namespace) -> None:
 
 
 def _read(flags: Namespace, *policies: TargetSource) -> Log:
-    options = given(flags, READER) | reading_for(policies)
+    is_sample_enough = flags.condense or flags.command in ("audit", "inspect", "tune")
+    options = reading_for(policies, is_sample_enough and not flags.parts) | given(flags, READER)
     log = dualjax.read_log(flags.files, progress=getattr(flags, "progress", None), **options)
     _save(flags.set_aside, flags.set_aside and as_csv(log.set_aside))
     return log

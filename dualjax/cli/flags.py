@@ -56,6 +56,9 @@ READER: dict[str, Flag] = {
     "time": (str, "the column that orders the events"),
     "weight_kind": (str, "count or sampling (default: the audit decides)"),
     "trust": (list, "columns or checks on which you overrule the audit"),
+    "parts": (str, "a folder in which to keep a large log in parts, for this run and later ones"),
+    "workers": (str, "for a large log: a number of processes, or a Dask scheduler's address"),
+    "condense": (bool, "use only a sample of a large log, which needs no disk"),
     **FILE,
 }
 FIT: dict[str, Flag] = {

@@ -74,12 +74,31 @@ def estimator_names(
 def estimate_all(
     judged: JudgedLog,
     target: Target,
+    sides: tuple[Side, Side],
+    names: Sequence[str],
+    level: float,
+    group_weight: np.ndarray | None,
+) -> Estimates:
+    """The sides are of all events, and of `judged`. Estimators that read more than the feedback
+    have only the second."""
+    plain = [name for name in names if name in PLAIN | TUNABLE or sides[0] is sides[1]]
+    found = _estimate(judged, target, sides[0], plain, level, group_weight)
+    if not (others := [name for name in names if name not in plain]):
+        return found
+    more = _estimate(judged, target, sides[1], ["dr", *others], level, group_weight)
+    tables = (theirs | ours for ours, theirs in zip(found, more, strict=True))  # type: ignore[operator]
+    return Estimates(*({n: table[n] for n in names if n in table} for table in tables))
+
+
+def _estimate(
+    judged: JudgedLog,
+    target: Target,
     side: Side,
     names: Sequence[str],
     level: float,
     group_weight: np.ndarray | None,
 ) -> Estimates:
-    feedback, draws = side.feedback, judged.events.draws
+    feedback, draws = side.feedback, side.events.draws
     caps = [max(cap * side.found.max_weight, 1.0) for cap in CAPS]
 
     def candidates(name: str) -> Iterator[Candidate]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from dualjax.base.errors import InputError, warn_of
 from dualjax.data.pages import has_slots
+from dualjax.data.subsampling import is_sample
 from dualjax.evaluation import parts
 from dualjax.evaluation.estimating import estimate_all, estimator_names
 from dualjax.evaluation.grouping import Groups, group_weights, item_groups
@@ -82,12 +83,15 @@ def evaluation_of(judging: Judging, number: int) -> Evaluation:
         group = item_groups(judging.audit.log, options.groups)
         group_weight = group_weights(judged.log, target, group, options.seed)
     side, findings = judging.sides[number], judging.findings[number]
-    estimates = estimate_all(judged, target, side, names, level, group_weight)
+    held = judging.held_sides[number]
+    estimates = estimate_all(judged, target, (side, held), names, level, group_weight)
     verdict, latest = judging.verdict(number, None, level)
 
     said = [*map(str, findings), *doubts(side), *_out_of_range(side, estimates.values["dr"].value)]
     if latest is not None:
         said.append(f"in the log's latest tenth the difference is {span(latest.difference, level)}")
+    if is_sample(judging.audit.log) and judging.why_sampled:
+        said.append(f"only the log's sample is judged, as {judging.why_sampled}")
     hidden_choice = None
     if options.estimate_propensity:
         said.append("the propensities are estimates, and the intervals leave out their error")
@@ -98,7 +102,7 @@ def evaluation_of(judging: Judging, number: int) -> Evaluation:
 
     def judge_each(named_rows: Iterable[tuple[str, np.ndarray]], level: float) -> tuple[Part, ...]:
         return tuple(
-            audited(parts.judge_rows(name, side, side.logger, rows, level, options.sequential))
+            audited(parts.judge_rows(name, held, held.logger, rows, level, options.sequential))
             for name, rows in named_rows
         )
 
@@ -107,7 +111,7 @@ def evaluation_of(judging: Judging, number: int) -> Evaluation:
         verdict.verdict,
         verdict.reason,
         *estimates,
-        logging=judged.events.draws.estimate(logged, level),
+        logging=side.events.draws.estimate(logged, level),
         diagnostics=side.found,
         warnings=tuple(said),
         level=level,

@@ -9,6 +9,7 @@ from dualjax.bayes.reward_model import RewardModel
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.encoder import items_recur
 from dualjax.data.log import Log
+from dualjax.data.names import lookup
 from dualjax.evaluation.forbidden import never_repeated, with_forbidden
 from dualjax.evaluation.targets import Target
 from dualjax.serving.blocks import SCORES_PER_BLOCK
@@ -43,13 +44,15 @@ def remainders(log: Log, target: Target, model: RewardModel, clips: Sequence[flo
     return _by_blocks(log, target, model.fold, block) * _is_filled(target)[:, None]
 
 
-def unseen_mass(log: Log, target: Target) -> np.ndarray:
+def unseen_mass(log: Log, target: Target, elsewhere: np.ndarray | None = None) -> np.ndarray:
     """[events] the target's probability of items that the logger could not show there.
 
     Without whole logging distributions, those are the items not allowed or never shown at all,
-    and what the logger's rules seem to forbid.
+    and what the logger's rules seem to forbid. Other parts of the log show the ids `elsewhere`.
     """
     shown = (np.bincount(log.action, log.count, log.n_items) > 0).astype(float)
+    if elsewhere is not None:
+        shown[lookup(elsewhere, log.items.astype(str)) >= 0] = 1
     if log.allowed is not None and not items_recur(log):  # then the mean weight has to tell
         shown = np.maximum(shown, np.bincount(log.allowed.indices, None, log.n_items) < FEW_OFFERS)
     seen = never_repeated(log)

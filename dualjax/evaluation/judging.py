@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from dualjax.checks.propensities import check_mean_weight
 from dualjax.data.identities import one_user_per_context
 from dualjax.data.log import Log
 from dualjax.data.splitting import without_features
+from dualjax.evaluation.every_event import sides_of_parts
 from dualjax.evaluation.grouping import Groups
 from dualjax.evaluation.judged_log import JudgedLog, fresh_rows, log_to_judge
 from dualjax.evaluation.parts import judge_rows, judge_sides, shared_level
@@ -61,14 +62,35 @@ class Judging:
     targets: Sequence[Target]
     own_findings: Sequence[Sequence[Finding]]  # of each policy's training and features
     options: EvaluateOptions
+    sources: Sequence[tuple[TargetSource, float]] = ()  # of the targets, each with its epsilon
 
     @cached_property
     def judged(self) -> JudgedLog:
         return log_to_judge(self.audit, self.kept, self.options.seed)
 
     @cached_property
-    def sides(self) -> list[Side]:
+    def held_sides(self) -> list[Side]:
+        """On the rows of `judged`, which of a large log are a sample."""
         return [self.judged.side(self.judged.on_its_rows(target)) for target in self.targets]
+
+    @cached_property
+    def sides(self) -> list[Side]:
+        if self.audit.log.parts is None or not self.sources or self.why_sampled:
+            return self.held_sides
+        return sides_of_parts(self.judged, self.sources, self.targets[0].facts)
+
+    @property
+    def why_sampled(self) -> str | None:
+        """What keeps a verdict from passing over the log's parts."""
+        log, is_table = self.audit.log, (not isinstance(s, Policy | str) for s, _ in self.sources)
+        causes = {
+            "some of its rows must be left out": self.judged.rows is not None,
+            f"its parts are not by visitor; say user={self.audit.cluster!r}": self.audit.cluster,
+            "its propensities are estimated": self.options.estimate_propensity,
+            "sequential=True needs the events in order": self.options.sequential,
+            "a table of probabilities is judged": any(is_table) and log.allowed is not None,
+        }
+        return next((cause for cause, holds in causes.items() if holds), None)
 
     @cached_property
     def _by_outcome(self) -> dict[str, "Judging"]:
@@ -79,8 +101,9 @@ class Judging:
             log.declared, set_aside=aside and replace(aside, reward=np.nan * aside.reward)
         )
         for name, values in log.outcomes.items():
+            parts = log.parts and log.parts.then(partial(_with_reward, name))
             audit = replace(
-                self.audit, log=replace(log, reward=values.astype(float), declared=told)
+                self.audit, log=replace(_with_reward(name, log), declared=told, parts=parts)
             )
             found[name] = self if np.array_equal(values, log.reward) else replace(self, audit=audit)
         return found
@@ -114,15 +137,17 @@ class Judging:
             for own, side in zip(self.own_findings, self.sides, strict=True)
         ]
 
-    def pair(self, ours: int, theirs: int | None) -> tuple[Side, Side]:
-        return self.sides[ours], self.sides[ours].logger if theirs is None else self.sides[theirs]
+    def pair(self, ours: int, theirs: int | None, held: bool = False) -> tuple[Side, Side]:
+        sides = self.held_sides if held else self.sides
+        return sides[ours], sides[ours].logger if theirs is None else sides[theirs]
 
     def verdict(self, ours: int, theirs: int | None, level: float) -> tuple[Verdict, Part | None]:
         """With the latest period, if things drift."""
         sides, sequential = self.pair(ours, theirs), self.options.sequential
         overall, latest = judge(*sides, level, sequential), None
-        if (rows := self._latest_rows(*sides, overall.difference.value)) is not None:
-            latest = judge_rows("the latest tenth", *sides, rows, level, sequential)
+        held = self.pair(ours, theirs, held=True)
+        if (rows := self._latest_rows(*held, overall.difference.value)) is not None:
+            latest = judge_rows("the latest tenth", *held, rows, level, sequential)
         if cause := self.objection(ours, theirs, overall):
             return Verdict(UNSURE, cause, overall.difference), latest
         if overall.verdict == UNSURE:
@@ -177,12 +202,17 @@ class Judging:
         return None
 
 
-def reading_for(policies: Sequence[TargetSource]) -> dict[str, Any]:
+def _with_reward(outcome: str, log: Log) -> Log:
+    return replace(log, reward=log.outcomes[outcome].astype(float))
+
+
+def reading_for(policies: Sequence[TargetSource], is_sample_enough: bool = False) -> dict[str, Any]:
     """Options of `read_log`. A table of probabilities needs every row as it is."""
     learnt = [policy for policy in policies if isinstance(policy, Policy)]
     learnt.sort(key=lambda policy: not policy.rules)  # rules may read more columns
     tables = [policy for policy in policies if _has_row_per_event(policy)]
-    return {"like": learnt[0] if learnt else None, "condense": not tables}
+    how = {} if tables else {"condense" if is_sample_enough else "parts": True}
+    return {"like": learnt[0] if learnt else None, **how}
 
 
 def _has_row_per_event(policy: TargetSource) -> bool:
@@ -210,7 +240,7 @@ def start_judging(
     kept, findings = fresh_rows(audit.for_fitting(), policies)
     for policy, own in zip(policies, findings, strict=True):
         own += leaks_read(audit, policy)
-    return Judging(audit, kept, targets, findings, options)
+    return Judging(audit, kept, targets, findings, options, [*zip(policies, epsilons, strict=True)])
 
 
 def examined_for_verdict(log: Log, estimate_propensity: bool, seed: int) -> Examination:

@@ -95,18 +95,23 @@ def gain_from_unsold(ours: Side, theirs: Side) -> float:
     known size: such an item may sell rarely and dearly. Negative if we favour those items."""
     feedback, events = ours.feedback, ours.events
     reward = np.asarray(feedback.reward)
-    if reward.min() != 0 or reward.max() <= 1:
+    if not (is_unsold := unsold_items(events.item, events.count, reward)).any():
         return 0.0
-    shown, sales = (np.bincount(events.item, events.count * x) for x in (1, reward > 0))
-    is_unsold = (sales == 0) & (shown * sales.sum() / shown[sales > 0].sum() >= UNSEEN)
-    if not (rows := is_unsold[events.item]).any():
-        return 0.0
+    rows = is_unsold[events.item]
     moved = float(feedback.mean((theirs.feedback.weight - feedback.weight) * rows))
     leader = ours if moved > 0 else theirs
     weight = leader.feedback.weight * ~rows
     as_good = abs(moved) * feedback.mean(weight * reward) / (feedback.mean(weight) + 1e-300)
-    at_most = abs(moved) * UNSEEN * UNSEEN_PRICE * reward.max() / shown[is_unsold].sum()
+    at_most = abs(moved) * UNSEEN * UNSEEN_PRICE * reward.max() / events.count[rows].sum()
     return math.copysign(min(as_good, at_most), moved)
+
+
+def unsold_items(item: np.ndarray, count: np.ndarray, reward: np.ndarray) -> np.ndarray:
+    """[items] whether one was shown often enough to have sold, and did not. Clicks are no sales."""
+    if reward.min() != 0 or reward.max() <= 1:
+        return np.zeros(0, bool)
+    shown, sales = (np.bincount(item, count * x) for x in (1, reward > 0))
+    return (sales == 0) & (shown * sales.sum() / shown[sales > 0].sum() >= UNSEEN)
 
 
 def hidden_choice(ours: Side, theirs: Side) -> float:

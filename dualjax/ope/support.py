@@ -1,6 +1,6 @@
 """How far a log can speak for a policy."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -75,6 +75,7 @@ class Side:
     feedback: Feedback
     unseen: np.ndarray | None  # [events] the mass that has no support; None for the logger itself
     is_exact: bool  # whether that is all such mass, or only the evident part
+    known: dict[str, float] = field(default_factory=dict)  # diagnostics that merged rows would lose
 
     @property
     def is_logger(self) -> bool:
@@ -125,7 +126,7 @@ class Side:
             mean_weight=mean_weight,
             unsupported_mass=mass,
             unsupported_is_exact=self.is_exact,
-        )
+        )._replace(**self.known)  # type: ignore[arg-type]
 
 
 def doubts(side: Side) -> list[str]:

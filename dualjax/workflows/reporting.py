@@ -51,7 +51,7 @@ def write_report(
         raise InputError(f"a report is of what evaluate, compare or tune returns, not of a {kind}")
     policies = _by_name(result, policy)
     name = name or (Path(log).name if isinstance(log, str | Path) else "the log")
-    read = read_log(log, **reading_for([*policies.values()]))
+    read = read_log(log, **reading_for([*policies.values()], is_sample_enough=True))
     body = [*_body(result, read, name, policies), *subjects.the_log(read)]
     with atomic_write(path) as file:
         file.write(page(f"dualjax: a verdict on {name}", body).encode(errors="replace"))

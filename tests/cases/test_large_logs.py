@@ -1,10 +1,13 @@
 """A log in parts on disk gives what the same log gives in memory."""
 
+import dataclasses
 import errno
 import gc
 import os
+import shutil
 import stat
 import tempfile
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -12,8 +15,10 @@ import pytest
 from scipy import special
 
 import dualjax
-from dualjax import InputError, read_log, recipe
+from dualjax import DualjaxWarning, InputError, read_log, recipe
 from dualjax.bayes import every_event
+from dualjax.cli import main
+from dualjax.evaluation import every_event as merging
 from dualjax.io import condensing, large, storing
 from dualjax.io.containers import columnar, slices
 from dualjax.serving.requests import aligned_log
@@ -83,6 +88,14 @@ def test_parts_are_private_and_temporary_ones_go(small_memory, path, tmp_path, m
     del log
     gc.collect()
     assert not [*scratch.iterdir()]
+
+
+def test_a_small_disk_is_refused_before_anything_is_written(path, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=500_000))
+    assert main(["fit", str(path), "--parts", str(tmp_path / "p"), "--out", str(tmp_path / "o")])
+    assert "cannot hold the log's parts" in capsys.readouterr().err and not [
+        *(tmp_path / "p").iterdir()
+    ]
 
 
 def test_a_full_disk_leaves_whole_files_and_a_rerun_adds_the_rest(path, tmp_path, monkeypatch):
@@ -205,3 +218,72 @@ def test_a_rerun_goes_on_from_the_last_pass(small_memory, path, tmp_path, monkey
     policy = recipe.regression(read_log(path, parts=tmp_path / "parts"))
     assert len(calls) <= n_reads - 3 + 3 * ("levelling" in expected.notes[0])
     assert np.array_equal(policy.scores(shop()[:50]), expected.scores(shop()[:50]))
+
+
+def test_estimates_in_parts_are_those_in_memory(path, tmp_path):
+    policy, options = recipe.regression(shop(2000, seed=3)), {"periods": 2}
+    whole = dualjax.evaluate(path, policy, **options)
+    ours = dualjax.evaluate(read_log(path, parts=tmp_path / "parts"), policy, **options)
+    assert [*ours.estimates] == [*whole.estimates] and ours.periods == whole.periods
+    for name, (value, low, high) in whole.estimates.items():
+        assert ours.estimates[name].value == pytest.approx(value, abs=1e-6), name
+        assert np.ptp(ours.estimates[name]) == pytest.approx(high - low, rel=0.15), name
+    assert ours.diagnostics == pytest.approx(whole.diagnostics)
+
+
+@pytest.mark.filterwarnings("ignore::dualjax.DualjaxWarning")
+def test_a_verdict_counts_the_rows_that_the_sample_lacks(small_memory, tmp_path, monkeypatch):
+    monkeypatch.setattr(merging, "MAX_ROWS", 9000)
+    monkeypatch.setattr(merging, "GROUPS", 100)
+    frame = shop(n_items=300)
+    frame["propensity"] *= np.random.default_rng(0).uniform(0.9, 1, N)  # no two are equal
+    path = saved(frame, tmp_path / "log")
+    found = dualjax.evaluate(path, "uniform", estimators=())
+    weight = 1 / frame.item.nunique() / frame.propensity
+    assert found.estimates["ips"].value == pytest.approx(np.mean(weight * frame.click), abs=1e-6)
+    assert found.diagnostics[:2] == (N, frame.user.nunique())
+    assert found.diagnostics.unsupported_mass == 0
+    with pytest.warns(DualjaxWarning, match="only the log's sample is judged, as sequential"):
+        dualjax.evaluate(path, "uniform", estimators=(), sequential=True)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::dualjax.DualjaxWarning")
+@pytest.mark.parametrize("kind", ["stream", "pages"])
+def test_histories_and_pages_stay_whole(small_memory, tmp_path, kind):
+    frame, options = shop().drop(columns="age").assign(propensity=0.25), {}
+    if kind == "stream":
+        frame["event"] = np.where(frame.index % 3, "recommendation", "view")
+    else:
+        first = frame.item.to_numpy()[frame.index // 2]
+        frame = frame.assign(
+            user=frame.index // 6, request_id=frame.index // 2, position=frame.index % 2
+        )
+        frame = frame.assign(item=(first + frame.position) % 4, propensity=1 / (4 - frame.position))
+        options = {"propensity_kind": "conditional"}
+    log, whole = (read_log(g, parts=True, **options) for g in (saved(frame, tmp_path / "g"), frame))
+    assert len(log) < len(whole) / 3
+    policy, expected = recipe.regression(log), recipe.regression(whole)
+    assert log_loss(policy, whole) == pytest.approx(log_loss(expected, whole), abs=3e-4)
+    ours, theirs = (dualjax.evaluate(each, "uniform", estimators=()) for each in (log, whole))
+    assert ours.estimates["ips"].value == pytest.approx(theirs.estimates["ips"].value, abs=1e-6)
+
+
+@pytest.mark.slow
+def test_two_processes_give_the_same_even_if_one_is_killed(small_memory, path, tmp_path):
+    alone, log = recipe.regression(path), read_log(path, workers=2)
+    client, flag = log.parts.run.__self__.client, tmp_path / "killed"
+    assert all("127.0.0.1" in each for each in (client.scheduler.address, *client.nthreads()))
+
+    def dying_once(part):
+        if not flag.exists():
+            flag.touch()
+            os._exit(1)
+        return part
+
+    shared = recipe.regression(dataclasses.replace(log, parts=log.parts.then(dying_once)))
+    assert flag.exists() and shared.loss == pytest.approx(alone.loss, abs=1e-7)
+    assert shared.scores(shop()[:50]) == pytest.approx(alone.scores(shop()[:50]), abs=1e-5)
+    by_address = read_log(path, workers=client.scheduler.address)
+    ours, theirs = (dualjax.evaluate(each, "uniform", estimators=()) for each in (by_address, path))
+    assert ours.estimates["dr"] == pytest.approx(theirs.estimates["dr"], abs=1e-6)
