@@ -128,6 +128,27 @@ def minimise(
     return Solution(at(end.point), end.state.value, end.status, iterations, end.evaluations)
 
 
+def minimise_on_host(
+    value_and_grad: Callable[[list[Array]], tuple[Scalar, list[Array]]],
+    start: Parts,
+    max_iterations: int,
+) -> Solution:
+    """The same steps in a loop of Python's, for a function of the weights that JAX cannot trace."""
+
+    def evaluated(weights: list[Array]) -> tuple[jax.Array, list[Array]]:
+        with jax.disable_jit(False):
+            value, slopes = value_and_grad(weights)
+        return jnp.asarray(value, weights[0].dtype), slopes
+
+    loss = jax.custom_vjp(lambda weights: evaluated(weights)[0])
+    loss.defvjp(evaluated, lambda slopes, seed: ([seed * slope for slope in slopes],))
+    with jax.disable_jit():
+        found = minimise(
+            lambda params: loss(Parts.of(params).weights), start.join(), max_iterations
+        )
+    return jax.device_get(found)
+
+
 def _solver(
     value_and_grad: Callable[[jax.Array], tuple[jax.Array, jax.Array]], step: Scalar, history: int
 ) -> LBFGS:

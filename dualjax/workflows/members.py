@@ -14,7 +14,9 @@ from dualjax.base.options import Options
 from dualjax.data.encoder import Encoder
 from dualjax.data.log import Log
 from dualjax.data.slots import slot_notes
+from dualjax.data.subsampling import is_sample
 from dualjax.fitting import starts
+from dualjax.fitting.every_event import on_every_event, why_sampled
 from dualjax.fitting.method import Learner, Method
 from dualjax.fitting.preparing import prepare
 from dualjax.fitting.problem import Problem
@@ -51,10 +53,18 @@ def fit_each(
             starts.check_model(options, log.n_features, log.n_items)
         prepared = [prepare(log, options, as_loss(method.loss).reward_model) for log in logs]
         problems = [problem for problem, _ in prepared]
-        idle = idle_options(options, choose_solver(problems, options))
+        solver = choose_solver(problems, options)
+        in_parts = [
+            is_sample(log) and not why_sampled(problem, method.loss, options)
+            for log, problem in zip(logs, problems, strict=True)
+        ]
+        idle = idle_options(options, None if any(in_parts) else solver)
         for name in sorted(set(idle).intersection(must_read)):
             raise InputError(f"{name}= would have no effect: {idle[name]}")
         solutions = train(problems, method.loss, members, options, min_lengths)
+        for j in np.flatnonzero(in_parts):
+            begun = [*zip(solutions[j], members, strict=True)]
+            solutions[j] = on_every_event(*prepared[j], method.loss, begun, options.max_iterations)
         fitted = [
             [_as_policy(solution, *each, method, options) for solution in row]
             for each, row in zip(prepared, solutions, strict=True)
@@ -101,6 +111,8 @@ def _as_policy(
     estimated = "the propensities are estimates, from a model of the logging policy"
     assert problem.log is not None
     warn_of((said := slot_notes(problem.log, seen))[1:])
+    if is_sample(problem.log):
+        said.append(_of_sample(problem, method, options, int(solution.evaluations)))
     return Policy(
         encoder,
         model,
@@ -111,6 +123,14 @@ def _as_policy(
         notes=(*[estimated] * options.estimate_propensity, *said),
         position_bias=seen,
     )
+
+
+def _of_sample(problem: Problem, method: Method, options: Options, n_passes: int) -> str:
+    assert problem.log is not None and problem.log.parts is not None and method.loss is not None
+    if (cause := why_sampled(problem, method.loss, options)) is None:
+        return problem.log.parts.note(n_passes)
+    warn_of([note := f"only the log's sample is learnt from, as {cause}"], 2)
+    return note
 
 
 def _learn(learn: Learner, log: Log, settings: HParams) -> Policy:

@@ -270,6 +270,14 @@ def test_histories_and_pages_stay_whole(small_memory, tmp_path, kind):
 
 
 @pytest.mark.slow
+def test_a_named_loss_in_parts_reaches_the_whole_logs_minimum(small_memory, path):
+    settings = {"prior": 0.3, "scale": "raw", "alpha": 0.5}
+    whole, ours = (dualjax.fit(log, "log_dual_bandit", **settings) for log in (shop(), path))
+    assert ours.loss == pytest.approx(whole.loss, abs=1e-6) and "all 24,000 rows" in ours.notes[-1]
+    assert ours.params.weights == pytest.approx(whole.params.weights, abs=0.01)
+
+
+@pytest.mark.slow
 def test_two_processes_give_the_same_even_if_one_is_killed(small_memory, path, tmp_path):
     alone, log = recipe.regression(path), read_log(path, workers=2)
     client, flag = log.parts.run.__self__.client, tmp_path / "killed"
