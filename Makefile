@@ -10,15 +10,16 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check $(PI
 run: $(VENV)/.core
 	$(BIN)/python -m experiments.sweep --flagfile=experiments/configs/quick.cfg
 
-# One thread to each worker: more only fight over the cores.
-PYTEST := PJRT_NPROC=1 OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -q \
-	-n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
-# The quick tests mostly wait for compilation. An XLA other than the pinned one may lack these flags.
+# The tests mostly wait for compilation. An XLA other than the pinned one may lack these flags.
 QUICK_XLA := --xla_cpu_use_fusion_emitters=false --xla_backend_optimization_level=1 \
 	--xla_cpu_parallel_codegen_split_count=1
+# One thread to each worker: more only fight over the cores. Their many processes share bytecode.
+PYTEST := XLA_FLAGS="$(if $(PINS),$(QUICK_XLA))" PJRT_NPROC=1 OPENBLAS_NUM_THREADS=1 \
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q \
+	-n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
 
 test: $(VENV)/.dev
-	XLA_FLAGS="$(if $(PINS),$(QUICK_XLA))" $(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: $(VENV)/.dev
 	$(PYTEST) -m slow

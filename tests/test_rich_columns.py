@@ -154,9 +154,7 @@ def test_one_request_is_scored_as_in_a_table_and_after_loading(name, tmp_path, m
     expected = policy.scores(given["source"], items=given["items"])
     given["source"].to_csv(tmp_path / "requests.csv")
     np.testing.assert_allclose(loaded.scores(tmp_path / "requests.csv"), expected, atol=1e-3)
-    monkeypatch.delattr(
-        "dualjax.serving.requests.as_requests"
-    )  # so the readers of tables cannot step in
+    monkeypatch.delattr("dualjax.serving.requests.as_requests")  # no reader of tables can step in
     for record, row in zip(given["source"].to_dict("records"), expected, strict=True):
         np.testing.assert_allclose(loaded.scores(record)[0], row, atol=1e-3)
 

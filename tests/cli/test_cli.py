@@ -38,12 +38,18 @@ def table(seed=0, n=900):
     )
 
 
+@pytest.fixture(scope="module")
+def learnt(tmp_path_factory):
+    table().to_csv(path := tmp_path_factory.mktemp("log") / "log.csv", index=False)
+    return dualjax.fit(path)
+
+
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
+def run(learnt, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     table().to_csv("log.csv", index=False)
     table(1).to_csv("new.csv", index=False)
-    dualjax.fit("log.csv").save("policy")
+    learnt.save("policy")
     Path("people.csv").write_text("age,country\n30,de\n40,fr\n50,it\n")
 
     def run(line, status=0):
@@ -226,7 +232,7 @@ def test_a_report_on_a_single_row(run):
 @pytest.mark.slow
 def test_bad_input_gets_one_line_and_changes_no_file(run, line, message):
     Path("zero.csv").write_text("item,click,propensity\na,1,0.5\nb,0,0\n")
-    Path("words.csv").write_text("item,click,x\n" + "a,1,1\nb,0,2\n" * 20 + "b,0,big\n")
+    Path("words.csv").write_text("item,click,x\n" + "a,1,1\nb,0,2\n" * 20 + "b,0,big\n" * 5)
     Path("bare.csv").write_text("item,click\na,1\nb,0\n")
     Path("cut").write_bytes(Path("policy").read_bytes()[:200])
     Path("link.csv").symlink_to("log.csv")
