@@ -197,7 +197,7 @@ def test_a_report_on_a_single_row(run):
         ("fit log.csv", "--out"),
         ("fit absent.csv --out new", "absent.csv"),
         ("fit zero.csv --out policy", r"zero\.csv.* 3.*propensity"),
-        ("fit words.csv --out new", r"--categorical$"),
+        ("fit words.csv --out new", "line 42.*--categorical .5 of 45 rows"),
         ("fit people.csv --out new", "people.csv.*action"),
         ("fit log.csv --out new --method peom", "did you mean 'poem'"),
         ("fit log.csv --out new --method best_item --alpha 0.5", "alpha"),
