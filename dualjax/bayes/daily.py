@@ -49,7 +49,8 @@ def updated(
     first = new.parts[0] if isinstance(new, Stages) else new
     seen = extended(policy.training_hashes, event_hashes(log, encoder.schema))
     seen = with_hours(seen, policy.training_hashes, log, encoder.schema)
-    if seen.common is not None:
+    # Without ids, one busy visitor could be a large share of a short log.
+    if seen.common is not None and (log.user is not None or len(log) >= 1000):
         seen = seen._replace(common=seen.common | common_levels(log))
     warn_of((of_slots := slot_notes(sample, new.position_bias))[1:], depth=3)
     last = f"updates: {seen.n_logs - 1:,}, the last with {np.sum(log.count):,.0f} events"

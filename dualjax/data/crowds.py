@@ -8,7 +8,9 @@ from dualjax.data.log import Log
 
 Level = tuple[str, str]  # its column, which is "" for a token, and its text
 MIN_HOLDERS = 10  # visitors, from which a level is no one's own
-MIN_SHARE = 0.01  # of the events that a category needs too, where visitors cannot be told apart
+# Where visitors cannot be told apart, a level also needs a share of the events: more in a category
+# that has so many levels that they may be people.
+MIN_SHARE, WIDE_SHARE, FEW_LEVELS = 0.01, 0.05, 20
 N_NEIGHBOURS = 4  # rows, of which a landmark is the mean
 SAMPLED_EVENTS, SAMPLED_ROWS = 100_000, 5000
 
@@ -26,8 +28,11 @@ def common_levels(log: Log) -> frozenset[Level]:
     levels = [("", name) if text is None else (name, text) for name, text in schema.columns[first:]]
     is_rare = ((visits @ has) > 0).sum(axis=0) < MIN_HOLDERS
     if log.user is None:
-        is_category = [name != "" and name not in schema.forms for name, _ in levels]
-        is_rare |= np.array(is_category, bool) & (has.sum(axis=0) < MIN_SHARE * len(rows))
+        wide = {n for n, own in schema.categorical.items() if len(own) > FEW_LEVELS} - {
+            *schema.forms
+        }
+        share = np.array([WIDE_SHARE if name in wide else MIN_SHARE for name, _ in levels])
+        is_rare |= has.sum(axis=0) < share * len(rows)
     return frozenset(levels[j] for j in np.flatnonzero(~is_rare))
 
 

@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from dualjax.data.crowds import Level
+from dualjax.data.crowds import FEW_LEVELS, Level
 from dualjax.data.encoder import Encoder
 from dualjax.data.schema import Schema
 from dualjax.formats.keys import Key
 from dualjax.solve.posterior import ItemGaussian, Posterior
 from dualjax.solve.staged_posterior import Stages
 
-FEW_LEVELS = 20  # of a column that is taken for harmless where its levels' holders are not known
 NO_ONES = ("history", "profile", "time")  # forms whose levels are items' ids, or hours
 _PERSONAL_COLUMN = re.compile(
     r"^(full|first|last|sur|given|family|middle|nick|display|user|customer)?name$|e?mail(addr|$)|"

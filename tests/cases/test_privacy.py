@@ -62,6 +62,16 @@ def test_the_file_names_no_one_and_the_key_restores_all(kind, tmp_path):
     assert stat.S_IMODE(key.stat().st_mode) == 0o600
 
 
+def test_people_are_sealed_under_any_column_name_and_without_ids(tmp_path):
+    table = day(0).drop(columns=[*PEOPLE.columns[:4], "income"]).assign(kunde=day(0)["full_name"])
+    log = dualjax.read_log(table, trust=["visitors"])
+    recipe.regression(log.select(slice(1200))).update(log.select(slice(1200, None))).save(
+        tmp_path / "p"
+    )
+    data = (tmp_path / "p").read_bytes()
+    assert b"tablet" in data and b"Given" not in data
+
+
 def test_tokens_that_name_someone_are_sealed(tmp_path):
     lines = (
         f"{row.item + 1}:{-row.click}:0.25 |u uid={row.user_id} {row.village} {row.device}\n"
