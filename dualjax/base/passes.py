@@ -18,6 +18,7 @@ import numpy as np
 from dualjax.base.aliases import FilePath
 from dualjax.base.archive import read_archive, write_archive
 from dualjax.base.errors import DualjaxWarning, InputError
+from dualjax.base.lazy import tqdm
 
 Sums: TypeAlias = dict[str, np.ndarray]
 PASS_VERSION = 1
@@ -97,11 +98,9 @@ def check_room(folder: Path, n_bytes: float) -> None:
 
 def progress_bar(steps: Any, title: str, total: Any, unit: str, is_shown: bool | None) -> Any:
     """With the time left, if the total is known. By default only on a terminal."""
-    from tqdm import tqdm  # serving does without it
-
     is_hidden = None if is_shown is None else not is_shown
     stays = steps is None  # a fit may make hundreds of passes
-    return tqdm(steps, title, total, stays, unit=unit, unit_scale=stays, disable=is_hidden)
+    return tqdm.tqdm(steps, title, total, stays, unit=unit, unit_scale=stays, disable=is_hidden)
 
 
 def _of_part(function: Callable[[Any], Any], read: Callable[[int], Any], number: int) -> Any:

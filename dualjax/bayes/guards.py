@@ -39,15 +39,11 @@ def with_checked_columns(encoder: Encoder, log: Log, accept: Collection[str]) ->
     tables, found = (FeatureTable(log.contexts, log.schema), *catalogue_of(log)[:2]), []
     for ranges, table in zip(encoder.ranges or _implied_ranges(encoder), tables, strict=False):
         columns = ranges.of_table(table)
-        x, is_free = (
-            sampled(table.values, columns),
-            np.isin(ranges.names, [*accept]) | (columns < 0),
-        )
-        if len(x):
+        is_checked = ~np.isin(ranges.names, [*accept]) & (columns >= 0)
+        if len(x := sampled(table.values, columns)):
             is_empty = (np.isnan(x).mean(axis=0) > ranges.gaps + 0.5) & (len(x) >= 50)
-            for j in np.flatnonzero(
-                (ranges.has_moved(x) | ranges.has_shrunk(x) | is_empty) & ~is_free
-            ):
+            is_broken = ranges.has_moved(x) | ranges.has_shrunk(x) | is_empty
+            for j in np.flatnonzero(is_broken & is_checked):
                 now = "empty" if is_empty[j] else f"about {np.nanmedian(x[:, j]):.6g}"
                 raise InputError(
                     f"{ranges.names[j]!r} was mostly from {ranges.usual[0, j]:.6g} to "
@@ -55,6 +51,7 @@ def with_checked_columns(encoder: Encoder, log: Log, accept: Collection[str]) ->
                     f"unit or a failed join{_ACCEPT.format(ranges.names[j])}"
                 )
             ranges = ranges.reaching(x)
+        # An accepted column loses its name here, so that none of its values count as wild.
         held = ranges._replace(names=tuple("" if n in accept else n for n in ranges.names))
         found.append(ranges.joined(learn_ranges(table._replace(values=tamed(table, held)[0]))))
     return replace(encoder, ranges=tuple(found))
@@ -122,7 +119,8 @@ def levelled(old: Posterior, log: Log, rows: Rows, accept: Collection[str]) -> P
 def check_level(
     log: Log, expected: np.ndarray, fit: Likelihood, n_known: float, may_rise: bool = False
 ) -> None:
-    """`expected` is [events], from a model that has seen about `n_known` rewards."""
+    """Refuses a log whose rewards are far from those `expected` of each event, by a model that
+    has seen about `n_known` rewards."""
     count, unit = log.count, fit.reward_scale
     total, seen, n = expected @ count, log.reward @ count, count.sum()
     is_rate = fit.is_logistic or (fit.level > 0 and total > 0 and log.reward.min() >= 0)
@@ -136,9 +134,8 @@ def check_level(
     else:
         low, high = total + np.array([-1, 1]) * unit * (n + Z * np.sqrt(n * _share(log)))
     is_blank = not log.reward.any() and n > 100 and not is_rate
-    parts = [("", np.ones(len(log), bool))] * bool(
-        seen < low or (seen > high and not may_rise) or is_blank
-    )
+    is_off = seen < low or (seen > high and not may_rise) or is_blank
+    parts = [("", np.ones(len(log), bool))] if is_off else []
     if is_rate and 0 < seen < total - margin(total) / 2:
         parts += _empty_parts(log, expected * count / size, seen / total)
     for where, rows in parts[:1]:

@@ -29,7 +29,7 @@ class Ranges(NamedTuple):
         return np.array([starts.get(name.casefold(), -1) for name in self.names], int)
 
     def is_wild(self, x: np.ndarray) -> np.ndarray:
-        """What was always well above 0 does not fall to a tenth of its least."""
+        """Far outside the range, or under a tenth of a least value that was well above 0."""
         span = self.high - self.low
         floor = np.where(self.low > span / 20, self.low / 10, self.low - APART * span)
         return (x < floor) | (x > self.high + APART * span)
@@ -54,7 +54,7 @@ class Ranges(NamedTuple):
         return is_small & (_n_values(x) >= 4 * MANY)
 
     def reaching(self, x: np.ndarray) -> "Ranges":
-        """As far as these rows' medians, for a column that is constant within each log."""
+        """Widened to these rows' medians, since a column may be constant within each log."""
         middle = rounded(
             _quantiles(np.where(self.is_wild(x), np.nan, x), [0.5])[0], self.high - self.low
         )

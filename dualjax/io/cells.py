@@ -13,9 +13,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pandas.tseries.api import guess_datetime_format
 
+from dualjax.base.errors import listing
 from dualjax.data.names import composed, plain
 from dualjax.data.times import as_seconds
-from dualjax.io.sheet import Sheet, listing, show
+from dualjax.io.sheet import Sheet, show
 
 _MISSING = ["", "na", "n/a", "nan", "null", "none", "<na>", "#n/a", "-", "?", r"\n"]
 _TRUTH = {"true": 1.0, "false": 0.0, "yes": 1.0, "no": 0.0}

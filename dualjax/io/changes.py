@@ -11,11 +11,12 @@ from dualjax.base.errors import InputError
 from dualjax.data import times
 from dualjax.data.arrays import HostMatrix, stacked
 from dualjax.data.catalogue import Changes, FeatureTable
+from dualjax.data.names import key
 from dualjax.data.versions import Versions
 from dualjax.io import cells
 from dualjax.io.cells import Labels
 from dualjax.io.features import is_moment
-from dualjax.io.sheet import Sheet, key, show
+from dualjax.io.sheet import Sheet, show
 
 _START = re.compile(r"from|start|since|asof|effective|snapshot|updated|modified|^(t|day|week)$")
 _END = re.compile(r"(valid|effective|date)(to|end)|until|^end(date|time)?$")

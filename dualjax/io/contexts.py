@@ -12,11 +12,11 @@ import pandas as pd
 import pyarrow as pa
 from scipy import sparse
 
-from dualjax.base.errors import DualjaxWarning, warn_of
+from dualjax.base.errors import DualjaxWarning, listing, warn_of
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.catalogue import FeatureTable, Offered
 from dualjax.data.encoder import Encoder
-from dualjax.data.names import lookup
+from dualjax.data.names import key, lookup
 from dualjax.data.schema import Schema
 from dualjax.data.views import Views
 from dualjax.io import cells, features, joins, roles
@@ -31,7 +31,7 @@ from dualjax.io.layouts import stream, vw
 from dualjax.io.layouts.obp import feedback_sheet, is_feedback
 from dualjax.io.layouts.vw_text import VW_MODES, known_format
 from dualjax.io.roles import ReadOptions, Roles
-from dualjax.io.sheet import Sheet, Text, is_unnamed, key, listing
+from dualjax.io.sheet import Sheet, Text, is_unnamed
 from dualjax.io.totals import TOTALS, without_totals
 
 _CLEAR = 5  # so many different ids in a row are a header, not counts that happen to equal them

@@ -14,20 +14,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy import sparse
 
-from dualjax.base.errors import InputError
+from dualjax.base.errors import InputError, listing
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.catalogue import FeatureTable
-from dualjax.data.names import composed
+from dualjax.data.names import composed, key
 from dualjax.data.schema import Schema
 from dualjax.data.times import DAY, is_calendar
+from dualjax.data.usual_names import NAMES
 from dualjax.data.words import QUOTED, members
 from dualjax.io import bags, cells, items
 from dualjax.io.bags import Bag
 from dualjax.io.cells import Labels
 from dualjax.io.containers.columnar import plain
-from dualjax.io.roles import NAMES, ReadOptions
+from dualjax.io.roles import ReadOptions
 from dualjax.io.sentences import sentence_vectors
-from dualjax.io.sheet import Sheet, is_unnamed, key, listing, show
+from dualjax.io.sheet import Sheet, is_unnamed, show
 
 MAX_LEVELS = 100_000
 MAX_CODES = 50  # of a column that is named like an id, and is a category

@@ -8,16 +8,17 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from dualjax.base.errors import listing
 from dualjax.data.arrays import stacked
 from dualjax.data.catalogue import FeatureTable, Keys, Offered
 from dualjax.data.names import lookup, lookup_items
+from dualjax.data.usual_names import NAMES
 from dualjax.io import items
 from dualjax.io.cells import Labels
 from dualjax.io.changes import as_changes, blank_rows, dating
 from dualjax.io.containers.columnar import from_frame
 from dualjax.io.containers.opening import is_frame, open_table, reading
-from dualjax.io.roles import NAMES
-from dualjax.io.sheet import Sheet, listing, located, show
+from dualjax.io.sheet import Sheet, located, show
 from dualjax.io.totals import is_total
 
 ITEM_NAMES = ("item_id", "item", "action_id", "action", "arm", "id")

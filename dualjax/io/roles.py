@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from dualjax.base.errors import InputError, check_choice, check_count
+from dualjax.base.errors import InputError, check_choice, check_count, listing
 from dualjax.data.declared import PROPENSITY_KINDS, Declared
 from dualjax.data.log import MAX_ITEMS
+from dualjax.data.names import key
 from dualjax.data.schema import Schema
 from dualjax.data.usual_names import NAMES, STREAM_NAMES
 from dualjax.io import cells
-from dualjax.io.sheet import Sheet, key, listing, show
+from dualjax.io.sheet import Sheet, show
 
 FORMS = ("categorical", "sets", "text")  # the options that say how to read some columns
 OUTCOMES = ("reward", "cost", "page_reward")

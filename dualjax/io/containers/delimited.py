@@ -14,9 +14,10 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from dualjax.base.errors import InputError
+from dualjax.data.names import key
 from dualjax.io.cells import bare, decimal_mark
 from dualjax.io.containers.quoting import with_plain_quotes
-from dualjax.io.sheet import Sheet, Text, key, line_finder
+from dualjax.io.sheet import Sheet, Text, line_finder
 
 HEADERLESS = "CSV without a header"
 _FORMATS = {"\t": "TSV", ";": "CSV with semicolons", "|": "CSV with bars", ",": "CSV"}

@@ -16,13 +16,13 @@ from typing import Any, NamedTuple
 import pandas as pd
 import pyarrow as pa
 
-from dualjax.base.errors import InputError
+from dualjax.base.errors import InputError, listing
 from dualjax.io.containers import slices
 from dualjax.io.containers.columnar import is_columnar, read_columnar
 from dualjax.io.containers.delimited import count_known, read_delimited
 from dualjax.io.containers.lakes import refuse_packed_lake
 from dualjax.io.containers.records import is_dsjson, read_json
-from dualjax.io.sheet import Sheet, Text, listing, refusing, short_message
+from dualjax.io.sheet import Sheet, Text, refusing, short_message
 
 MAX_TEXT_BYTES = 2_000_000_000  # text is held in memory whole; Parquet has no such limit
 FILE_FORMATS = ("csv", "tsv", "json", "parquet", "excel")

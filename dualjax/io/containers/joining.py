@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from dualjax.base.errors import listing
 from dualjax.io.cells import is_text, labels
-from dualjax.io.sheet import Sheet, Text, is_unnamed, listing
+from dualjax.io.sheet import Sheet, Text, is_unnamed
 
 
 def joined(parts: Sequence[Sheet | Text], name: str) -> Sheet:

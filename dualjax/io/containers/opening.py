@@ -16,13 +16,14 @@ import pandas as pd
 import pyarrow as pa
 
 from dualjax.base.errors import InputError
+from dualjax.data.names import key
 from dualjax.io.containers import files
 from dualjax.io.containers.columnar import from_frame
 from dualjax.io.containers.files import Hints
 from dualjax.io.containers.joining import joined
 from dualjax.io.containers.lakes import live_files
 from dualjax.io.roles import usual_names
-from dualjax.io.sheet import Sheet, Text, key, refusing
+from dualjax.io.sheet import Sheet, Text, refusing
 
 
 def hints_for(wanted: Iterable[str], *rest: Any) -> Hints:

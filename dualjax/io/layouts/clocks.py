@@ -6,12 +6,13 @@ import numpy as np
 import pyarrow as pa
 
 from dualjax.base.errors import InputError
+from dualjax.data.names import key
 from dualjax.data.times import DAY, as_seconds
 from dualjax.io import cells, features, roles
 from dualjax.io.bad_rows import MAX_SHARE
 from dualjax.io.features import Days
 from dualjax.io.roles import ReadOptions, Roles
-from dualjax.io.sheet import Sheet, key
+from dualjax.io.sheet import Sheet
 
 _OF_REQUEST = re.compile(r"request|impression|shown|served|event|logged")
 _PERSONAL = re.compile(r"birth|born|^dob|signup|signedup|regist|join|since|member|first|last|prev")

@@ -7,16 +7,18 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from dualjax.base.errors import listing
 from dualjax.data.catalogue import Catalogue, FeatureTable, Keys, no_features
 from dualjax.data.log import Log
 from dualjax.data.names import lookup
 from dualjax.data.schema import Schema
 from dualjax.data.times import as_seconds
+from dualjax.data.usual_names import NAMES
 from dualjax.data.versions import Versions
 from dualjax.io import cells, features, joins
 from dualjax.io.joins import Key
-from dualjax.io.roles import FORMS, NAMES, ReadOptions, Roles
-from dualjax.io.sheet import Sheet, listing, show
+from dualjax.io.roles import FORMS, ReadOptions, Roles
+from dualjax.io.sheet import Sheet, show
 
 MAX_UNLISTED = 0.25  # of the shown ids, beyond which the table is likely the wrong one
 

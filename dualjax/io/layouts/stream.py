@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dualjax.base.errors import listing
 from dualjax.data.log import MAX_ITEMS, Log
+from dualjax.data.names import key
 from dualjax.data.schema import Schema
 from dualjax.data.usual_names import VIEWS
 from dualjax.data.views import Views
@@ -14,7 +16,7 @@ from dualjax.io.bad_rows import read_usable
 from dualjax.io.items import Mention
 from dualjax.io.layouts.side_tables import join_tables
 from dualjax.io.roles import ReadOptions, Roles
-from dualjax.io.sheet import Sheet, key, listing, located, show
+from dualjax.io.sheet import Sheet, located, show
 
 MAX_HISTORY = 2_000_000_000  # views, summed over all contexts' histories
 

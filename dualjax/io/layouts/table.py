@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from dualjax.base.errors import listing
 from dualjax.data.arrays import gaps_apart, own_random, pick
 from dualjax.data.log import Log
+from dualjax.data.names import key
 from dualjax.io import cells, features, items, roles
 from dualjax.io.bad_rows import MAX_SHARE, read_usable
 from dualjax.io.features import Days, Feature
@@ -15,7 +17,7 @@ from dualjax.io.layouts.clocks import is_known_before, request_time
 from dualjax.io.layouts.lists import as_we_wrote_it, page_codes, shared_reward, with_pages
 from dualjax.io.layouts.side_tables import Joined, join_tables, own_options
 from dualjax.io.roles import ReadOptions, Roles
-from dualjax.io.sheet import Sheet, key, listing, located
+from dualjax.io.sheet import Sheet, located
 
 _OPEN_BANDIT = {"action": "itemid", "reward": "click", "propensity": "propensityscore"}
 

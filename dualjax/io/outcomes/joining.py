@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dualjax.data.log import Log
+from dualjax.data.usual_names import NAMES
 from dualjax.io import roles
 from dualjax.io.layouts.clocks import request_time
 from dualjax.io.layouts.lists import as_we_wrote_it, page_codes
@@ -18,7 +19,7 @@ from dualjax.io.outcomes.matching import Impressions, Matches, match
 from dualjax.io.outcomes.ripening import Arrivals, Waiting, ripened
 from dualjax.io.outcomes.sums import summed, weights_of
 from dualjax.io.outcomes.tables import Outcomes, open_outcomes, seconds
-from dualjax.io.roles import NAMES, ReadOptions
+from dualjax.io.roles import ReadOptions
 from dualjax.io.sheet import Sheet, located, show
 
 

@@ -7,16 +7,17 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dualjax.base.errors import warn_of
+from dualjax.base.errors import listing, warn_of
 from dualjax.data.arrays import pick
 from dualjax.data.names import plain
 from dualjax.data.times import DAY, as_text, is_calendar
+from dualjax.data.usual_names import NAMES
 from dualjax.io import cells
 from dualjax.io.containers.joining import as_text_cells
 from dualjax.io.joins import Key
 from dualjax.io.outcomes.tables import Outcomes
-from dualjax.io.roles import NAMES, Roles
-from dualjax.io.sheet import Sheet, listing, show
+from dualjax.io.roles import Roles
+from dualjax.io.sheet import Sheet, show
 
 SKEW = 300  # seconds by which two clocks may differ
 # The shares of orphans that get a warning, and a refusal. Users also buy what nobody showed them.

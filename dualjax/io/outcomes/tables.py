@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from dualjax.base.errors import InputError
+from dualjax.base.errors import InputError, listing
+from dualjax.data.names import key
 from dualjax.data.times import as_seconds
 from dualjax.io import cells, features, roles
 from dualjax.io.bad_rows import MAX_SHARE
 from dualjax.io.containers.opening import is_frame, open_table, reading, source_name
-from dualjax.io.sheet import BadRows, Sheet, key, listing, show
+from dualjax.io.sheet import BadRows, Sheet, show
 
 VALUES = ("value", "revenue", "amount", "spend", "total", "price")
 _IDS = ("order_id", "transaction_id", "purchase_id", "conversion_id", "event_id", "id")
