@@ -7,7 +7,7 @@ request's candidates as if all stood in the top slot.
 import itertools
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ from dualjax.data.scaling import Scaling, learn_scaling
 from dualjax.data.schema import Schema
 from dualjax.serving.assortment import Requests
 from dualjax.serving.blocks import Block
-from dualjax.serving.ranking import best
+from dualjax.serving.engine import Scored
 from dualjax.serving.requests import as_requests
 from experiments.studies.tuned_peers import hold_out
 
@@ -52,13 +52,14 @@ class Sides(NamedTuple):
 class PairPeer(Policy):
     """Its `params` is a function from `Sides` to scores."""
 
-    def recommend(self, contexts: Any, k: int = 1, **sides: Any) -> np.ndarray:
-        requests = as_requests(self.encoder, contexts, **sides)
-        firsts = range(0, requests.contexts.shape[0], 2000)
-        blocks = (self._block(requests.select(slice(first, first + 2000))) for first in firsts)
-        return requests.assortment.items[
-            np.concatenate([b.items_at(best(b.score, k)) for b in blocks])
-        ]
+    def _scored(self, contexts: Any, allowed: Any, items: Any, candidates: Any) -> Scored:
+        requests = as_requests(self.encoder, contexts, allowed, items, candidates)
+
+        def blocks() -> Iterator[Block]:
+            for first in range(0, requests.contexts.shape[0], 2000):
+                yield self._block(requests.select(slice(first, first + 2000)))
+
+        return Scored(requests.assortment.items, blocks, deviations=lambda: iter(()))
 
     def _block(self, requests: Requests) -> Block:
         contexts, (items, features, allowed, pair, pairs, _) = requests
