@@ -5,6 +5,7 @@ a module also imports `annotations` from `__future__`, lest a type hint count as
 """
 
 import sys
+from types import ModuleType
 from typing import TYPE_CHECKING, TypeVar
 
 import wrapt
@@ -16,23 +17,31 @@ if TYPE_CHECKING:
     import pyarrow as pa
     import pyarrow.compute as pc
     import tqdm
-    from scipy import special, stats
+    from scipy import optimize, special, stats
     from scipy.sparse import csgraph
 else:
     jax, jnp, pd, pa, pc, tqdm = map(
         wrapt.lazy_import, ("jax", "jax.numpy", "pandas", "pyarrow", "pyarrow.compute", "tqdm")
     )
-    special, stats, csgraph = map(
-        wrapt.lazy_import, ("scipy.special", "scipy.stats", "scipy.sparse.csgraph")
+    optimize, special, stats, csgraph = (
+        wrapt.lazy_import(f"scipy.{name}")
+        for name in ("optimize", "special", "stats", "sparse.csgraph")
     )
 
-__all__ = ["csgraph", "jax", "jnp", "pa", "pc", "pd", "special", "stats", "tqdm"]
+__all__ = ["csgraph", "jax", "jnp", "optimize", "pa", "pc", "pd", "special", "stats", "tqdm"]
 Record = TypeVar("Record", bound=type)
 
 
 def pytree(kind: Record) -> Record:
     """Registers a dataclass with JAX, now or whenever the program imports that."""
-    wrapt.register_post_import_hook(lambda jax: jax.tree_util.register_dataclass(kind), "jax")
+
+    def register(jax: ModuleType) -> None:
+        if hasattr(kind, "tree_flatten"):
+            jax.tree_util.register_pytree_node_class(kind)
+        else:
+            jax.tree_util.register_dataclass(kind)
+
+    wrapt.register_post_import_hook(register, "jax")
     return kind
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 from dualjax.checks.findings import FALSE_ALARMS
 from dualjax.checks.sample import Sample
@@ -68,7 +68,8 @@ def decline_p_value(means: np.ndarray) -> float:
         return 1.0
     steady = np.arange(N_BLOCKS, dtype=float)
     shapes = steady, 1.0 * (steady >= N_BLOCKS - N_BLOCKS // LATEST)
-    return min(2 * stats.pearsonr(s, means, alternative="less").pvalue for s in shapes)
+    correlation, shape = min(np.corrcoef(s, means)[0, 1] for s in shapes), N_BLOCKS / 2 - 1
+    return 2 * special.betainc(shape, shape, (1 + correlation) / 2)  # Pearson's test, of two shapes
 
 
 def _logger_statistics(log: Log) -> Iterator[tuple[str, np.ndarray]]:

@@ -3,7 +3,7 @@
 from itertools import product
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 from dualjax.data.log import Log
 from dualjax.data.pages import page_times
@@ -75,7 +75,7 @@ def _dip(
         return 1.0, tail, 0.0, 0.0
     scatter = max(np.mean(np.diff(counts, 2) ** 2) / 6 / counts.mean(), 1)
     share = dip * n / (dip * n + n_before)
-    p_value = stats.beta.sf(share, k / scatter + 0.5, k_before / scatter + 0.5)
+    p_value = special.betaincc(k / scatter + 0.5, k_before / scatter + 0.5, share)
     return float(p_value), tail, k / n, k_before / n_before
 
 

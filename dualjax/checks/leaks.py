@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import sparse, stats
+from scipy import sparse, special
 
 from dualjax.checks.findings import FALSE_ALARMS
 from dualjax.checks.propensities import excess
@@ -180,7 +180,7 @@ def _telling_values(sample: Sample, subsets: Subsets) -> dict[str, str]:
             chance = rate if is_sure[j] else size[j] / totals[1]
             n_misses = sample.trials @ (members & ~rewarded if is_sure[j] else ~members & rewarded)
             n_sure = _beyond_one_item(sample, members & rewarded)
-            p_value = stats.binom.sf(n_sure - 1, n_sure + int(n_misses), chance)
+            p_value = special.bdtrc(n_sure - 1, n_sure + int(n_misses), chance)
             if p_value < FALSE_ALARMS / len(size):
                 found[subsets.feature[j]] = (
                     f"it picks out {size[j] / totals[1]:.2%} of the events; "

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import special, stats
+from scipy import special
 
 from dualjax.checks.findings import FALSE_ALARMS
 from dualjax.data.hours import known_rows
@@ -146,4 +146,4 @@ def _too_alike(log: Log, hashes: np.ndarray, seen: np.ndarray) -> bool:
     share = theirs.sum() / both.sum()
     # Whole counts can be equal by chance, so each is taken to be off by a quarter at least.
     distance = np.sum(((theirs - share * both) ** 2 + 1 / 16) / (both * share * (1 - share)))
-    return bool(stats.chi2.cdf(distance, len(both) - 1) < FALSE_ALARMS)
+    return bool(special.chdtr(len(both) - 1, distance) < FALSE_ALARMS)

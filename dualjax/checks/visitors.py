@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy import special
 
 from dualjax.checks.findings import FALSE_ALARMS
 from dualjax.checks.sample import Sample
@@ -74,7 +74,7 @@ def check_duplicates(sample: Sample) -> list[Finding]:
     columns = {"row": event_hashes(log, log.schema), "user": log.user, "time": log.time}
     repeats = pd.DataFrame(columns | dict(enumerate(log.ids.values()))).duplicated().to_numpy()
     with_reward, without = repeats[rewarded].mean(), repeats[~rewarded].mean()
-    chance = stats.binom.sf(repeats[rewarded].sum() - 1, repeats.sum(), rewarded.mean())
+    chance = special.bdtrc(repeats[rewarded].sum() - 1, repeats.sum(), rewarded.mean())
     if without > 0.05 or with_reward < 3 * without or chance > FALSE_ALARMS / 10:
         return []
     evidence = (

@@ -1,27 +1,32 @@
 """The `dualjax` command: whatever goes wrong, one line and an exit status."""
 
+import atexit
+import gc
 import os
 import sys
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 
 from dualjax.base.errors import DualjaxWarning, InputError
-from dualjax.cli import commands
-from dualjax.cli.flags import parse
-from dualjax.cli.output import check_outputs, say
 
 __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Runs one command, and returns its exit status."""
+    """Runs one command, and returns its exit status. Without `argv`, the process is its own."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", DualjaxWarning)
-            warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
-            flags = parse(argv)
-            check_outputs(flags)
+            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            with _quick_imports() if argv is None else nullcontext():
+                from dualjax.cli import commands, output
+                from dualjax.cli.flags import parse
+
+                flags = parse(argv)
+                if flags.command not in commands.WITHOUT_JAX:
+                    import dualjax.public  # noqa: F401
+            output.check_outputs(flags)
             getattr(commands, flags.command)(flags)
             sys.stdout.flush()
     except InputError as error:
@@ -34,7 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         return _fail(f"{error.filename or 'output'}: {error.strerror or error}", 1)
     except KeyboardInterrupt:
-        return _fail("interrupted", 130)
+        print("dualjax: interrupted", file=sys.stderr)  # `say` may be half imported
+        return 130
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise  # XLA has no exception of its own for running out of memory
@@ -42,7 +48,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
+@contextmanager
+def _quick_imports() -> Iterator[None]:
+    """Imports are most of a small job. What they make stays, so the garbage collector skips it."""
+    gc.disable()
+    atexit.register(gc.freeze)
+    os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")  # which only profilers read
+    sys.modules.setdefault("numba", None)  # type: ignore[arg-type]  # or jaxopt imports it
+    try:
+        yield
+    finally:
+        if sys.modules["numba"] is None:
+            del sys.modules["numba"]
+        gc.freeze()
+        gc.enable()
+
+
+def _say(message: str) -> None:
+    from dualjax.cli.output import say
+
+    say(message)
+
+
 def _fail(message: str, status: int) -> int:
     with suppress(OSError):
-        say(f"dualjax: {message}")
+        _say(f"dualjax: {message}")
     return status

@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 import dualjax
-from dualjax import sim
 from dualjax.base.atomic import atomic_write
 from dualjax.base.errors import InputError, check_choice, check_count
-from dualjax.cli.flags import FILE, FIT, READER, VERDICT, WORLD, candidates, given
+from dualjax.cli.flags import FILE, READER, VERDICT, candidates, fit_flags, given, world_flags
+from dualjax.cli.lazy import built_in, sim
 from dualjax.cli.output import (
     as_csv,
     describe_run,
@@ -27,32 +27,31 @@ from dualjax.cli.output import (
     write_text,
 )
 from dualjax.data.log import Log
-from dualjax.evaluation.auditing import screened
-from dualjax.evaluation.judging import reading_for
-from dualjax.evaluation.targets import TargetSource
+from dualjax.evaluation import auditing
+from dualjax.evaluation.reading import reading_for
+from dualjax.explaining import explanation, importance
 from dualjax.explaining.plots import figure_format
-from dualjax.io import Contexts, read_contexts
+from dualjax.io import Contexts, read_contexts, read_log
 from dualjax.io.joins import open_side
 from dualjax.io.layouts.probabilities import read_groups, read_probabilities
 from dualjax.io.sheet import Sheet
 from dualjax.policy import Policy, exploration_of
 from dualjax.serving.engine import ranked
-from dualjax.sim.policies import LOGGERS, Actable
-from dualjax.workflows.built_in import METHODS
 
+WITHOUT_JAX = ("inspect", "audit", "rules", "recommend", "explain")
 TABLES = (".csv", ".tsv", ".txt", ".parquet", ".json", ".jsonl", ".xlsx")
 
 
 def fit(flags: Namespace) -> None:
-    check_choice("method", flags.method, METHODS)
-    settings = given(flags, [*FIT, "seed", "estimate_propensity", "checkpoint"])
+    check_choice("method", flags.method, built_in.METHODS)
+    settings = given(flags, [*fit_flags(), "seed", "estimate_propensity", "checkpoint"])
     if flags.solver is not None:
         settings["solver"] = _named("--solver", flags.solver)
     if flags.item_features is not None:
         settings["item_features"] = _read_numbers(flags.item_features)
     log = _read(flags)
     with _naming(flags.log):
-        [sound] = screened([log])
+        [sound] = auditing.screened([log])
         policy = dualjax.fit(sound, flags.method, **settings)
     if policy.status == "failed":
         raise InputError(f"{flags.log}: the fit failed, so no policy was written")
@@ -81,7 +80,7 @@ def audit(flags: Namespace) -> None:
     policy = flags.policy and _load(flags.policy, flags.model)
     log = _read(flags, policy)
     with _naming(flags.log):
-        found = dualjax.audit(log, policy or None)
+        found = auditing.audit(log, policy or None)
     describe_run(flags.log, log)
     show(found, flags.json)
 
@@ -141,9 +140,9 @@ def explain(flags: Namespace) -> None:
         figure_format(flags.plot)  # a refusal comes before the work
     contexts, items = _requests(flags, policy)
     if (asked := given(flags, ["rows", "k", "item"])) or contexts.matrix.shape[0] == 1:
-        found: Any = dualjax.explain(policy, contexts, items=items, **asked)
+        found: Any = explanation.explain(policy, contexts, items=items, **asked)
     else:
-        found = dualjax.importance(policy, contexts, seed=flags.seed)
+        found = importance.importance(policy, contexts, seed=flags.seed)
     if flags.plot is not None:
         found.plot(flags.plot)
     if flags.csv:
@@ -166,9 +165,8 @@ def simulate(flags: Namespace) -> None:
         return _simulate_feed(flags)
     if flags.days is not None:
         raise InputError("--days is for a --feed")
-    settings = {name.removeprefix("world_"): value for name, value in given(flags, WORLD).items()}
-    logger: Actable = flags.policy
-    names = [*LOGGERS, "skyline"]
+    settings = {name.removeprefix("world_"): v for name, v in given(flags, world_flags()).items()}
+    logger, names = flags.policy, [*sim.policies.LOGGERS, "skyline"]
     if logger not in names and Path(flags.policy).exists():
         policy = _load(flags.policy, flags.model)
         settings.setdefault("n_items", policy.n_items)
@@ -186,7 +184,7 @@ def simulate(flags: Namespace) -> None:
 
 def _simulate_feed(flags: Namespace) -> None:
     names = {"n_items": "n_items", "n_users": "per_day", "world_seed": "seed"}
-    others = given(flags, set(WORLD) - set(names))
+    others = given(flags, set(world_flags()) - set(names))
     if others or flags.policy != "uniform" or flags.epsilon or flags.distributions:
         raise InputError("a --feed takes only --days, --n-users, --n-items and the seeds")
     days = flags.days or [1, 7]
@@ -201,10 +199,10 @@ def inspect(flags: Namespace) -> None:
     show_facts(_load(flags.log, flags.model) if is_policy else _read(flags), flags.json)
 
 
-def _read(flags: Namespace, *policies: TargetSource) -> Log:
+def _read(flags: Namespace, *policies: object) -> Log:
     is_sample_enough = flags.condense or flags.command in ("audit", "inspect", "tune")
     options = reading_for(policies, is_sample_enough and not flags.parts) | given(flags, READER)
-    log = dualjax.read_log(flags.files, progress=getattr(flags, "progress", None), **options)
+    log = read_log(flags.files, progress=getattr(flags, "progress", None), **options)
     if flags.set_aside:
         with atomic_write(flags.set_aside) as file:
             file.write(as_csv(log.set_aside).encode(errors="replace"))
@@ -249,7 +247,7 @@ def _naming(path: str) -> Iterator[None]:
         raise InputError(f"{path}: {error}" if "the log" in str(error) else str(error)) from None
 
 
-def _read_target(name: str, model: str | None, encoding: str | None) -> TargetSource:
+def _read_target(name: str, model: str | None, encoding: str | None) -> Any:
     if name == "uniform":
         return name
     if _start(name).startswith(b"\x93NUMPY"):

@@ -1,7 +1,8 @@
 """The command's grammar. Most flags pass straight to the library, under the same names."""
 
 import argparse
-from collections.abc import Callable, Iterable, Sequence
+import sys
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import fields
 from importlib import metadata
 from typing import Any, NoReturn, TypeAlias
@@ -9,13 +10,9 @@ from typing import Any, NoReturn, TypeAlias
 from dualjax import models
 from dualjax.base.errors import InputError, check_choice
 from dualjax.base.options import SCALES, SOLVERS
-from dualjax.evaluation.judging import EvaluateOptions
+from dualjax.cli.lazy import built_in, sim, tuning
 from dualjax.io.containers.opening import source_name
 from dualjax.serving.exploration import EXPLORATIONS
-from dualjax.sim import World
-from dualjax.sim.policies import LOGGERS
-from dualjax.workflows.built_in import METHODS
-from dualjax.workflows.tune import DEFAULT_METHODS, RANKERS, default_grid
 
 Flag: TypeAlias = tuple[Callable[[str], object], str]  # its type and its help
 
@@ -93,22 +90,33 @@ FIT: dict[str, Flag] = {
     "negatives": (int, "items in a sampled softmax"),
     "progress": (bool, "show a progress bar"),
 }
-FIT |= {  # a new method's hyperparameters
-    name: (float, f"of {method.name}")
-    for method in METHODS.values()
-    for name in method.hparams
-    if name not in FIT
-}
-WORLD: dict[str, Flag] = {
-    "world_seed" if field.name == "seed" else field.name: (
-        int if field.default is None else type(field.default),
-        "" if field.default in (None, False) else f"(default {field.default})",
-    )
-    for field in fields(World)
-}
-VERDICT = tuple(each.name for each in fields(EvaluateOptions) if each.name != "reward_model")
-# What the library's messages may name as `option=`.
-OPTIONS = (*READER, *FIT, *VERDICT, "item_features", "checkpoint", "accept", "rows")
+VERDICT = (
+    *("epsilon", "estimators", "level", "estimate_propensity", "seed"),
+    *("by", "periods", "sequential", "groups"),
+)
+
+
+def fit_flags() -> dict[str, Flag]:
+    """`FIT`, which gains the hyperparameters of any other method."""
+    for method in built_in.METHODS.values():
+        for name in method.hparams:
+            FIT.setdefault(name, (float, f"of {method.name}"))
+    return FIT
+
+
+def world_flags() -> dict[str, Flag]:
+    return {
+        "world_seed" if field.name == "seed" else field.name: (
+            int if field.default is None else type(field.default),
+            "" if field.default in (None, False) else f"(default {field.default})",
+        )
+        for field in fields(sim.World)
+    }
+
+
+def option_names() -> tuple[str, ...]:
+    """What the library's messages may name as `option=`."""
+    return (*READER, *FIT, *VERDICT, "item_features", "checkpoint", "accept", "rows")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -117,7 +125,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    flags = parser().parse_args(argv)
+    flags = parser(sys.argv if argv is None else argv).parse_args(argv)
     if hasattr(flags, "log"):  # `files` are read, and `log` is what messages call them
         flags.files, flags.log = flags.log, source_name(flags.log)
     return flags
@@ -129,22 +137,23 @@ def given(flags: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
 
 def candidates(flags: argparse.Namespace) -> dict[str, dict[str, Any]] | None:
     """What `tune` takes: each method's default grid, overridden by the flags that it reads."""
-    settings = given(flags, FIT)
+    settings = given(flags, fit_flags())
     if flags.method is None and not settings:
         return None
     grids = {}
-    for method in DEFAULT_METHODS if flags.method is None else flags.method:
-        check_choice("method", method, METHODS)
-        takes = METHODS[method].takes
+    for method in tuning.DEFAULT_METHODS if flags.method is None else flags.method:
+        check_choice("method", method, built_in.METHODS)
+        takes = built_in.METHODS[method].takes
         taken = {name: v for name, v in settings.items() if takes(name) or name == "progress"}
-        grids[method] = default_grid(method) | taken
+        grids[method] = tuning.default_grid(method) | taken
     for name in settings:
         if not any(name in grid for grid in grids.values()):
             raise InputError(f"none of the methods ({', '.join(grids)}) takes {name}=")
     return grids
 
 
-def parser() -> argparse.ArgumentParser:
+def parser(words: Container[str] | None = None) -> argparse.ArgumentParser:
+    """With `words`, only the commands among them get their flags."""
     about = "Learn recommendation policies from logged bandit feedback."
     top = _Parser(prog="dualjax", description=about, allow_abbrev=False)
     top.add_argument("--version", action="version", version=_version())
@@ -161,7 +170,9 @@ def parser() -> argparse.ArgumentParser:
         ("explain", _explain, "say what matters to a policy, or why it chose an item"),
         ("simulate", _simulate, "write a log from the simulator"),
     ):
-        declare(choices.add_parser(name, help=about, description=about, allow_abbrev=False))
+        command = choices.add_parser(name, help=about, description=about, allow_abbrev=False)
+        if words is None or name in words:
+            declare(command)
     return top
 
 
@@ -179,14 +190,15 @@ def _audit(command: argparse.ArgumentParser) -> None:
 
 
 def _fit(command: argparse.ArgumentParser) -> None:
-    _add(command, "method", str, f"auto by default: {', '.join(METHODS)}", default="auto")
+    about = f"auto by default: {', '.join(built_in.METHODS)}"
+    _add(command, "method", str, about, default="auto")
     _add(command, "out", str, "the policy file to write", required=True, metavar="POLICY")
     _add(command, "seed", int, "of everything random", default=0)
     _add(command, "estimate_propensity", bool, "from a model of the logging policy")
     _add(command, "checkpoint", str, "a file from which a minibatch fit resumes", metavar="FILE")
     _add(command, "item_features", str, "[items, features], for low_rank", metavar="FILE.npy")
     _logs(command)
-    _group(command, "settings of the method", FIT)
+    _group(command, "settings of the method", fit_flags())
 
 
 def _update(command: argparse.ArgumentParser) -> None:
@@ -210,13 +222,14 @@ def _rules(command: argparse.ArgumentParser) -> None:
 def _tune(command: argparse.ArgumentParser) -> None:
     _add(command, "method", _listed(str), "the candidates, with commas between", action="extend")
     _add(command, "out", str, "save the chosen policy, fitted to the whole log", metavar="POLICY")
-    _add(command, "estimator", str, f"the first by default: {', '.join(RANKERS)} or MODULE:NAME")
+    about = f"the first by default: {', '.join(tuning.RANKERS)} or MODULE:NAME"
+    _add(command, "estimator", str, about)
     _add(command, "n_folds", int, "of the cross-validation (default 3)", default=3)
     _add(command, "test_share", float, "of users kept for the verdict (default 0.3)", default=0.3)
     _verdict_flags(command)
     grid: dict[str, Flag] = {
         name: (kind if kind is bool else _listed(kind), about)
-        for name, (kind, about) in FIT.items()
+        for name, (kind, about) in fit_flags().items()
     }
     _group(command, "settings to try, with commas between, for the methods that take them", grid)
 
@@ -268,14 +281,14 @@ def _simulate(command: argparse.ArgumentParser) -> None:
     _add(place, "feed", str, about, metavar="FOLDER")
     about = "of the feed: one day's number from 1, or the first and the last (default 1,7)"
     _add(command, "days", _listed(int), about, metavar="N,N")
-    about = f"a policy file, or {', '.join(LOGGERS)} or skyline (default uniform)"
+    about = f"a policy file, or {', '.join(sim.policies.LOGGERS)} or skyline (default uniform)"
     _add(command, "policy", str, about, default="uniform")
     _add(command, "epsilon", float, "how often a learnt policy shows a random item", default=0.0)
     _add(command, "n_users", int, "(default 1000; in a feed, 5000 a day)")
     _add(command, "seed", int, "of the users", default=0)
     _add(command, "distributions", bool, "also log the probability of every item")
     _own_model(command)
-    _group(command, "the world", WORLD)
+    _group(command, "the world", world_flags())
 
 
 def _logs(command: argparse.ArgumentParser, name: str = "LOG", about: str = SOURCES) -> None:

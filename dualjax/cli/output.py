@@ -15,7 +15,7 @@ import pandas as pd
 import pyarrow as pa
 
 from dualjax.base.errors import InputError
-from dualjax.cli.flags import OPTIONS, given
+from dualjax.cli.flags import given, option_names
 from dualjax.data.log import Log
 from dualjax.data.names import key
 from dualjax.data.usual_names import NAMES
@@ -26,7 +26,7 @@ from dualjax.ope.result import as_json
 from dualjax.policy import Policy
 from dualjax.serving.ranking import Ranking
 
-_OPTION = re.compile(rf"(?<![\w'\"/.-])({'|'.join(OPTIONS)})=(?:True\b|'(\w+)'|(\d+)|(?![\w'\"]))")
+_OPTION = r"(?<![\w'\"/.-])({})=(?:True\b|'(\w+)'|(\d+)|(?![\w'\"]))"
 _PLAIN_NUMBER = re.compile(r"[+-]?\d+(\.\d+)?([eE][+-]?\d+)?")
 TABLES = ("files", "contexts", "items", "candidates", "outcomes", "groups")
 ROWS_AT_A_TIME = 50_000
@@ -64,7 +64,7 @@ def _with_flags(text: str) -> str:
         value = match[2] or match[3]
         return f"--{match[1].replace('_', '-')}" + (f"={value}" if value else "")
 
-    return _OPTION.sub(flag, text)
+    return re.sub(_OPTION.format("|".join(option_names())), flag, text)
 
 
 def check_outputs(flags: argparse.Namespace) -> None:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dualjax.base.lazy import special, stats
+from dualjax.base.lazy import special
 
 LEVELS = np.linspace(-2.9, 2.9, 25)  # normal scores, at whose quantiles a column has its knots
 HINGES = np.array([-0.8, 0.0, 0.8], np.float32)  # standard scores at which a curve may bend
@@ -70,9 +70,9 @@ def _standard_scores(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     if knots[0] == knots[-1]:  # nearly constant
         knots = np.linspace(values.min(), values.max(), len(LEVELS))
     knots = _coarse(knots)
-    spread = np.clip(values, knots[0], knots[-1]) - knots[0]
+    spread = np.clip(values, knots[0], knots[-1]).astype(float) - knots[0]
     scores = knots - knots[0]
-    if abs(stats.skew(spread)) > MAX_SKEW:
+    if abs(np.mean((spread - spread.mean()) ** 3)) > MAX_SKEW * spread.std() ** 3:
         tie = np.unique(knots, return_inverse=True)[1]
         scores = (np.bincount(tie, LEVELS) / np.bincount(tie))[tie]
     seen = np.interp(values, knots, scores)

@@ -11,7 +11,7 @@ from dualjax.checks.findings import Audit
 from dualjax.data.columns import column_values
 from dualjax.data.log import Log
 from dualjax.data.splitting import without_features
-from dualjax.evaluation.judged_log import fresh_rows
+from dualjax.evaluation.reading import fresh_rows
 from dualjax.io import LogSource, read_log
 from dualjax.policy import Policy
 

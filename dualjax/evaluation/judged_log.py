@@ -1,7 +1,7 @@
 """A log made ready to judge policies on: audited, without their training rows, and with a reward
 model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -11,18 +11,13 @@ import numpy as np
 from dualjax.bayes.own_rewards import is_own_model, with_own_rewards
 from dualjax.bayes.reward_model import RewardModel, reward_fitter
 from dualjax.checks.examination import Examination
-from dualjax.checks.overlap import overlap_finding, overlap_with
 from dualjax.data.log import Log
 from dualjax.data.splitting import deal_counts, without_features
 from dualjax.evaluation.expectations import expected_reward, unseen_mass
 from dualjax.evaluation.lists import logger_probability
 from dualjax.evaluation.targets import Target
 from dualjax.ope.feedback import Feedback
-from dualjax.ope.result import Finding
 from dualjax.ope.support import Events, Side
-from dualjax.policy import Policy
-
-MIN_FRESH = 0.02  # the least share of a log that is worth judging on after its shared rows
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,24 +86,3 @@ def log_to_judge(
         fold = log.folds(2, seed) if fold is None else fold
         log = with_own_rewards(replace(log, parts=None), given, reward_model, fold)
     return JudgedLog(log, rows, fold, seed)
-
-
-def fresh_rows(log: Log, policies: Sequence[object]) -> tuple[np.ndarray, list[list[Finding]]]:
-    """[events] whether to judge on the row, and for each policy what was found of its training.
-
-    Shared rows stay in if they cannot all be told apart, or if nothing else would be left.
-    """
-    kept = log.count > 0
-    findings: list[list[Finding]] = []
-    for policy in policies:
-        overlap = None
-        if isinstance(policy, Policy):
-            overlap = overlap_with(log, policy.training_hashes, policy.schema, policy.trained_on)
-        if overlap is None:
-            findings.append([])
-            continue
-        rest = kept & ~overlap.shared
-        is_left_out = overlap.is_complete and rest.mean() >= MIN_FRESH
-        kept = rest if is_left_out else kept
-        findings.append([overlap_finding(overlap, is_left_out)])
-    return kept, findings

@@ -20,9 +20,10 @@ from dualjax.data.side import PREDICTED
 from dualjax.data.splitting import without_features
 from dualjax.evaluation.every_event import sides_of_parts
 from dualjax.evaluation.grouping import Groups
-from dualjax.evaluation.judged_log import JudgedLog, fresh_rows, log_to_judge
+from dualjax.evaluation.judged_log import JudgedLog, log_to_judge
 from dualjax.evaluation.own_estimators import Estimators
 from dualjax.evaluation.parts import judge_rows, judge_sides, shared_level
+from dualjax.evaluation.reading import fresh_rows, has_row_per_event, reading_for
 from dualjax.evaluation.targets import Target, TargetSource, as_target
 from dualjax.fitting.propensity import with_estimated_propensity
 from dualjax.io import LogSource, read_log
@@ -97,7 +98,7 @@ class Judging:
             "sequential=True needs the events in order": self.options.sequential,
             # Each part has its own rows, its own levels and, among candidates, its own items.
             "a function is judged": any(map(callable, policies)),
-            "a table of probabilities is judged": any(map(_has_row_per_event, policies))
+            "a table of probabilities is judged": any(map(has_row_per_event, policies))
             or (is_tabled and self.audit.log.allowed is not None),
         }
         return next((cause for cause, holds in causes.items() if holds), None)
@@ -215,22 +216,6 @@ def _with_reward(outcome: str, log: Log) -> Log:
     return replace(log, reward=log.outcomes[outcome].astype(float), side=side)
 
 
-def reading_for(policies: Sequence[TargetSource], is_sample_enough: bool = False) -> dict[str, Any]:
-    """Options of `read_log`. A table of probabilities needs every row as it is."""
-    learnt = [policy for policy in policies if isinstance(policy, Policy)]
-    learnt.sort(key=lambda policy: not policy.rules)  # rules may read more columns
-    options: dict[str, Any] = {"like": learnt[0] if learnt else None}
-    if not any(map(_has_row_per_event, policies)):
-        options["condense" if is_sample_enough else "parts"] = True
-    return options
-
-
-def _has_row_per_event(policy: TargetSource) -> bool:
-    if isinstance(policy, list | tuple):
-        return len(policy) > 0 and np.ndim(policy[0]) > 0
-    return getattr(policy, "ndim", 1) > 1
-
-
 def start_judging(
     source: LogSource, policies: Sequence[TargetSource], options: EvaluateOptions
 ) -> Judging:
@@ -242,7 +227,7 @@ def start_judging(
     epsilons = [options.epsilon if learnt or not any(is_learnt) else 0.0 for learnt in is_learnt]
     targets = [
         as_target(log, policy, epsilon).take(np.flatnonzero(audit.ripe))
-        if audit.ripe is not None and _has_row_per_event(policy)
+        if audit.ripe is not None and has_row_per_event(policy)
         else as_target(audit.log, policy, epsilon)
         for policy, epsilon in zip(policies, epsilons, strict=True)
     ]
@@ -286,7 +271,7 @@ def leaks_read(found: Examination, policy: TargetSource) -> list[Finding]:
         names, who = found.leaks, "the function is given"
         remedy = "name that in ignore="
     else:
-        names = found.leaks if _has_row_per_event(policy) else []
+        names = found.leaks if has_row_per_event(policy) else []
         who, remedy = "the table may have been made from", "if it was not, name that in ignore="
     late = "which is not known before the recommendation"
     checks = {finding.column: finding.check for finding in found.findings}

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from scipy import stats
+from scipy import special
 
 from dualjax.base.aliases import Array
 from dualjax.base.errors import InputError
@@ -103,5 +103,5 @@ def _jackknifed(value: float, call: Callable[..., Any], draws: Bootstrap, level:
     fold = np.random.default_rng(0).permutation(len(draws.size)) % n  # the log may be sorted
     counts = (draws.counts - (fold == number) @ draws.groups for number in range(n))
     without = [call(count, rows=np.flatnonzero(count > 1e-9)) for count in counts]
-    reach = float(stats.t.ppf((1 + level) / 2, n - 1) * np.std(without) * (n - 1) ** 0.5)
+    reach = float(special.stdtrit(n - 1, (1 + level) / 2) * np.std(without) * (n - 1) ** 0.5)
     return Estimate(value, value - reach, value + reach)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from dualjax.base.errors import InputError
+from dualjax.base.lazy import stats
 from dualjax.data.declared import SetAside
 from dualjax.data.log import Log
 from dualjax.io import roles
@@ -101,8 +102,6 @@ def _table(sheet: Sheet, rows: np.ndarray, causes: np.ndarray) -> pd.DataFrame:
 
 def _bias(aside: np.ndarray, kept: np.ndarray) -> str | None:
     """Why rows with these rewards may not be like the others."""
-    from scipy import stats  # slow to import
-
     known, usual = aside[~np.isnan(aside)], np.median(kept)
     if len(aside) - len(known) > max(MAX_UNKNOWN * np.count_nonzero(kept != usual), 1):
         return "their rewards are unknown, and could be a large part of all"

@@ -7,12 +7,11 @@ from functools import cached_property
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from dualjax.base.aliases import Array, Scalar
 from dualjax.base.errors import InputError, listing
+from dualjax.base.lazy import jax, jnp, pytree
 
 HEAVY_SHARE = 0.36  # of the rewards, in their largest tenth; 0.33 for exponential ones
 UNSEEN = 3  # clicks that may be expected where none was seen: the rule of three
@@ -34,7 +33,7 @@ class ByName(dict[str, Any]):
         raise error
 
 
-@jax.tree_util.register_pytree_node_class
+@pytree
 @dataclass(frozen=True, eq=False)
 class Feedback:
     """What estimators read. It is a pytree, and may be built of traced arrays.

@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 from dualjax.ope import sequences
 from dualjax.ope.estimators import dr, dr_difference, ips
@@ -87,7 +87,7 @@ def rare_outcome_risk(ours: Side, theirs: Side) -> float:
     step_fewer = max(rate_fewer / max(n_fewer, 1), unseen)
     odds = step_fewer / (step_fewer + rate_more / n_more)
     shapes = n_more + CLICK_PRIOR, rate_fewer / step_fewer + 1 - CLICK_PRIOR
-    return float(stats.beta.cdf(odds, *shapes))
+    return float(special.betainc(*shapes, odds))
 
 
 def gain_from_unsold(ours: Side, theirs: Side) -> float:

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 from scipy import sparse, special
 
 from dualjax.base.errors import InputError
+from dualjax.base.lazy import jnp
 from dualjax.ope.feedback import Values, is_traced
 
 GROUPS = 2000

@@ -11,9 +11,10 @@ from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
-from scipy import optimize, special
+from scipy import special
 
 from dualjax.base.errors import InputError
+from dualjax.base.lazy import optimize
 from dualjax.ope.feedback import Feedback
 from dualjax.ope.intervals import Estimate, check_level
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
+from dualjax.base.lazy import jax
 from dualjax.ope.estimators import dr, ips
 from dualjax.ope.feedback import Feedback, Values
 from dualjax.ope.intervals import Bootstrap, bootstrap

@@ -10,7 +10,7 @@ from dualjax.base.atomic import atomic_write
 from dualjax.base.errors import InputError
 from dualjax.data.log import Log
 from dualjax.evaluation.comparison import Comparison
-from dualjax.evaluation.judging import reading_for
+from dualjax.evaluation.reading import reading_for
 from dualjax.io import LogSource, read_log
 from dualjax.ope import Evaluation
 from dualjax.policy import Policy
