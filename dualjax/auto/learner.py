@@ -1,13 +1,13 @@
 """The default learner: a plan, carried out by the parts in `dualjax.recipe`."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 from dualjax.auto.blending import blend
 from dualjax.auto.features import kernel_features
 from dualjax.auto.folds import make_folds
 from dualjax.auto.funnel import in_stages
-from dualjax.auto.paths import WIDTHS, fit_path
+from dualjax.auto.paths import WIDTHS, FoldGrid, PathFit
 from dualjax.auto.plan import Plan, plan, stages_of
 from dualjax.auto.policy_term import with_policy_term, with_posterior
 from dualjax.auto.regression import regression
@@ -17,6 +17,8 @@ from dualjax.bayes.notes import form_notes
 from dualjax.data.log import Log
 from dualjax.fitting.method import learner
 from dualjax.policy import Policy
+
+PRIOR_OF = {"linear": "adapted", "low-rank": "low_rank", "curved": "normal"}
 
 
 @learner()
@@ -41,16 +43,19 @@ def _one_stage(log: Log, seed: int) -> Policy:
 
 
 def _by_folds(log: Log, how: Plan, seed: int) -> Policy:
+    """As by `fit_path` for each family, whose programs are compiled side by side."""
     folded = make_folds(log, seed=seed)
-    curved = "curved" in how.terms
-    weight = 0.0 if curved else how.policy_weight  # one family has the policy term
-    fits = fit_path(folded, "linear", prior="adapted", policy_weight=weight)
-    # No family wants a much narrower prior than the linear one, so the others start near it.
-    best = min(fits, key=lambda fit: fit.loss)
-    widths = [width for width in WIDTHS if width >= best.width / 2]
-    if "low-rank" in how.terms:
-        fits += fit_path(folded, "low-rank", prior="low_rank", widths=widths)
-    if curved:
-        curves, weight = kernel_features(folded.inputs, seed), how.policy_weight
-        fits += fit_path(folded, "curved", features=curves, policy_weight=weight, widths=widths)
+    dual = "curved" if "curved" in how.terms else "linear"  # one family has the policy term
+    grids, plain = {}, cache(partial(FoldGrid, folded))
+    for name in how.terms:
+        features = kernel_features(folded.inputs, seed) if name == "curved" else None
+        grids[name] = FoldGrid(folded, features, how.policy_weight) if name == dual else plain()
+        grids[name].compile_ahead(PRIOR_OF[name])
+    fits: list[PathFit] = []
+    widths = list(WIDTHS)
+    for name, grid in grids.items():
+        fits += grid.path(name, PRIOR_OF[name], widths)
+        if name == "linear":  # no family wants a much narrower prior, so the others start near it
+            best = min(fits, key=lambda fit: fit.loss)
+            widths = [width for width in WIDTHS if width >= best.width / 2]
     return blend(folded, fits)

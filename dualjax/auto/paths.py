@@ -2,26 +2,28 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import NamedTuple
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import sparse
 
 from dualjax.auto.fold_batches import Fold, pack_folds
 from dualjax.auto.folds import FoldedLog, click_sizes
 from dualjax.auto.priors import PRIORS, SHARED_WIDTH, SharedSlopes
 from dualjax.base import parallel
 from dualjax.base.aliases import HParams, PyTree, Scalar
-from dualjax.base.backend import on_cpu
+from dualjax.base.backend import Effort, on_cpu
 from dualjax.base.errors import InputError, check_choice
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.examples import Examples
 from dualjax.losses import Loss, Scores, log_cb, term, weighted
+from dualjax.losses.objective import Objective
 from dualjax.models.protocol import Model, scores
 from dualjax.packing.batch import Batch
-from dualjax.solve.minimise import minimise
+from dualjax.solve import lbfgs
 
 # Deviations of a score, as inputs have variance 1.
 WIDTHS = tuple(0.125 * 2.0**k for k in range(11))
@@ -29,6 +31,7 @@ STEP_ITERATIONS = 10  # enough, as each step starts from the last and is precond
 PLATEAU = 1e-3  # a smaller rise of the held-out loss does not end a path
 KEPT_STEPS = 3  # the best, and its neighbours
 INTERCEPT_WIDTH, LEVEL_WIDTH = 1.0, 10.0
+SMALL = 400_000  # scores, below which optimising a program takes longer than it saves on one path
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -103,43 +106,70 @@ def fit_path(
     check_choice("prior", prior, PRIORS)
     if not (len(widths) and min(widths) > 0 and policy_weight >= 0):
         raise InputError("fit_path needs widths above 0, and a policy_weight of 0 or more")
-    widths = [float(width) for width in widths]  # so that their type cannot change the rounding
-    examples = folded.examples
-    if features is not None:
-        examples = replace(examples, inputs=_outputs(features, examples.inputs))
-    gain = click_sizes(examples.reward, folded.likelihood)
-    has_clicks = examples.propensity is not None and (gain * examples.count).any()
-    clicks, policy_weight = (gain, policy_weight) if policy_weight and has_clicks else (None, 0.0)
-    loss = _objective(folded.likelihood.loss, None if clicks is None else policy_term)
-    batch, folds = pack_folds(folded, examples, clicks, policy_weight)
-    offset = 0 if folded.offset is None else folded.offset
-    squares = (examples.inputs * examples.inputs).sum(axis=0) + 1e-12
+    return FoldGrid(folded, features, policy_weight, policy_term).path(name, prior, widths)
 
-    def step(last: list[_Fit], width: float, weight: float) -> tuple[PathFit, list[_Fit]]:
+
+class FoldGrid:
+    """The fits of every fold and of the whole log, packed once for any prior."""
+
+    def __init__(
+        self,
+        folded: FoldedLog,
+        features: Model | None = None,
+        policy_weight: float = 0.0,
+        policy_term: Loss = log_cb,
+    ) -> None:
+        examples = folded.examples
+        if features is not None:
+            examples = replace(examples, inputs=_outputs(features, examples.inputs))
+        gain = click_sizes(examples.reward, folded.likelihood)
+        has_clicks = examples.propensity is not None and (gain * examples.count).any()
+        clicks, weight = (gain, policy_weight) if policy_weight and has_clicks else (None, 0.0)
+        self.folded, self.examples, self.features, self.weight = folded, examples, features, weight
+        self.batch, self.folds = pack_folds(folded, examples, clicks, weight)
+        loss = _objective(folded.likelihood.loss, None if clicks is None else policy_term)
+        self.program: dict[str, Any] = {"static": (loss,), "effort": _effort(examples)}
+        squares = (examples.inputs * examples.inputs).sum(axis=0) + 1e-12
+        self.usage = squares / squares.sum()
+        zeros = np.zeros((examples.n_inputs, examples.n_items + 1), np.float32)
+        level = folded.likelihood.level if folded.offset is None else 0.0
+        blank = SharedSlopes(zeros[:, 1:], zeros[:, :1], np.zeros(examples.n_items), level)
+        self.start = _Fit(blank)
+
+    def compile_ahead(self, prior: str) -> None:
+        if on_cpu():
+            task = _task(self.folds[0], self.start, prior, 1.0, self.weight, self.usage)
+            parallel.compile_ahead(_solve, self.batch, task, **self.program)
+
+    def path(self, name: str, prior: str, widths: Sequence[float]) -> list[PathFit]:
+        step = partial(self._step, name, prior)
+        widths = [float(width) for width in widths]  # so that their type cannot change the rounding
+        best, best_ends = step([self.start] * len(self.folds), widths[0], self.weight)
+        fits, ends = [best], best_ends
+        for width in widths[1:]:
+            fit, ends = step(ends, width, self.weight)
+            if fit.loss < best.loss:
+                best, best_ends = fit, ends
+            fits = [*fits, fit][-KEPT_STEPS:]
+            if not fit.loss <= (1 + PLATEAU) * best.loss:
+                break
+        return fits + ([step(best_ends, best.width, 0.0)[0]] if self.weight else [])
+
+    def _step(
+        self, name: str, prior: str, last: list["_Fit"], width: float, weight: float
+    ) -> tuple[PathFit, list["_Fit"]]:
+        folded, folds = self.folded, self.folds
         tasks = [
-            _task(fold, start, prior, width, weight, squares / squares.sum())
+            _task(fold, start, prior, width, weight, self.usage)
             for fold, start in zip(folds, last, strict=True)
         ]
         chunk = 1 if on_cpu() else len(tasks)
-        models = parallel.map_members(_solve, batch, tasks, static=(loss,), chunk=chunk, brief=True)
-        held_out = _held_out(folded, examples, models[:-1])
-        value = folded.row_loss(held_out + offset).value / examples.count.sum()
+        models = parallel.map_members(_solve, self.batch, tasks, chunk=chunk, **self.program)
+        held_out = _held_out(folded, self.examples, models[:-1])
+        offset = 0 if folded.offset is None else folded.offset
+        value = folded.row_loss(held_out + offset).value / self.examples.count.sum()
         ends = [*map(_with_new_intercept_variance, folds, last, models)]
-        return PathFit(name, width, weight, value, features, models[-1], held_out), ends
-
-    zeros = np.zeros((examples.n_inputs, examples.n_items + 1), np.float32)
-    level = folded.likelihood.level if folded.offset is None else 0.0
-    blank = SharedSlopes(zeros[:, 1:], zeros[:, :1], np.zeros(examples.n_items), level)
-    best, best_ends = step([_Fit(blank)] * len(folds), widths[0], policy_weight)
-    fits, ends = [best], best_ends
-    for width in widths[1:]:
-        fit, ends = step(ends, width, policy_weight)
-        if fit.loss < best.loss:
-            best, best_ends = fit, ends
-        fits = [*fits, fit][-KEPT_STEPS:]
-        if not fit.loss <= (1 + PLATEAU) * best.loss:
-            break
-    return fits + ([step(best_ends, best.width, 0.0)[0]] if policy_weight else [])
+        return PathFit(name, width, weight, value, self.features, models[-1], held_out), ends
 
 
 class _Fit(NamedTuple):
@@ -164,7 +194,16 @@ def _solve(loss: Loss, batch: Batch, task: PyTree) -> SharedSlopes:
     start, hparams, scale, count, click_count = task
     clicked = batch.clicked and batch.clicked._replace(count=click_count)
     batch = batch._replace(count=count, clicked=clicked)
-    return minimise(loss, start, batch, hparams, max_iterations=STEP_ITERATIONS, scale=scale).params
+    # Not the public `minimise`, whose gradient rules make the tracing half as long again.
+    value = partial(Objective(loss), data=(batch, hparams))
+    return lbfgs.minimise(value, start, STEP_ITERATIONS, scale).params
+
+
+def _effort(examples: Examples) -> Effort:
+    """By the work of one evaluation outside matrix products, counted in scores."""
+    n_entries = examples.inputs.nnz if sparse.issparse(examples.inputs) else 0
+    n_scores, n_weights = (n * examples.n_items for n in (len(examples), examples.n_inputs))
+    return "least" if n_scores + 10 * (len(examples) + n_weights + n_entries) < SMALL else "brief"
 
 
 def _task(

@@ -5,12 +5,32 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from threading import Lock
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from dualjax.base.aliases import Array, Scalar
 from dualjax.base.lazy import is_jax, jax, jnp
+
+Effort: TypeAlias = Literal["least", "brief", "full"]  # of the compiler
+_FULL: dict[str, int | str] = {
+    "xla_cpu_prefer_vector_width": 512,  # it keeps to 256 bits unless asked
+    # This pass turns the sum over a gather into one over [rows, 1], which is not vectorised.
+    "xla_disable_hlo_passes": "reshape-mover",
+}
+_BRIEF = _FULL | {
+    "xla_cpu_use_fusion_emitters": False,
+    "xla_cpu_parallel_codegen_split_count": 1,
+    "xla_backend_optimization_level": 1,
+}
+_LEAST = _BRIEF | {
+    "xla_backend_optimization_level": 0,
+    "xla_disable_hlo_passes": "reshape-mover,tree_reduction_rewriter,simplify-while-loops,"
+    "while-loop-invariant-code-motion,while-loop-constant-sinking",
+}
+_OPTIONS: dict[Effort, Any] = {"least": _LEAST, "brief": _BRIEF, "full": _FULL}
+_probing = Lock()
 
 
 def on_cpu() -> bool:
@@ -24,30 +44,28 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-@cache
-def compiler_options(brief: bool = False) -> dict[str, int | str]:
+def compiler_options(effort: Effort = "full") -> dict[str, int | str]:
     """For a CPU, on which XLA's defaults cost a tenth to two fifths of a fit.
 
-    A `brief` program runs for seconds in all, so it is compiled in a third of the time instead.
+    A `brief` program runs for seconds in all, so it is compiled in a third of the time. The `least`
+    effort takes a third of that again, and what is not a matrix product then runs 5 times as long.
     """
-    options: dict[str, int | str] = {
-        "xla_cpu_prefer_vector_width": 512,  # it keeps to 256 bits unless asked
-        # This pass turns the sum over a gather into one over [rows, 1], which is not vectorised.
-        "xla_disable_hlo_passes": "reshape-mover",
-    }
-    if brief:
-        options |= {
-            "xla_cpu_use_fusion_emitters": False,
-            "xla_cpu_parallel_codegen_split_count": 1,
-            "xla_backend_optimization_level": 1,
-        }
-    if not on_cpu():
-        return {}
+    with _probing:
+        if not on_cpu():
+            return {}
+        if _accepts("least"):  # which has every option of the others
+            return _OPTIONS[effort]
+        return _FULL if _accepts("full") else {}
+
+
+@cache
+def _accepts(effort: Effort) -> bool:
+    """A later XLA may have dropped an option."""
     try:
-        jax.jit(jnp.negative).lower(0.0).compile(options)  # type: ignore[arg-type]
-    except jax.errors.JaxRuntimeError:  # a later XLA may have dropped one
-        return compiler_options() if brief else {}
-    return options
+        jax.jit(jnp.negative).lower(0.0).compile(_OPTIONS[effort])
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
 
 
 def brief_jit(function: Callable[..., Any], n_static: int) -> Callable[..., Any]:
@@ -55,7 +73,7 @@ def brief_jit(function: Callable[..., Any], n_static: int) -> Callable[..., Any]
 
     @cache
     def program() -> Callable[..., Any]:
-        options: Any = compiler_options(brief=True)
+        options: Any = compiler_options("brief")
         return jax.jit(function, static_argnums=range(n_static), compiler_options=options)
 
     return lambda *arguments: program()(*arguments)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from threading import Condition, Lock
+from typing import Any
 
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
@@ -37,7 +38,12 @@ def room(device: jax.Device) -> float:
 
 
 def bytes_needed(program: jax.stages.Compiled) -> float:
-    sizes = program.memory_analysis()
+    return _bytes_needed(program.runtime_executable())
+
+
+@lru_cache(maxsize=16)  # XLA takes longer to say than to run a small fit
+def _bytes_needed(executable: Any) -> float:
+    sizes = executable.get_compiled_memory_stats()
     parts = ("temp", "argument", "output") if sizes else ()
     return sum(getattr(sizes, f"{part}_size_in_bytes") for part in parts)
 

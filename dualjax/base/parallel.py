@@ -12,7 +12,7 @@ import numpy as np
 
 from dualjax.base import devices
 from dualjax.base.aliases import PyTree
-from dualjax.base.backend import compiler_options, cores, on_cpu
+from dualjax.base.backend import Effort, compiler_options, cores, on_cpu
 
 
 def map_members(
@@ -22,7 +22,7 @@ def map_members(
     *,
     static: tuple[object, ...] = (),
     chunk: int = 1,
-    brief: bool = False,
+    effort: Effort = "full",
     team_size: int = 1,
     specs: PyTree = devices.COPIED,
 ) -> list[PyTree]:
@@ -30,7 +30,7 @@ def map_members(
 
     Members of one shape share one compiled program, which takes up to `chunk` of them at a time,
     and fewer if they would not fit in memory. Chunks go to whichever local device is least busy;
-    a lone CPU device gets a thread per core. `brief` is as in `compiler_options`.
+    a lone CPU device gets a thread per core. `effort` is as in `compiler_options`.
 
     With a `team_size`, so many devices run each chunk together, and split `shared` by `specs`.
     """
@@ -55,7 +55,7 @@ def map_members(
         try:
             with compiling:  # the second thread then finds the first one's program
                 arguments = copy_on(team), devices.put(stacked, team)
-                program = _program(function, len(static), size > 1, brief)
+                program = _program(function, len(static), size > 1, effort)
                 compiled = program.lower(*static, *arguments).compile()
             needed, room = devices.bytes_needed(compiled), min(map(devices.room, team))
             if size > 1 and needed > room:
@@ -84,6 +84,22 @@ def map_members(
     return [results[number] for number in range(len(members))]
 
 
+def compile_ahead(
+    function: Callable[..., PyTree],
+    shared: PyTree,
+    member: PyTree,
+    *,
+    static: tuple[object, ...] = (),
+    effort: Effort = "full",
+) -> None:
+    """Lets another core compile what `map_members` will need for such a member, in chunks of 1."""
+    arguments = devices.put((shared, member), jax.local_devices()[:1])
+    traced = _program(function, len(static), False, effort).lower(*static, *arguments)
+    pool = ThreadPoolExecutor(1)
+    pool.submit(traced.compile)  # JAX keeps the result, and makes a second caller wait for it
+    pool.shutdown(wait=False)
+
+
 class _TooLarge(Exception):
     """A chunk needs so many times the memory that its device has."""
 
@@ -107,7 +123,7 @@ def _chunks(members: Sequence[PyTree], chunk: int, n_places: int) -> list[tuple[
 
 @cache
 def _program(
-    function: Callable[..., PyTree], n_static: int, vectorised: bool, brief: bool
+    function: Callable[..., PyTree], n_static: int, vectorised: bool, effort: Effort
 ) -> jax.stages.Wrapped:
     def program(*arguments: PyTree) -> PyTree:
         one = partial(function, *arguments[:-1])
@@ -115,5 +131,5 @@ def _program(
 
     program.__name__ = function.__name__
     return jax.jit(
-        program, static_argnums=range(n_static), compiler_options=compiler_options(brief)
+        program, static_argnums=range(n_static), compiler_options=compiler_options(effort)
     )

@@ -31,6 +31,7 @@ SECTIONS = {
     "auto": "growth",
     "columns": "growth",
     "outcomes": "joining",
+    "cold": "commands",
 }
 
 

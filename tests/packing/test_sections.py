@@ -76,7 +76,7 @@ def test_devices_is_refused_where_it_would_have_no_effect(settings):
 
 @pytest.mark.slow
 def test_four_devices_split_the_rows_and_all_programs_lower_for_cuda():
-    options = compiler_options(brief=True) | {"xla_backend_optimization_level": 0}
+    options = compiler_options("brief") | {"xla_backend_optimization_level": 0}
     flags = " ".join(f"--{name}={value}".lower() for name, value in options.items())
     variables = {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": f"{flags} {FOUR_DEVICES}"}
     subprocess.run([sys.executable, __file__], env=os.environ | variables, check=True, timeout=600)
