@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy import sparse
 
 from dualjax.auto.fold_batches import Fold, pack_folds
 from dualjax.auto.folds import FoldedLog, click_sizes
 from dualjax.auto.priors import PRIORS, SHARED_WIDTH, SharedSlopes
 from dualjax.base import parallel
 from dualjax.base.aliases import HParams, PyTree, Scalar
-from dualjax.base.backend import Effort, on_cpu
+from dualjax.base.backend import on_cpu
 from dualjax.base.errors import InputError, check_choice
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.examples import Examples
@@ -31,7 +30,6 @@ STEP_ITERATIONS = 10  # enough, as each step starts from the last and is precond
 PLATEAU = 1e-3  # a smaller rise of the held-out loss does not end a path
 KEPT_STEPS = 3  # the best, and its neighbours
 INTERCEPT_WIDTH, LEVEL_WIDTH = 1.0, 10.0
-SMALL = 400_000  # scores, below which optimising a program takes longer than it saves on one path
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -128,7 +126,8 @@ class FoldGrid:
         self.folded, self.examples, self.features, self.weight = folded, examples, features, weight
         self.batch, self.folds = pack_folds(folded, examples, clicks, weight)
         loss = _objective(folded.likelihood.loss, None if clicks is None else policy_term)
-        self.program: dict[str, Any] = {"static": (loss,), "effort": _effort(examples)}
+        effort = "least" if examples.is_small else "brief"
+        self.program: dict[str, Any] = {"static": (loss,), "effort": effort}
         squares = (examples.inputs * examples.inputs).sum(axis=0) + 1e-12
         self.usage = squares / squares.sum()
         zeros = np.zeros((examples.n_inputs, examples.n_items + 1), np.float32)
@@ -197,13 +196,6 @@ def _solve(loss: Loss, batch: Batch, task: PyTree) -> SharedSlopes:
     # Not the public `minimise`, whose gradient rules make the tracing half as long again.
     value = partial(Objective(loss), data=(batch, hparams))
     return lbfgs.minimise(value, start, STEP_ITERATIONS, scale).params
-
-
-def _effort(examples: Examples) -> Effort:
-    """By the work of one evaluation outside matrix products, counted in scores."""
-    n_entries = examples.inputs.nnz if sparse.issparse(examples.inputs) else 0
-    n_scores, n_weights = (n * examples.n_items for n in (len(examples), examples.n_inputs))
-    return "least" if n_scores + 10 * (len(examples) + n_weights + n_entries) < SMALL else "brief"
 
 
 def _task(

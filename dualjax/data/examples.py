@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from scipy import sparse
 
 from dualjax.base.aliases import Array
 from dualjax.data.arrays import HostMatrix, deal_users, pick
@@ -14,6 +15,7 @@ from dualjax.data.scaling import recent_counts
 from dualjax.data.side import NO_SIDE, SideData
 
 FEW_ITEMS = 64  # up to which a mask over the catalogue is as cheap as a table of candidates
+SMALL = 400_000  # scores in one pass, below which a fit takes less time than optimising its program
 PER_ROW = ("context", "action", "reward", "count", "propensity", "user", "position", "listed")
 
 
@@ -93,6 +95,13 @@ class Examples:
     @property
     def n_contexts(self) -> int:
         return self.inputs.shape[0]
+
+    @property
+    def is_small(self) -> bool:
+        """A row, a weight and an entry of sparse inputs each cost about as much as 10 scores."""
+        n_entries = self.inputs.nnz if sparse.issparse(self.inputs) else 0
+        n_scores, n_weights = (n * self.n_items for n in (len(self), self.n_inputs))
+        return n_scores + 10 * (len(self) + n_weights + n_entries) < SMALL
 
     @property
     def n_inputs(self) -> int:

@@ -47,7 +47,8 @@ def fit_views(views: Examples, start: PyTree, loss: Loss, seed: int) -> PyTree:
             seed=seed, negatives=NEGATIVES, epochs=8, batch_size=4096, holdout=0.03,
             learning_rate=0.02,
         )  # fmt: skip
-    return train([Problem(views, start)], loss, [{"prior": 1.0}], options)[0][0].params
+    [[found]] = train([Problem(views, start)], loss, [{"prior": 1.0}], options, if_small="least")
+    return found.params
 
 
 def pretrained(start: LowRank, log: Log, inputs: HostMatrix, seed: int) -> LowRank:

@@ -8,7 +8,7 @@ import numpy as np
 
 from dualjax.base import devices, parallel
 from dualjax.base.aliases import Array, HParams, PyTree
-from dualjax.base.backend import on_cpu
+from dualjax.base.backend import Effort, on_cpu
 from dualjax.base.errors import InputError
 from dualjax.base.options import Options
 from dualjax.base.trees import Parts
@@ -31,8 +31,12 @@ def train(
     members: Sequence[HParams],
     options: Options,
     min_lengths: Sequence[int] | None = None,
+    if_small: Effort = "brief",
 ) -> list[list[Solution]]:
-    """A solution for each problem and member. `min_lengths` is passed on to `pad_alike`."""
+    """A solution for each problem and member. `min_lengths` is passed on to `pad_alike`.
+
+    `if_small` is the compiler's effort on small problems, unless `min_lengths` lets many share it.
+    """
     if options.checkpoint and len(problems) * len(members) > 1:
         raise InputError("a checkpoint holds one fit, not a grid")
     if any(problem.parts for problem in problems):
@@ -42,7 +46,9 @@ def train(
         shapes = {tuple(map(np.shape, Parts.of(problem.start).weights)) for problem in problems}
         is_alike = len(shapes) == 1 and problems[0].examples.source is None
         groups = [problems] if is_alike else [[problem] for problem in problems]
-        settings = loss, members, options, min_lengths
+        is_small = not min_lengths and all(problem.examples.is_small for problem in problems)
+        effort: Effort = if_small if is_small else "full"
+        settings = loss, members, options, min_lengths, effort
         return [row for group in groups for row in _whole_batch(group, *settings)]
     return [
         by_minibatches(problem, loss, members, options, optimiser_of(options))
@@ -69,6 +75,7 @@ def _whole_batch(
     members: Sequence[HParams],
     options: Options,
     min_lengths: Sequence[int] | None,
+    effort: Effort,
 ) -> list[list[Solution]]:
     team = devices.team_size(options.devices, most_scores(problems), len(problems) * len(members))
     examples, starts = [p.examples for p in problems], [Parts.of(p.start) for p in problems]
@@ -92,6 +99,7 @@ def _whole_batch(
         static=(loss,),
         # A CPU is fastest with one member per core: its working set then stays in cache.
         chunk=1 if on_cpu() else MOST_MEMBERS,
+        effort=effort,
         team_size=team,
         specs=((sections.specs(stacked[0]), devices.COPIED), devices.COPIED),
     )
