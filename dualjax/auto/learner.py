@@ -50,6 +50,7 @@ def _by_folds(log: Log, how: Plan, seed: int) -> Policy:
     for name in how.terms:
         features = kernel_features(folded.inputs, seed) if name == "curved" else None
         grids[name] = FoldGrid(folded, features, how.policy_weight) if name == dual else plain()
+    for name in sorted(grids, key=lambda name: grids[name].examples.is_small):  # the slow first
         grids[name].compile_ahead(PRIOR_OF[name])
     fits: list[PathFit] = []
     widths = list(WIDTHS)
