@@ -51,21 +51,21 @@ def compiler_options(effort: Effort = "full") -> dict[str, int | str]:
     effort takes a third of that again, and what is not a matrix product then runs 5 times as long.
     """
     with _probing:
-        if not on_cpu():
-            return {}
-        if _accepts("least"):  # which has every option of the others
-            return _OPTIONS[effort]
-        return _FULL if _accepts("full") else {}
+        return {name: value for name, value in _OPTIONS[effort].items() if name in _known_options()}
 
 
 @cache
-def _accepts(effort: Effort) -> bool:
-    """A later XLA may have dropped an option."""
-    try:
-        jax.jit(jnp.negative).lower(0.0).compile(_OPTIONS[effort])
-    except jax.errors.JaxRuntimeError:
-        return False
-    return True
+def _known_options() -> set[str]:
+    """A later XLA may have dropped some, and names one of those in its refusal."""
+    options: Any = _LEAST if on_cpu() else {}  # which has every option of the others
+    while options:
+        try:
+            jax.jit(jnp.negative).lower(0.0).compile(options)
+            break
+        except jax.errors.JaxRuntimeError as error:
+            others = {name: value for name, value in options.items() if name not in str(error)}
+            options = {} if others == options else others
+    return set(options)
 
 
 def brief_jit(function: Callable[..., Any], n_static: int) -> Callable[..., Any]:

@@ -62,7 +62,8 @@ def compiled_by(command: str, folder: Path) -> list[str]:
         check=True,
     )
     lines = (line.partition("compiled: ") for line in done.stderr.splitlines())
-    return [name for before, _, name in lines if name and not before]
+    # `negative` is the library's probe of XLA's options, once more for each that it lacks.
+    return [name for before, _, name in lines if not before and name not in ("", "jit(negative)")]
 
 
 _PATH = os.pathsep.join(map(os.path.abspath, sys.path))  # the folder changes

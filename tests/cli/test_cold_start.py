@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from dualjax.base import backend
 from experiments.bench.commands import compiled_by, write_logs
 
 LIGHT = """
@@ -25,12 +26,12 @@ def fitted(tmp_path_factory):
 
 def test_a_small_fit_compiles_one_solver_for_each_family(fitted):
     _, programs = fitted
-    assert programs.count("jit(_solve)") == 3 and len(programs) <= 5, programs
+    assert programs.count("jit(_solve)") == 3 and len(programs) <= 4, programs
 
 
-def test_a_small_evaluation_compiles_two_programs(fitted):
+def test_a_small_evaluation_compiles_one_program(fitted):
     programs = compiled_by("evaluate tuesday.csv --policy shop.policy", fitted[0])
-    assert 0 < len(programs) <= 2, programs
+    assert len(programs) == 1, programs
 
 
 @pytest.mark.slow
@@ -47,3 +48,12 @@ def test_commands_that_fit_nothing_start_without_jax(fitted):
         [sys.executable, "-c", LIGHT, *commands], cwd=fitted[0], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr
+
+
+def test_an_option_that_xla_lacks_leaves_the_others(monkeypatch):
+    expected, later = backend.compiler_options("least"), {"xla_gone": 1} | backend._LEAST
+    monkeypatch.setattr(backend, "_LEAST", later)
+    monkeypatch.setitem(backend._OPTIONS, "least", later)
+    monkeypatch.setattr(backend, "_known_options", backend._known_options.__wrapped__)
+    assert backend.compiler_options("least") == expected
+    assert ("xla_backend_optimization_level" in expected) == backend.on_cpu()
