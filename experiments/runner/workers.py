@@ -39,9 +39,10 @@ def local(n_workers: int | None, cache_dir: str | None) -> Iterator[Runner]:
     print(f"computing on {devices.describe()}", file=sys.stderr)
     if not on_cpu() or jax.local_device_count() > 1:
         use_compilation_cache(cache_dir)
-        threads = futures.ThreadPoolExecutor(n_workers or min(cores(), FEEDERS))
+        n_workers = n_workers or min(cores(), FEEDERS)
+        threads = futures.ThreadPoolExecutor(n_workers)
         try:
-            yield partial(_run, partial(_submit_to_next_device, threads), futures.as_completed)
+            yield partial(_run_locally, partial(_submit_to_next_device, threads), n_workers)
         finally:  # a thread cannot be stopped, and nobody will store what it is busy with
             threads.shutdown(wait=False, cancel_futures=True)
         return
@@ -53,7 +54,7 @@ def local(n_workers: int | None, cache_dir: str | None) -> Iterator[Runner]:
         context = multiprocessing.get_context("spawn")
         pool = futures.ProcessPoolExecutor(n_workers, context, _start_worker, (cache_dir,))
         try:
-            yield partial(_run, partial(_submit_ignoring_ctrl_c, pool), futures.as_completed)
+            yield partial(_run_locally, partial(_submit_ignoring_ctrl_c, pool), n_workers)
         except futures.BrokenExecutor:
             raise OSError(
                 "a worker died, perhaps for lack of memory; try fewer --workers"
@@ -80,7 +81,7 @@ def dask(
     except (OSError, ValueError) as error:
         raise InputError(f"--scheduler={address}: cannot connect ({error})") from None
 
-    def submit(_: Any, *arguments: Any) -> Any:
+    def submit(*arguments: Any) -> Any:
         # A partial, because Dask would take the tuples among plain arguments for tasks.
         task = partial(_run_on_dask, cache_dir, device, our_code, *arguments)
         return client.submit(task, pure=False)
@@ -91,7 +92,9 @@ def dask(
             found = Counter(client.run(partial(_join, cache_dir, device)).values())
             listed = ", ".join(f"{kind} ({n} workers)" for kind, n in found.items())
             print(f"computing on {listed or 'workers that have yet to join'}", file=sys.stderr)
-            yield partial(_run, submit, partial(distributed.as_completed, loop=client.loop))
+            yield partial(
+                _run_on_cluster, submit, partial(distributed.as_completed, loop=client.loop)
+            )
         except (distributed.KilledWorker, futures.CancelledError) as error:
             raise OSError(
                 "the cluster lost a cell, perhaps to a worker's --memory-limit; "
@@ -102,7 +105,36 @@ def dask(
             raise InputError(f"a Dask worker {cause}: {error}") from None
 
 
-def _run(
+def _run_locally(
+    submit: Callable[..., futures.Future[list[Row]]], n_workers: int, study: Study, plan: Plan
+) -> Iterator[tuple[Cell, dict[Run, Row]]]:
+    """A worker gets a cell only once it is free, so that it can stay with one setting's seeds."""
+    waiting = sorted(plan, key=lambda cell: (-cost(cell, plan[cell]), cell.seed))
+    pending: dict[futures.Future[list[Row]], Cell] = {}
+
+    def begin(last: Cell | None) -> None:
+        if waiting:
+            waiting.remove(cell := next_cell(waiting, last, pending.values()))
+            pending[submit(_work_of(cell), study, cell, plan[cell])] = cell
+
+    for _ in range(n_workers):
+        begin(None)
+    while pending:
+        future = next(futures.as_completed(pending))
+        cell, rows = pending.pop(future), future.result()
+        begin(cell)
+        yield cell, dict(zip(plan[cell], rows, strict=True))
+
+
+def next_cell(waiting: list[Cell], last: Cell | None, busy: Iterable[Cell]) -> Cell:
+    """One whose programs the worker has; or else one that no other worker is compiling for."""
+    own, taken = last and last._replace(seed=0), {cell._replace(seed=0) for cell in busy}
+    alike = (cell for cell in waiting if cell._replace(seed=0) == own)
+    fresh = (cell for cell in waiting if cell._replace(seed=0) not in taken)
+    return next(itertools.chain(alike, fresh, waiting))
+
+
+def _run_on_cluster(
     submit: Callable[..., futures.Future[list[Row]]],
     as_completed: Callable[..., Iterable[futures.Future[list[Row]]]],
     study: Study,
@@ -110,13 +142,14 @@ def _run(
 ) -> Iterator[tuple[Cell, dict[Run, Row]]]:
     # Seed by seed, so that no two workers compile one program; the longest cells first.
     order = sorted(plan, key=lambda cell: (cell.seed, -cost(cell, plan[cell])))
-    pending = {
-        submit(judge_cell if cell.phase == "judge" else run_cell, study, cell, plan[cell]): cell
-        for cell in order
-    }
+    pending = {submit(study, cell, plan[cell]): cell for cell in order}
     for future in as_completed(list(pending)):
         cell = pending[future]
         yield cell, dict(zip(plan[cell], future.result(), strict=True))
+
+
+def _work_of(cell: Cell) -> Callable[[Study, Cell, list[Run]], list[Row]]:
+    return judge_cell if cell.phase == "judge" else run_cell
 
 
 def _submit_ignoring_ctrl_c(pool: futures.Executor, *arguments: Any) -> futures.Future[Any]:
@@ -163,11 +196,16 @@ def _join(cache_dir: str | None, device: str | None) -> str:
 
 
 def _run_on_dask(
-    cache_dir: str | None, device: str | None, our_code: Mapping[str, str], *arguments: Any
+    cache_dir: str | None,
+    device: str | None,
+    our_code: Mapping[str, str],
+    study: Study,
+    cell: Cell,
+    runs: list[Run],
 ) -> list[Row]:
     versions.check_worker(our_code)  # a worker may have come late
     _join(cache_dir, device)
-    return run_cell(*arguments)
+    return _work_of(cell)(study, cell, runs)
 
 
 @contextmanager
