@@ -33,7 +33,7 @@ def pack_folds(
     policy_mass = np.zeros(len(examples))
     batch = summing_batch(replace(examples, allowed=None, logging=None, propensity=None))
     if sparse.issparse(examples.inputs):
-        pairs = to_pairs(examples.inputs[examples.context], examples.action, examples.n_items)
+        pairs = to_pairs(examples.inputs, examples.context, examples.action, examples.n_items)
         batch = batch._replace(pairs=pairs)
         if gain is None:  # the pairs are then all it reads, and other shapes call for more programs
             batch = batch._replace(contexts=Matrix(np.zeros((1, 0), np.float32), examples.n_inputs))
@@ -68,14 +68,14 @@ def summing_batch(examples: Examples) -> Batch:
 
 def _pad_generously(batch: Batch, n_events: int) -> Batch:
     """Pads generously where that is cheap, so that most logs of one kind share a program."""
-    wanted = []
-    for length, leaf in zip(longest([batch]), jax.tree.leaves(batch), strict=True):
+    wanted = {}
+    for (name, length), leaf in zip(longest([batch]).items(), jax.tree.leaves(batch), strict=True):
         if np.ndim(leaf) and np.shape(leaf)[1:] in ((), (1,)):
             # As if nothing had merged, and every event were a click.
             length = max(length * n_events // len(batch.action), n_events)
-            wanted.append(min(2 ** max(11, (length - 1).bit_length()), MAX_GENEROUS_ROWS))
+            wanted[name] = min(2 ** max(11, (length - 1).bit_length()), MAX_GENEROUS_ROWS)
         else:
-            wanted.append(1024)
+            wanted[name] = 1024
     return pad_alike([batch], wanted)[0]
 
 

@@ -132,7 +132,7 @@ def _newton_step(posterior: Posterior, clicks: Examples, loss: Loss, seed: int) 
     batch = summing_batch(bare)
     # To the longest that a sample can be, so that all logs of one shop share a program.
     most = min(MAX_SCORES // clicks.n_columns + 1, 2 ** max(12, len(clicks).bit_length()))
-    [batch] = pad_alike([batch], [most * (n > 0) for n in longest([batch])])
+    [batch] = pad_alike([batch], dict.fromkeys(longest([batch]), most))
     shape = len(batch.contexts.block), batch.offers.is_open.shape[1]  # type: ignore[union-attr]
     padded = np.pad(table, [(0, n - own) for n, own in zip(shape, table.shape, strict=True)])
     slope = np.asarray(_table_slope(loss, padded, batch))[: len(table), : table.shape[1]]

@@ -31,6 +31,7 @@ _LEAST = _BRIEF | {
 }
 _OPTIONS: dict[Effort, Any] = {"least": _LEAST, "brief": _BRIEF, "full": _FULL}
 _probing = Lock()
+VECTOR = 16  # floats that a CPU takes at once
 
 
 def on_cpu() -> bool:
@@ -89,6 +90,10 @@ def take(array: Scalar, index: Array) -> jax.Array:
     if isinstance(array, np.ndarray) and isinstance(index, np.ndarray):
         return array.take(index, axis=0)  # type: ignore[return-value]
     return jnp.asarray(array).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def add_at(array: jax.Array, index: Array, values: Scalar) -> jax.Array:
+    return array.at[index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def held(x: Any) -> Any:

@@ -36,6 +36,7 @@ class Options:
     solver: Any = None  # a name, an optax optimiser, or a function that makes one
     max_iterations: int = 200
     precondition: bool | None = None
+    warm_start: bool | None = None
     devices: int | None = None
     epochs: int = 50
     batch_size: int | None = None

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cache, partial
 from threading import Lock
+from typing import Any
 
 import jax
 import numpy as np
@@ -16,17 +17,29 @@ from dualjax.base.backend import Effort, compiler_options, cores, on_cpu
 
 
 def map_members(
+    function: Callable[..., PyTree], shared: PyTree, members: Sequence[PyTree], **how: Any
+) -> list[PyTree]:
+    """`function(*static, shared, member)` for each member, as NumPy pytrees. See `mapper`."""
+    return mapper(function, shared, **how)(members)
+
+
+def n_places(team_size: int = 1) -> int:
+    """How many chunks of members can run at once."""
+    n_devices = jax.local_device_count()
+    return cores() if on_cpu() and n_devices == 1 else n_devices // team_size
+
+
+def mapper(
     function: Callable[..., PyTree],
     shared: PyTree,
-    members: Sequence[PyTree],
     *,
     static: tuple[object, ...] = (),
     chunk: int = 1,
     effort: Effort = "full",
     team_size: int = 1,
     specs: PyTree = devices.COPIED,
-) -> list[PyTree]:
-    """`function(*static, shared, member)` for each member, as NumPy pytrees.
+) -> Callable[[Sequence[PyTree]], list[PyTree]]:
+    """`map_members` as a function of the members, which sends `shared` to each device only once.
 
     Members of one shape share one compiled program, which takes up to `chunk` of them at a time,
     and fewer if they would not fit in memory. Chunks go to whichever local device is least busy;
@@ -34,23 +47,21 @@ def map_members(
 
     With a `team_size`, so many devices run each chunk together, and split `shared` by `specs`.
     """
-    n_devices = jax.local_device_count()
-    n_threads = cores() if on_cpu() and n_devices == 1 else n_devices // team_size
+    n_threads = n_places(team_size)
     copy_on, compiling = cache(partial(devices.put, shared, specs=specs)), Lock()
 
-    def run(task: tuple[list[int], int]) -> list[PyTree]:
-        numbers, size = task
+    def run(some: list[PyTree], size: int) -> list[PyTree]:
         with devices.least_busy(team_size) as team:
             try:
-                return run_on(team, numbers, size)
+                return run_on(team, some, size)
             except _TooLarge as error:
                 smaller = -(-size // error.times)
-        parts = (numbers[first : first + smaller] for first in range(0, len(numbers), smaller))
-        return [result for part in parts for result in run((part, smaller))]
+        parts = (some[first : first + smaller] for first in range(0, len(some), smaller))
+        return [result for part in parts for result in run(part, smaller)]
 
-    def run_on(team: tuple[jax.Device, ...], numbers: list[int], size: int) -> list[PyTree]:
+    def run_on(team: tuple[jax.Device, ...], some: list[PyTree], size: int) -> list[PyTree]:
         # Repeating the last member fills the chunk, so that it needs no program of its own.
-        group = [members[number] for number in numbers + numbers[-1:] * (size - len(numbers))]
+        group = some + some[-1:] * (size - len(some))
         stacked = group[0] if size == 1 else jax.tree.map(lambda *xs: np.stack(xs), *group)
         try:
             with compiling:  # the second thread then finds the first one's program
@@ -71,17 +82,20 @@ def map_members(
             raise (_TooLarge(2) if size > 1 else MemoryError(str(error))) from None
         if size == 1:
             return [result]
-        return [jax.tree.map(lambda x, j=j: x[j], result) for j in range(len(numbers))]
+        return [jax.tree.map(lambda x, j=j: x[j], result) for j in range(len(some))]
 
-    tasks = _chunks(members, chunk, n_threads)
-    results: dict[int, PyTree] = {}
-    pool = ThreadPoolExecutor(n_threads)
-    try:
-        for (numbers, _), values in zip(tasks, pool.map(run, tasks), strict=True):
-            results.update(zip(numbers, values, strict=True))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return [results[number] for number in range(len(members))]
+    def over(members: Sequence[PyTree]) -> list[PyTree]:
+        tasks, results = _chunks(members, chunk, n_threads), dict[int, PyTree]()
+        pool = ThreadPoolExecutor(n_threads)
+        try:
+            begun = [pool.submit(run, [members[n] for n in some], size) for some, size in tasks]
+            for (numbers, _), future in zip(tasks, begun, strict=True):
+                results.update(zip(numbers, future.result(), strict=True))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return [results[number] for number in range(len(members))]
+
+    return over
 
 
 def compile_ahead(

@@ -20,7 +20,7 @@ FULL_BATCH_SCORES = 100_000_000  # contexts x items, past which minibatches are 
 MAX_SCORES = 600_000_000
 MAX_PASS_WIDTH = 4096  # scores for each context, past which a pass for each step takes too long
 MIN_PRECONDITIONED = 1000  # weights; fewer converge before the probes have been compiled
-WHOLE_BATCH_OPTIONS = ("max_iterations", "precondition", "devices")
+WHOLE_BATCH_OPTIONS = ("max_iterations", "precondition", "warm_start", "devices")
 MINIBATCH_OPTIONS = ("epochs", "batch_size", "holdout")
 
 
@@ -30,10 +30,14 @@ def steps_for(problem: Problem, hparams: HParams, options: Options) -> Steps:
     optimiser, inputs = optimiser_of(options), problem.examples.inputs
     if options.precondition is not None:
         return Steps(optimiser, bool(options.precondition))
-    is_penalised = hparams.get("l2", 0) > 0 or hparams.get("prior", math.inf) < math.inf
     has_counts = sparse.issparse(inputs) and inputs.data.min(initial=0) >= 0
     is_large = problem.is_linear and np.size(problem.model.head) >= MIN_PRECONDITIONED
-    return Steps(optimiser, bool(optimiser is None and is_penalised and has_counts and is_large))
+    is_suited = is_penalised(hparams) and has_counts and is_large
+    return Steps(optimiser, bool(optimiser is None and is_suited))
+
+
+def is_penalised(hparams: HParams) -> bool:
+    return bool(hparams.get("l2", 0) > 0 or hparams.get("prior", math.inf) < math.inf)
 
 
 def by_epochs(problem: Problem, options: Options) -> bool:

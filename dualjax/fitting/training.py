@@ -1,7 +1,8 @@
 """Minimising one loss on encoded examples, for many settings of its hyperparameters."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import starmap
 
 import jax
 import numpy as np
@@ -16,6 +17,8 @@ from dualjax.fitting.epochs import by_minibatches
 from dualjax.fitting.every_event import on_every_event
 from dualjax.fitting.problem import Problem
 from dualjax.fitting.solvers import by_epochs, choose_solver, most_scores, optimiser_of, steps_for
+from dualjax.fitting.unread import unread_layouts
+from dualjax.fitting.warm_starts import Job, along, find_paths
 from dualjax.losses.compose import LossFunction
 from dualjax.packing import sections
 from dualjax.packing.padding import pad_alike, stack, to_batches
@@ -30,7 +33,7 @@ def train(
     loss: LossFunction,
     members: Sequence[HParams],
     options: Options,
-    min_lengths: Sequence[int] | None = None,
+    min_lengths: Mapping[str, int] | None = None,
     if_small: Effort = "brief",
 ) -> list[list[Solution]]:
     """A solution for each problem and member. `min_lengths` is passed on to `pad_alike`.
@@ -74,51 +77,56 @@ def _whole_batch(
     loss: LossFunction,
     members: Sequence[HParams],
     options: Options,
-    min_lengths: Sequence[int] | None,
+    min_lengths: Mapping[str, int] | None,
     effort: Effort,
 ) -> list[list[Solution]]:
     team = devices.team_size(options.devices, most_scores(problems), len(problems) * len(members))
-    examples, starts = [p.examples for p in problems], [Parts.of(p.start) for p in problems]
-    batches = to_batches(examples, linear=problems[0].is_linear, n_sections=team)
+    examples, unread = [p.examples for p in problems], unread_layouts(loss, problems[0], members[0])
+    batches = to_batches(examples, linear=problems[0].is_linear, unread=unread, n_sections=team)
     batches = sections.joined(pad_alike(batches, min_lengths if team == 1 else None), team)
     alone = len(problems) == 1
-    stacked = (batches[0], starts[0]) if alone else (stack(batches), stack(starts))
+    stacked = batches[0] if alone else stack(batches)
     del batches
-    solutions = parallel.map_members(
+    solve = parallel.mapper(
         _solve,
         (stacked, options.max_iterations),
-        [
-            _Member(
-                None if alone else np.int32(number),
-                {name: np.float32(value) for name, value in hparams.items()},
-                steps_for(problem, hparams, options),
-            )
-            for number, problem in enumerate(problems)
-            for hparams in members
-        ],
         static=(loss,),
         # A CPU is fastest with one member per core: its working set then stays in cache.
         chunk=1 if on_cpu() else MOST_MEMBERS,
         effort=effort,
         team_size=team,
-        specs=((sections.specs(stacked[0]), devices.COPIED), devices.COPIED),
+        specs=(sections.specs(stacked), devices.COPIED),
     )
-    return [
-        solutions[first : first + len(members)] for first in range(0, len(solutions), len(members))
-    ]
+
+    def member(job: Job, start: Parts | None) -> _Member:
+        problem, hparams = problems[job[0]], members[job[1]]
+        return _Member(
+            None if alone else np.int32(job[0]),
+            start or Parts.of(problem.start),
+            {name: np.float32(value) for name, value in hparams.items()},
+            steps_for(problem, hparams, options),
+        )
+
+    found = along(
+        find_paths(problems, loss, members, options),
+        parallel.n_places(team) * (1 if on_cpu() else MOST_MEMBERS),
+        lambda wave: solve(list(starmap(member, wave.items()))),
+    )
+    return [[found[p, m] for m in range(len(members))] for p in range(len(problems))]
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class _Member:
     number: Array | np.integer | None  # of its problem, if there are several
+    start: Parts
     hparams: HParams
     steps: Steps = field(metadata={"static": True})
 
 
 def _solve(loss: LossFunction, shared: PyTree, member: _Member) -> Solution:
-    (problems, max_iterations), number = shared, member.number
-    batch, start = problems if number is None else jax.tree.map(lambda x: x[number], problems)
+    (batches, max_iterations), number = shared, member.number
+    batch = batches if number is None else jax.tree.map(lambda x: x[number], batches)
     solver, precondition = member.steps
     settings = {"max_iterations": max_iterations, "solver": solver, "precondition": precondition}
-    return minimise(loss, start.join(), batch, member.hparams, **settings)
+    return minimise(loss, member.start.join(), batch, member.hparams, **settings)

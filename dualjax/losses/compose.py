@@ -57,8 +57,8 @@ class Loss:
         >>> round(float(loss(params, batch, {"alpha": 0.5})), 3)
         -0.153
 
-    Internal: `body`, `check_rewards`, `clashes`, `groups`, `has_needs`, `own_defaults`, `ranges`,
-    `reward_model`, `rewards`, `side`, `two_stage`, `whole_log`, `with_its_side`.
+    Internal: `body`, `check_rewards`, `clashes`, `convex`, `groups`, `has_needs`, `own_defaults`,
+    `ranges`, `reward_model`, `rewards`, `side`, `two_stage`, `whole_log`, `with_its_side`.
     """
 
     body: Body
@@ -69,6 +69,7 @@ class Loss:
     ranges: Mapping[str, Range] = field(default_factory=dict)  # of the hyperparameters it declares
     rewards: Range = UNBOUNDED  # the rewards that it makes sense for
     whole_log: bool = False  # not a sum over events, and so biased on minibatches
+    convex: bool = False  # in the scores, if no hyperparameter is negative
     reward_model: Any = False  # these four as in `term`
     groups: int = False
     side: tuple[AddsSide, ...] = ()
@@ -181,7 +182,8 @@ class Loss:
 
     def __mul__(self, factor: float) -> "Loss":
         factor = float(factor)
-        return _join(lambda s, h: factor * self.of(s, h), f"{factor:g} * ({self.name})", self)
+        scaled = _join(lambda s, h: factor * self.of(s, h), f"{factor:g} * ({self.name})", self)
+        return replace(scaled, convex=self.convex and factor >= 0)
 
     __rmul__ = __mul__
 
@@ -229,7 +231,9 @@ def mix(first: LossFunction, second: LossFunction, weight: str = "alpha") -> Los
         return (1 - share) * a.of(scores, hparams) + share * b.of(scores, hparams)
 
     mixed = _join(body, f"mix({a.name}, {b.name}, {weight})", a, b)
-    return replace(mixed, ranges={"alpha": (0, 1), **mixed.ranges}) if weight == "alpha" else mixed
+    if weight != "alpha":  # which alone is known to be at most 1
+        return replace(mixed, convex=False)
+    return replace(mixed, ranges={"alpha": (0, 1), **mixed.ranges})
 
 
 def as_loss(loss: LossFunction) -> Loss:
@@ -299,6 +303,7 @@ def _join(body: Body, name: str, *parts: Loss) -> Loss:
         ranges={key: bounds for part in parts for key, bounds in part.ranges.items()},
         rewards=(max(p.rewards[0] for p in parts), min(p.rewards[1] for p in parts)),
         whole_log=any(part.whole_log for part in parts),
+        convex=all(part.convex for part in parts),
         reward_model=_shared_need("reward_model", parts),
         groups=_shared_need("groups", parts),
         side=tuple(dict.fromkeys(add for part in parts for add in part.side)),

@@ -18,6 +18,7 @@ def term(
     *,
     rewards: Range = ...,
     whole_log: bool = ...,
+    convex: bool = ...,
     reward_model: Any = ...,
     groups: int = ...,
     side: AddsSide | None = ...,
@@ -30,6 +31,7 @@ def term(
     *,
     rewards: Range = UNBOUNDED,
     whole_log: bool = False,
+    convex: bool = False,
     reward_model: Any = False,
     groups: int = False,
     side: AddsSide | None = None,
@@ -42,6 +44,8 @@ def term(
         body: Takes a `Scores` and the hyperparameters, and gives one number.
         rewards: The lowest and highest reward that it makes sense for; `fit` refuses other logs.
         whole_log: Says that it is no sum over events, so that minibatch fits warn of their bias.
+        convex: Says that it is convex in the scores, so that a penalised grid's members may start
+            from each other's solutions.
         reward_model: Says that it reads `scores.predicted`, so that `fit` supplies that. True
             takes the log's own `predicted`, or else a cross-fitted regression. A `Policy` of
             rewards is used as it is. A learner is cross-fitted: it takes a log, and returns such a
@@ -68,6 +72,7 @@ def term(
 
         loss = Loss(in_two_stages if two_stage else body, getattr(body, "__name__", "term"))
         loss = replace(loss, ranges=dict(ranges or {}), rewards=rewards, whole_log=whole_log)
+        loss = replace(loss, convex=convex and not two_stage)
         loss = replace(loss, reward_model=two_stage, groups=two_stage, two_stage=two_stage)
         return described(loss.given(reward_model=reward_model, groups=groups, side=side), body)
 

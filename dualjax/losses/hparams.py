@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from dualjax.base.aliases import HParams, Scalar
+from dualjax.base.aliases import HParams, PyTree, Scalar
 
 
 class MissingHParam(KeyError):
@@ -105,7 +105,13 @@ jax.tree_util.register_pytree_node(
 def depends_on(function: Callable[[Scalar], Scalar], value: Scalar) -> bool:
     """Whether the result of `function` is computed from its argument."""
     try:
-        program = jax.make_jaxpr(function)(value).jaxpr
+        return any(jax.tree.leaves(used_inputs(function, value)))
     except jax.errors.JAXTypeError:  # it branched on the value
         return True
-    return any(dce_jaxpr(program, [True] * len(program.outvars))[1])
+
+
+def used_inputs(function: Callable[..., Scalar], *inputs: PyTree) -> PyTree:
+    """The inputs, with True for each array that the result is computed from, and else False."""
+    program = jax.make_jaxpr(function)(*inputs).jaxpr
+    is_used = dce_jaxpr(program, [True] * len(program.outvars))[1]
+    return jax.tree.unflatten(jax.tree.structure(inputs), is_used)

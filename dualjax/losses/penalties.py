@@ -49,7 +49,7 @@ def snips_penalty(scores: Scores, hparams: HParams) -> Scalar:
     return _root(scores.sum(error**2))
 
 
-@term
+@term(convex=True)
 def imitation(scores: Scores, hparams: HParams) -> Scalar:
     """An estimate of KL(logging policy, learnt policy).
 
@@ -62,10 +62,10 @@ def imitation(scores: Scores, hparams: HParams) -> Scalar:
         0.0
     """
     # Apart, the first mean is constant, and is computed once outside the solver's loop.
-    return scores.mean(jnp.log(scores.propensity)) - scores.mean(scores.log_probability)
+    return scores.mean(jnp.log(scores.propensity)) - scores.policy_sum(1.0) / scores.total
 
 
-@term
+@term(convex=True)
 def exact_imitation(scores: Scores, hparams: HParams) -> Scalar:
     """KL(logging policy, learnt policy), from a log with whole logging distributions.
 
@@ -83,7 +83,7 @@ def exact_imitation(scores: Scores, hparams: HParams) -> Scalar:
     return scores.mean(scores.batch.of_rows(divergence.sum(1)))
 
 
-@term
+@term(convex=True)
 def l2(scores: Scores, hparams: HParams) -> Scalar:
     """The size of the model. The hyperparameter `l2` adds a multiple of it to any loss.
 
@@ -96,7 +96,7 @@ def l2(scores: Scores, hparams: HParams) -> Scalar:
     return half_squares(scores)
 
 
-@term(ranges={"prior": PENALTY_RANGES["prior"]})
+@term(ranges={"prior": PENALTY_RANGES["prior"]}, convex=True)
 def gaussian_prior(scores: Scores, hparams: HParams) -> Scalar:
     """With `likelihood`, a normal prior on each weight. The hyperparameter adds it to any loss.
 

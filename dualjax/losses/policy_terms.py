@@ -1,5 +1,7 @@
 """The terms with which the two papers raise a policy's estimated reward."""
 
+import jax.numpy as jnp
+
 from dualjax.base.aliases import HParams, Scalar
 from dualjax.losses.compose import UNBOUNDED
 from dualjax.losses.defining import term
@@ -27,7 +29,7 @@ def cb(scores: Scores, hparams: HParams) -> Scalar:
     return -estimators.ips(scores.clicked.feedback, clip(hparams)).value
 
 
-@term(rewards=NOT_NEGATIVE)
+@term(rewards=NOT_NEGATIVE, convex=True)
 def log_cb(scores: Scores, hparams: HParams) -> Scalar:
     """The logarithmic contextual bandit, which is convex for a linear model.
 
@@ -41,7 +43,7 @@ def log_cb(scores: Scores, hparams: HParams) -> Scalar:
         23.03
     """
     clicked = scores.clicked
-    return -clicked.mean(clicked.reward * clicked.log_probability / clicked.propensity)
+    return -clicked.policy_sum(clicked.reward / clicked.propensity) / clicked.total
 
 
 @term(ranges=CLIP_RANGE)
@@ -62,7 +64,7 @@ def ips(scores: Scores, hparams: HParams) -> Scalar:
     return cb.of(scores, hparams) * click_rate(scores)
 
 
-@term(rewards=NOT_NEGATIVE)
+@term(rewards=NOT_NEGATIVE, convex=True)
 def log_ips(scores: Scores, hparams: HParams) -> Scalar:
     """The textbook logarithmic IPS estimator, negated.
 
@@ -94,7 +96,8 @@ def banditnet(scores: Scores, hparams: HParams) -> Scalar:
         -1.0
     """
     baseline = hparams.get("baseline", scores.mean(scores.reward))
-    return -scores.sum((scores.reward - baseline) * scores.weight) / scores.clicked.total
+    gain = (scores.reward - baseline) / scores.propensity
+    return -scores.policy_sum(gain, jnp.exp) / scores.clicked.total
 
 
 @term(whole_log=True)

@@ -8,7 +8,7 @@ from dualjax.losses.defining import term
 from dualjax.losses.scores import Scores
 
 
-@term(rewards=(0, 1))
+@term(rewards=(0, 1), convex=True)
 def likelihood(scores: Scores, hparams: HParams) -> Scalar:
     """Logistic regression of the reward on the logged item's score.
 
@@ -24,7 +24,7 @@ def likelihood(scores: Scores, hparams: HParams) -> Scalar:
     return scores.mean(_cross_entropy(scores))
 
 
-@term(rewards=(0, 1))
+@term(rewards=(0, 1), convex=True)
 def ips_likelihood(scores: Scores, hparams: HParams) -> Scalar:
     """The likelihood as if every item had been shown equally often.
 
@@ -40,7 +40,7 @@ def ips_likelihood(scores: Scores, hparams: HParams) -> Scalar:
     return scores.mean(_cross_entropy(scores) / scores.propensity)
 
 
-@term
+@term(convex=True)
 def squared_error(scores: Scores, hparams: HParams) -> Scalar:
     """The likelihood's counterpart for any rewards.
 

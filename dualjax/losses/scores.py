@@ -9,6 +9,7 @@ import numpy as np
 from dualjax.base.aliases import Array, PyTree, Scalar
 from dualjax.base.backend import on_cpu, take
 from dualjax.base.errors import InputError
+from dualjax.base.unfused import beside_reduction
 from dualjax.data.side import GROUP_CODE, GROUP_PROPENSITY, NO_SIDE, PREDICTED
 from dualjax.losses import log_softmax
 from dualjax.losses.normaliser import log_normaliser
@@ -21,8 +22,10 @@ from dualjax.packing.batch import Batch, logged_pairs, offered_pairs
 from dualjax.packing.by_section import by_section
 from dualjax.packing.matrix import DENSE_UP_TO, Matrix, pair_scores
 from dualjax.packing.offers import Candidates
+from dualjax.packing.tiles import Tiled
 
 BLOCKS_FROM = 8192  # items
+MANY_ROWS = 20_000  # from which a quicker sum is worth compiling
 
 
 class Scores:
@@ -62,7 +65,7 @@ class Scores:
         >>> round(float(subgaussian(params, batch, {"power": 0.1})), 2)
         -0.01
 
-    Internal: `batch`, `total`, `whole`.
+    Internal: `batch`, `policy_sum`, `total`, `whole`.
     """
 
     params: PyTree  # a `Model`, whose own fields a term may read
@@ -100,7 +103,19 @@ class Scores:
             >>> int(scores.sum(1.0)) == len(log)
             True
         """
-        return jnp.sum(self.batch.count * values)
+        terms = self.batch.count * values
+        return jnp.sum(beside_reduction(terms) if np.size(terms) >= MANY_ROWS else terms)
+
+    def policy_sum(self, factor: Scalar, link: log_softmax.Link = jnp.positive) -> jax.Array:
+        """`sum(factor * link(log_probability))`, which on a large batch takes a single pass."""
+        batch = self.batch
+        is_plain = type(self) is Scores and batch.n_sections == 1 and batch.listed is None
+        if batch.bands is None or not is_plain or self._plain_tiles is None:
+            return self.sum(factor * link(self.log_probability))
+        (batch.side or NO_SIDE).refuse_sets("this loss")
+        model = self._head, jnp.asarray(self.params.bias)
+        factors = batch.bands.dealt(jnp.asarray(batch.count * factor, self._head.dtype))
+        return log_softmax.sum_over_bands(link, model, factors, batch.bands.stacked)
 
     def mean(self, values: Scalar) -> jax.Array:
         """The mean over the events; 0 if there are none.
@@ -201,13 +216,12 @@ class Scores:
         if is_pair_model(self.params):
             return score_pairs(self.params, *logged_pairs(self.batch))
         batch, hidden, head = self.batch, self._hidden, self._head
-        bias = self._bias_of(self.action)
-        bias = bias if batch.offset is None else bias + batch.offset
+        offset = 0 if batch.offset is None else batch.offset
         if batch.pairs is not None and hidden is batch.contexts:
-            product = partial(
-                pair_scores, weights=head, n_rows=len(self.action) // batch.n_sections
-            )
-            return by_section(batch.n_sections, product, batch.pairs) + bias
+            n_rows = len(self.action) // batch.n_sections
+            route = partial(pair_scores, head, self.params.bias, n_rows)
+            return by_section(batch.n_sections, route, batch.pairs) + offset
+        bias = self._bias_of(self.action) + offset
         n_logits = len(batch.contexts.block) * head.shape[1]
         if isinstance(hidden, Matrix) or n_logits <= len(self.action) * len(head):
             return batch.of_rows(self._products, self.action) + bias
@@ -231,10 +245,12 @@ class Scores:
             if max(self._head.shape) <= DENSE_UP_TO:
                 route = partial(log_softmax.of_few_items, *model)
                 return by_section(n_sections, route, hidden, batch.local_context, self.action)
-        if batch.bands is not None and self._hidden is batch.contexts:
-            n_contexts = len(batch.contexts.block) // n_sections
-            route = partial(log_softmax.of_many_contexts, self._head, self.params.bias, n_contexts)
-            return by_section(n_sections, route, batch.bands)
+        if (tiles := self._plain_tiles) is not None:
+            model = self._head, self.params.bias
+            if batch.bands is not None:
+                return by_section(n_sections, partial(log_softmax.of_bands, *model), batch.bands)
+            route = partial(log_softmax.of_tiles, *model)
+            return by_section(n_sections, route, tiles, batch.local_context, self.action)
         logits, peak, normaliser = self._softmax
         return self.logged(logits) - batch.of_rows(peak) - batch.of_rows(normaliser)
 
@@ -318,6 +334,12 @@ class Scores:
         if isinstance(self._hidden, Matrix):
             return self._hidden.dense() if self._hidden.is_dense else None
         return jnp.asarray(self._hidden)
+
+    @property
+    def _plain_tiles(self) -> Tiled | None:
+        """The same, if they are in tiles."""
+        is_plain = self.batch.allowed is None and self.batch.offers is None
+        return self._hidden.tiled if is_plain and isinstance(self._hidden, Matrix) else None
 
     @cached_property
     def _products(self) -> jax.Array:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from dualjax.base.aliases import Array
-from dualjax.base.backend import take
+from dualjax.base.backend import add_at, take
 from dualjax.data.examples import Examples
 from dualjax.packing.tiles import Tiled
 
@@ -47,8 +47,17 @@ class Bands(NamedTuple):
     def map(self, per_row: Callable[[Band], jax.Array]) -> jax.Array:
         """[rows] the results for all bands, in the batch's order."""
         results = jax.lax.map(per_row, self.stacked)
+        return take(results.ravel(), self._cell)
+
+    def dealt(self, values: jax.Array) -> jax.Array:
+        """[bands, rows of a band] from [rows], of which any padding must be 0."""
+        shape = self.stacked.row.shape
+        return add_at(jnp.zeros(math.prod(shape), values.dtype), self._cell, values).reshape(shape)
+
+    @property
+    def _cell(self) -> jax.Array:
         position, band = jnp.divmod(self.place, self.number)
-        return take(results.ravel(), band * results.shape[1] + position)
+        return band * self.stacked.row.shape[1] + position
 
 
 def band_count(context: np.ndarray) -> int:

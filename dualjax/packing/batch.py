@@ -122,8 +122,8 @@ def to_batch(
     pairs = None
     if linear and _pairs_are_faster(examples, lanes):
         examples = examples.select(_alike_together(examples, lanes))
-        inputs = examples.inputs[examples.context]
-        pairs = to_pairs(inputs, examples.action, examples.n_items, lanes)
+        rows = examples.context, examples.action
+        pairs = to_pairs(examples.inputs, *rows, examples.n_items, lanes)
     return to_rows(examples, n_events, tiled, bands)._replace(clicked=clicked, pairs=pairs)
 
 

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from dualjax.base.aliases import Array
-from dualjax.base.backend import matmul, take
+from dualjax.base.aliases import Array, Scalar
+from dualjax.base.backend import add_at, matmul, take
 from dualjax.data.arrays import HostMatrix
 from dualjax.packing.by_section import by_section
-from dualjax.packing.tiles import Tiled, add_at
+from dualjax.packing.tiles import Tiled, compact
 
 DENSE_UP_TO = 48  # columns
 HOT_COLUMNS = 32
@@ -89,17 +89,25 @@ class Matrix:
         return by_section(self.n_sections, function, replace(self, n_sections=1))
 
 
-def to_pairs(contexts: sparse.csr_array, action: np.ndarray, n_items: int, lanes: int = 1) -> Tiled:
+def to_pairs(
+    inputs: sparse.csr_array, context: np.ndarray, action: np.ndarray, n_items: int, lanes: int = 1
+) -> Tiled:
     """The Kronecker product of each row's context and action: [rows, features x items].
 
-    It gives a linear model's score of the logged action without scoring the other items.
+    It gives a linear model's score of the logged action without scoring the other items. The
+    contexts gain a last feature that is always 1, for the bias.
     """
+    ones = sparse.csr_array(np.ones((inputs.shape[0], 1), np.float32))
+    contexts = sparse.hstack([inputs, ones], "csr")
+    contexts.data = compact(contexts.data)
+    contexts = contexts[context]
     cell = contexts.indices * n_items + np.repeat(action, np.diff(contexts.indptr))
     shape = len(action), contexts.shape[1] * n_items
     product = sparse.csr_array((contexts.data, cell, contexts.indptr), shape=shape)
     return Tiled.of(product, lanes, 4 if lanes == 1 else 8)
 
 
-def pair_scores(pairs: Tiled, weights: jax.Array, n_rows: int) -> jax.Array:
+def pair_scores(weights: jax.Array, bias: Scalar, n_rows: int, pairs: Tiled) -> jax.Array:
     """[rows], from [features, items]."""
-    return pairs.times(weights.reshape(-1, 1), -(-n_rows // pairs.lanes)).ravel()[:n_rows]
+    table = jnp.append(weights, jnp.broadcast_to(bias, weights.shape[1]))
+    return pairs.times(table[:, None], -(-n_rows // pairs.lanes)).ravel()[:n_rows]

@@ -1,7 +1,7 @@
 """Padding batches to a few shapes, so that they share compiled programs and can be stacked."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import jax
@@ -32,9 +32,17 @@ _OPTIONAL = {
 
 
 def to_batches(
-    many: Sequence[Examples], *, merge: bool = True, linear: bool = True, n_sections: int = 1
+    many: Sequence[Examples],
+    *,
+    merge: bool = True,
+    linear: bool = True,
+    unread: Collection[str] = (),
+    n_sections: int = 1,
 ) -> list[Batch]:
-    """Unpadded batches that differ in nothing but their lengths: `n_sections` for each log."""
+    """Unpadded batches that differ in nothing but their lengths: `n_sections` for each log.
+
+    `unread` may name `pairs` and `bands`, which are then left out. That can only cost time.
+    """
     first = many[0]
     for number, other in enumerate(many):
         if (other.n_inputs, other.n_items) != (first.n_inputs, first.n_items):
@@ -60,7 +68,9 @@ def to_batches(
         many = [merge_events(each) for each in many]
     many = [section for each in many for section in cut(each, n_sections)]
     # Strips reorder the rows, which is harmless only once they are merged.
-    layout = Layout.of(many) if merge and linear else None
+    layout = Layout.of(many) if merge and linear else Layout()
+    layout = layout._replace(bands=0) if "bands" in unread else layout
+    linear = linear and "pairs" not in unread
     return [to_batch(each, merge=False, linear=linear, layout=layout) for each in many]
 
 
@@ -69,20 +79,21 @@ def _side_shapes(examples: Examples) -> dict[str, tuple[object, ...]]:
     return {name: (kind, *a.shape[1:]) for kind, arrays in kinds for name, a in arrays.items()}
 
 
-def pad_alike(batches: Sequence[Batch], min_lengths: Sequence[int] | None = None) -> list[Batch]:
+def pad_alike(
+    batches: Sequence[Batch], min_lengths: Mapping[str, int] | None = None
+) -> list[Batch]:
     """Pads batches to one shape: `min_lengths` where they fit, and else the next padded length."""
     shapes = padded_shapes(batches, min_lengths)
     return [pad_to(batch, shapes) for batch in batches]
 
 
 def padded_shapes(
-    batches: Sequence[Batch], min_lengths: Sequence[int] | None = None
+    batches: Sequence[Batch], min_lengths: Mapping[str, int] | None = None
 ) -> list[tuple[int, ...]]:
     """Of each array. Batches may also differ in their most candidates, slots or entries."""
     needed = longest(batches)
-    # Lengths that were taken from a batch of another layout say nothing about these.
-    floors = min_lengths if min_lengths and len(min_lengths) == len(needed) else [0] * len(needed)
-    sizes = [low if low >= n else padded_length(n) for n, low in zip(needed, floors, strict=True)]
+    floors = {name: (min_lengths or {}).get(name, 0) for name in needed}
+    sizes = [floors[name] if floors[name] >= n else padded_length(n) for name, n in needed.items()]
     leaves = zip(*map(jax.tree.leaves, batches), strict=True)
     largest = (np.max([np.shape(leaf) for leaf in same], axis=0).astype(int) for same in leaves)
     axes = (_long_axis(path) for path, _ in jax.tree.leaves_with_path(batches[0]))
@@ -97,8 +108,8 @@ def stack(trees: Sequence[PyTree]) -> PyTree:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
 
 
-def longest(batches: Sequence[Batch]) -> list[int]:
-    """The greatest length, among these batches, of each array that padding extends."""
+def longest(batches: Sequence[Batch]) -> dict[str, int]:
+    """The greatest length, among these batches, of each array that padding extends, by its path."""
     lengths = [
         [
             leaf.shape[_long_axis(path)] if _field(path) in _FILL else 0
@@ -106,12 +117,17 @@ def longest(batches: Sequence[Batch]) -> list[int]:
         ]
         for batch in batches
     ]
-    return np.max(lengths, axis=0).tolist()
+    names = (jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(batches[0]))
+    return dict(zip(names, np.max(lengths, axis=0).tolist(), strict=True))
 
 
-def padded_length(length: float) -> int:
-    """The next of four sizes per doubling, as a multiple of 32."""
-    return 32 * math.ceil(2 ** (math.ceil(4 * math.log2(max(length, 32))) / 4) / 32)
+def padded_length(length: float, per_doubling: int = 4) -> int:
+    """The next of so many sizes per doubling, as a multiple of 32.
+
+    Twice a length pads to twice its size, so rows and their strips still match once padded.
+    """
+    step = max(2 ** int(math.log2(max(length, 1))) // per_doubling, 32)
+    return step * math.ceil(max(length, 1) / step)
 
 
 def _field(path: jax.tree_util.KeyPath) -> str:

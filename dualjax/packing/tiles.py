@@ -10,8 +10,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from scipy import sparse
 
-from dualjax.base.aliases import Array, PyTree, Scalar
-from dualjax.base.backend import matmul, take
+from dualjax.base.aliases import Array, PyTree
+from dualjax.base.backend import add_at, matmul, take
+from dualjax.base.unfused import before_gathering
 
 
 class Tiles(NamedTuple):
@@ -21,9 +22,10 @@ class Tiles(NamedTuple):
     axis, so the places in a tile are separate arrays.
     """
 
-    row: Array  # [tiles]
+    row: Array | None  # [tiles]; None if each row has one, in order
     column: tuple[Array, ...]  # width x [tiles]
     value: tuple[Array, ...]  # width x [tiles, lanes]
+    first: "Tiles | None" = None  # each row's first tile, whose sum needs no scatter
 
     @classmethod
     def of(
@@ -32,9 +34,10 @@ class Tiles(NamedTuple):
         """`entries` holds row numbers of `values`, whose first row is the zeros that fill tiles.
 
         `by_column` orders the tiles so that a table too long for the cache is read only once.
+        Otherwise every row has a `first`, even an empty one.
         """
         n_entries = np.diff(entries.indptr)
-        n_tiles = -(-n_entries // width)
+        n_tiles = np.maximum(-(-n_entries // width), not by_column)
         slack = (n_tiles * width - n_entries).astype(np.int32)
         place = np.repeat(np.cumsum(slack, dtype=np.int32) - slack, n_entries)
         place += np.arange(entries.nnz, dtype=np.int32)
@@ -46,11 +49,17 @@ class Tiles(NamedTuple):
 
         row = np.repeat(np.arange(len(n_tiles), dtype=np.int32), n_tiles)
         column, entry = spread(entries.indices), spread(entries.data)
+        column = column.astype(np.uint16 if entries.shape[1] < 2**15 else np.int32)
+
+        def chosen(tiles: np.ndarray) -> Tiles:
+            columns, numbers = (table.take(tiles, axis=0).T for table in (column, entry))
+            return cls(row[tiles], tuple(columns.copy()), tuple(values.take(numbers, axis=0)))
+
         if by_column:
-            order = np.argsort(column[:, 0], kind="stable")
-            row, column, entry = row[order], column[order], entry[order]
-        column = column.T.astype(np.uint16 if entries.shape[1] < 2**15 else np.int32, order="C")
-        return cls(row, tuple(column), tuple(values.take(entry.T, axis=0)))
+            return chosen(np.argsort(column[:, 0], kind="stable"))
+        is_first = np.diff(row, prepend=-1) > 0
+        first = chosen(np.flatnonzero(is_first))._replace(row=None)
+        return chosen(np.flatnonzero(~is_first))._replace(first=first)
 
 
 class Tiled(NamedTuple):
@@ -76,17 +85,21 @@ class Tiled(NamedTuple):
     def lanes(self) -> int:
         return self.forward.value[0].shape[-1]
 
+    @property
+    def n_rows(self) -> int:
+        """Or of strips, with any padding."""
+        assert self.forward.first is not None
+        return len(self.forward.first.column[0])
+
     def times(self, table: Array, n_rows: int) -> jax.Array:
         """[n_rows, k] from [columns, k]; or with lanes, [n_rows, lanes] from [columns, 1]."""
         return _bind(self, jnp.asarray(table), (n_rows, max(table.shape[-1], self.lanes)))
 
 
-def add_at(array: jax.Array, index: Array, values: Scalar) -> jax.Array:
-    return array.at[index].add(values, mode="promise_in_bounds", wrap_negative_indices=False)
-
-
 def compact(values: np.ndarray) -> np.ndarray:
     """The product is bound by memory, and counts fit in one or two bytes."""
+    if values.dtype in (np.uint8, np.uint16):
+        return values
     if not np.array_equal(values, np.clip(values, 0, 2**16 - 1).round()):
         return values.astype(np.float32, copy=False)
     return values.astype(np.uint8 if values.max(initial=0) < 2**8 else np.uint16)
@@ -102,20 +115,29 @@ def _multiply(
 ) -> jax.Array:
     """`table` is [columns, any axes of members, k]. `ends` are the result's outer two sizes."""
     tiles = jax.tree.unflatten(structure, leaves).forward
-    values = tiles.value
-    if values[0].shape[1] > 1:  # or XLA would widen the bytes once, outside the solver's loop
-        table, values = jax.lax.optimization_barrier((table, values))
-    # A write of nothing, which XLA cannot fuse: it would compute the table anew in every gather.
-    table = add_at(table, jnp.zeros_like(tiles.row[:1]) * tiles.row[:1], 0)
-    members = range(1, table.ndim - 1)
-    products = (
-        take(table, column) * jnp.expand_dims(value.astype(table.dtype), members)
-        for column, value in zip(tiles.column, values, strict=True)
-    )
-    sums = reduce(jnp.add, products)
-    if ends[1] < sums.shape[-1]:  # a gradient, to which all lanes add
-        sums = matmul(sums, jnp.ones(sums.shape[-1], sums.dtype))[..., None]
-    return add_at(jnp.zeros((ends[0], *sums.shape[1:]), table.dtype), tiles.row, sums)
+    # Or XLA would widen the small integers once, outside the solver's loop.
+    table, tiles = jax.lax.optimization_barrier((table, tiles))
+    if (lanes := tiles.value[0].shape[1]) > 1:
+        table = jnp.broadcast_to(table, (*table.shape[:-1], lanes))  # so that its gathers fuse
+    table = before_gathering(table)
+
+    def sums(tiles: Tiles) -> jax.Array:
+        members = range(1, table.ndim - 1)
+        products = (
+            take(table, column) * jnp.expand_dims(value.astype(table.dtype), members)
+            for column, value in zip(tiles.column, tiles.value, strict=True)
+        )
+        found = reduce(jnp.add, products)
+        if ends[1] < found.shape[-1]:  # a gradient, to which all lanes add
+            return matmul(found, jnp.ones(found.shape[-1], found.dtype))[..., None]
+        return found
+
+    result = jnp.zeros((ends[0], *table.shape[1:-1], ends[1]), table.dtype)
+    if tiles.first is None:
+        return add_at(result, tiles.row, sums(tiles))
+    # Padding may have left more first tiles than rows, or fewer.
+    found = add_at(sums(tiles.first), tiles.row, sums(tiles))[: ends[0]]
+    return result.at[: len(found)].set(found)
 
 
 def _differentiated(

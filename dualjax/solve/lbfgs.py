@@ -112,8 +112,11 @@ def minimise(
             ),
             RUNNING,
         )
-        rejected = loop.point, old, _narrow(search, decreased, slope, gain)
-        kept = jax.tree.map(lambda a, b: jnp.where(accept, a, b), (point, new, fresh), rejected)
+        kept = jax.lax.cond(
+            accept,
+            lambda: (point, new, fresh),
+            lambda: (loop.point, old, _narrow(search, decreased, slope, gain)),
+        )
         return _Loop._make([*kept, flat_steps, loop.evaluations + 1, status])
 
     # With no gradient yet, the first pass moves nowhere and so evaluates the starting point.

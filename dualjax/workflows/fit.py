@@ -99,7 +99,7 @@ def fit_points(
     logs: Sequence[Log],
     method: Method,
     points: Sequence[Mapping[str, Any]],
-    min_lengths: Sequence[int] | None = None,
+    min_lengths: Mapping[str, int] | None = None,
     strict: bool = True,
 ) -> list[list[Policy]]:
     """[logs, points] policies. If `strict`, an option that no point reads is refused."""

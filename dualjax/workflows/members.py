@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -32,7 +32,7 @@ def fit_each(
     method: Method,
     members: Sequence[HParams],
     options: Options,
-    min_lengths: Sequence[int] | None = None,
+    min_lengths: Mapping[str, int] | None = None,
     must_read: Collection[str] = (),
 ) -> tuple[list[list[Policy]], dict[str, str]]:
     """A policy for each log and member; and the options that had no effect, with the reason.

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -57,8 +56,8 @@ def regularised() -> Iterator[str]:
     for method, strongest in (("likelihood", 1e-2), ("log_cb", 1.0)):
         penalties = np.geomspace(strongest, strongest / 1000, 16).tolist()
 
-        def ours(iterations: int, **settings: Any) -> tuple[float, np.ndarray]:
-            work = partial(dualjax.fit_grid, log, method, l2=penalties, **settings)  # noqa: B023
+        def ours(iterations: int) -> tuple[float, np.ndarray]:
+            work = partial(dualjax.fit_grid, log, method, l2=penalties, warm_start=True)  # noqa: B023
             seconds, fitted = timed(partial(work, max_iterations=iterations))
             return seconds, fitted.loss
 

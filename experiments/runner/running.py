@@ -16,7 +16,7 @@ from dualjax.base.errors import DualjaxWarning, InputError
 from dualjax.data.examples import Examples
 from dualjax.data.log import Log
 from dualjax.losses.compose import as_loss
-from dualjax.packing.padding import longest, to_batches
+from dualjax.packing.padding import longest, padded_length, to_batches
 from dualjax.policy import Policy
 from dualjax.sim.environment import Environment, Simulator
 from dualjax.workflows.fit import fit_points
@@ -27,6 +27,7 @@ from experiments.runner.study import REFERENCES, Study, resolved
 
 T = TypeVar("T")
 PROBE_SEED = 2**40
+SHORT = 4096
 CACHE_BYTES = 2 * 2**30
 
 
@@ -139,7 +140,11 @@ def fit(
     point_of = {run: tuple((family.hparams_of(run) or run.hparams).items()) for run in runs}
     distinct = list(dict.fromkeys(point_of.values()))
     seed = {"seed": cell.users_seed} if method.is_option("seed") else {}
-    points = [seed | study.settings(dict(point), method.loss is not None) for point in distinct]
+    # From a neighbour's solution, a result would depend on which other runs there are.
+    cold = {"warm_start": False} if method.loss and method.is_option("warm_start") else {}
+    points = [
+        seed | cold | study.settings(dict(point), method.loss is not None) for point in distinct
+    ]
     lengths = None
     is_plain = not any(map(method.is_option, {**study.options, **dict(distinct[0])}))
     shares_lengths = is_plain and method.loss and not as_loss(method.loss).reward_model
@@ -153,7 +158,7 @@ def fit(
 
 
 @cache
-def _shared_lengths(study: Study, world: sim.World, logging: str, n_users: int) -> list[int]:
+def _shared_lengths(study: Study, world: sim.World, logging: str, n_users: int) -> dict[str, int]:
     """Padded sizes that nearly every seed's log fits, so that all seeds share one program.
 
     They come from a log of their own: sizes taken from the seeds at hand would let one run's
@@ -163,7 +168,10 @@ def _shared_lengths(study: Study, world: sim.World, logging: str, n_users: int) 
     probe = sim.simulate(
         world, resolved(logging), int(n_users + 6 * n_users**0.5) + 50, seed=PROBE_SEED
     )
-    return [-(-length // 32) * 32 for length in longest(to_batches([Examples.of(probe)]))]
+    lengths = longest(to_batches([Examples.of(probe)]))
+    # Short arrays vary the most between seeds, and cost the least to pad.
+    roomy = {name: n + 8 * n**0.5 if n < SHORT else n for name, n in lengths.items()}
+    return {name: padded_length(n, per_doubling=32) for name, n in roomy.items()}
 
 
 def _reference(

@@ -12,7 +12,7 @@ import dualjax
 from dualjax import losses, sim
 from dualjax.packing import bands
 from dualjax.packing.matrix import pair_scores, to_pairs
-from dualjax.packing.padding import stack
+from dualjax.packing.padding import padded_length, stack
 from dualjax.packing.tiles import Tiled
 from dualjax.solve import minimise as minimising
 
@@ -33,11 +33,13 @@ def test_pair_scores_and_their_gradient(n_rows, lanes, values):
     x[0, 0] = values[0]
     x *= values[1]
     action, weights = random.integers(3, size=n_rows), random.normal(size=(20, 3))
-    pairs, slope = to_pairs(sparse.csr_array(x), action, 3, lanes), random.normal(size=n_rows)
-    scores, back = jax.vjp(lambda w: pair_scores(pairs, w, n_rows), jnp.asarray(weights))
-    np.testing.assert_allclose(scores, (x @ weights)[np.arange(n_rows), action], 1e-4, 1e-3)
-    expected = x.T @ (np.eye(3)[action] * slope[:, None])
-    np.testing.assert_allclose(back(jnp.asarray(slope))[0], expected, 1e-4, 1e-3)
+    context, bias, slope = random.permutation(n_rows), random.random(3), random.normal(size=n_rows)
+    pairs, x = to_pairs(sparse.csr_array(x), context, action, 3, lanes), x[context]
+    scores, back = jax.vjp(lambda w, b: pair_scores(w, b, n_rows, pairs), weights, bias)
+    np.testing.assert_allclose(scores, (x @ weights + bias)[np.arange(n_rows), action], 1e-4, 1e-3)
+    by_item, found = np.eye(3)[action] * slope[:, None], back(jnp.asarray(slope))
+    np.testing.assert_allclose(found[0], x.T @ by_item, 1e-4, 1e-3)
+    np.testing.assert_allclose(found[1], by_item.sum(0), 1e-4, 1e-3)
 
 
 def test_members_share_one_pass_or_bring_their_own_matrix():
@@ -117,6 +119,33 @@ def test_each_route_to_the_softmax_gives_scipys(n_items, pad, monkeypatch):
         np.testing.assert_allclose(values[j], expected, 1e-4)
         np.testing.assert_allclose(slopes.weights[j], x.T @ residual, 1e-3, 1e-3)
         np.testing.assert_allclose(slopes.bias[j], residual.sum(0), 1e-3, 1e-3)
+
+
+def test_a_sum_in_one_pass_has_the_derivatives_of_the_plain_one(monkeypatch):
+    monkeypatch.setattr(bands, "BANDS_FROM", 20)
+    monkeypatch.setattr(bands, "CONTEXTS_PER_BAND", 20)
+    batch = dualjax.pack(sim.simulate(sim.World(60), "popularity", 40))
+    assert batch.bands is not None or jax.default_backend() != "cpu"
+    start = dualjax.models.Linear.start(60, 60, intercept=True)
+
+    def plain(params, batch, hparams):
+        scores = losses.Scores(params, batch)
+        weight = jnp.exp(scores.logged(scores.log_probabilities)) / scores.propensity
+        return -scores.sum((scores.reward - hparams["baseline"]) * weight) / scores.clicked.total
+
+    def derivatives(loss):
+        gradient = jax.value_and_grad(lambda p, b: loss(p, batch, {"baseline": b}), (0, 1))
+        return jax.tree.leaves(jax.jit(lambda *x: jax.jvp(gradient, x, x))(start, 0.1))
+
+    for ours, theirs in zip(derivatives(losses.banditnet), derivatives(plain), strict=True):
+        np.testing.assert_allclose(ours, theirs, 1e-3, 1e-4)
+
+
+@given(st.integers(512, 10**7), st.sampled_from([4, 16]))
+def test_rows_and_their_strips_pad_alike(n_strips, per_doubling):
+    padded = padded_length(n_strips, per_doubling)
+    assert n_strips <= padded <= n_strips * (1 + 1 / per_doubling)
+    assert padded_length(16 * n_strips - 7, per_doubling) == 16 * padded
 
 
 def test_no_bands_where_one_context_would_pad_them_all():
