@@ -67,6 +67,13 @@ class Scaling:
             x = x.clip(-self.limit, self.limit)
         return x if self.embedding is None else x @ self.embedding
 
+    @property
+    def is_identity(self) -> bool:
+        """Whether it leaves complete contexts as they are."""
+        steps = self.shift, self.factor, self.embedding, self.gaps, self.columns, self.tail
+        is_plain = self.scale == "raw" and not (self.length or self.limit)
+        return is_plain and all(step is None for step in steps)
+
     def check(self, contexts: HostMatrix) -> None:
         if self.fill is None and len(gap_columns(contexts)):
             row = bad_rows(contexts).argmax()

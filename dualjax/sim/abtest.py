@@ -19,7 +19,7 @@ from dualjax.base.display import Table
 from dualjax.base.errors import InputError, check_count
 from dualjax.sim import draws, users
 from dualjax.sim.exploring import check_valid
-from dualjax.sim.policies import Actable, Actor, as_actor
+from dualjax.sim.policies import Actable, Actor, quickest_actor
 from dualjax.sim.users import Lanes
 from dualjax.sim.world import Hidden, World
 
@@ -84,7 +84,7 @@ def ab_test(world: World, policies: Arms, n_users: int = 10_000, *, seed: int = 
     """
     check_count("n_users", n_users, 2, users.MAX_USERS)
     arms = name_arms(policies)
-    actors = [as_actor(policy, world.n_items) for policy in arms.values()]
+    actors = [quickest_actor(policy, world.n_items) for policy in arms.values()]
     n_lanes = users.lane_count(world.n_items)
     moments = parallel.map_members(
         _run,
@@ -144,5 +144,5 @@ def _run(
 
     zeros = jnp.zeros((n_lanes, 3))
     sums = zeros, jnp.zeros((n_lanes, 3, 3)), jnp.ones(n_lanes, bool)
-    initial = users.start(world, n_lanes), zeros, sums
+    initial = users.start(world, n_lanes, actor), zeros, sums
     return jax.lax.while_loop(lambda state: state[0].user.min() < n_users, advance, initial)[2]

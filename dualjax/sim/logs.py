@@ -45,7 +45,7 @@ def simulate(
         )
     actor, key = as_actor(policy, world.n_items), draws.stream(seed, "log")
     hidden = jax.device_put(world.hidden)
-    lanes, chunks = users.start(hidden, users.lane_count(world.n_items)), []
+    lanes, chunks = users.start(hidden, users.lane_count(world.n_items), actor), []
     while np.asarray(lanes.user).min() < n_users:
         lanes, events = _advance(key, hidden, actor, lanes, world.drift_in_bandit)
         chunks.append(_compact(jax.device_get(events), n_users))

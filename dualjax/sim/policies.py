@@ -8,9 +8,11 @@ import numpy as np
 from jax.tree_util import Partial
 
 from dualjax.base.aliases import Array
-from dualjax.base.backend import matmul
+from dualjax.base.backend import VECTOR, matmul
 from dualjax.base.errors import InputError, check_choice
 from dualjax.base.trees import Parts
+from dualjax.base.unfused import beside_reduction
+from dualjax.models import Linear
 from dualjax.models.protocol import predict
 from dualjax.policy import Policy
 from dualjax.serving.rules import request_columns
@@ -18,6 +20,7 @@ from dualjax.sim.exploring import Exploring, Function, OwnPolicy, as_exploring, 
 from dualjax.sim.world import Hidden
 
 EPSILON = 0.01
+SUMS_FROM = 48  # items; fewer are scored anew more quickly
 
 
 class Actor(NamedTuple):
@@ -25,6 +28,7 @@ class Actor(NamedTuple):
 
     choose: Partial  # (counts, taste, world) -> [lanes] items or [lanes, items] probabilities
     decay: float = 1.0  # what a view does to the weight of earlier views in `counts`
+    per_view: Array | None = None  # [items, width] what it adds to them, if not 1 for its item
 
 
 Actable: TypeAlias = str | OwnPolicy | Actor
@@ -69,6 +73,20 @@ def as_actor(policy: Actable, n_items: int) -> Actor:
     if policy == "skyline":
         return Actor(Partial(_skyline))
     return Actor(Partial(_logger, list(LOGGERS).index(policy)))
+
+
+def quickest_actor(policy: Actable, n_items: int) -> Actor:
+    """A linear model of the raw counts keeps its scores up to date, view by view. Such an actor
+    chooses from those scores, and so acts only within `users.step`."""
+    actor = as_actor(policy, n_items)
+    if actor.choose.func is not _greedy or n_items < SUMS_FROM:
+        return actor
+    scaling, model = actor.choose.args[0].join()
+    if type(model) is not Linear or not scaling.is_identity:
+        return actor
+    spare = 0, -n_items % VECTOR
+    bias = np.pad(np.broadcast_to(np.float32(model.bias), n_items), spare, constant_values=-np.inf)
+    return Actor(Partial(_of_sums, bias), actor.decay, np.pad(model.weights, ((0, 0), spare)))
 
 
 def _learnt(exploring: Exploring, n_items: int) -> Actor:
@@ -132,6 +150,10 @@ def _greedy(scorer: Parts, counts: jax.Array, *_: object) -> jax.Array:
         return _best(predict(model, scaling(counts)))
 
 
+def _of_sums(bias: Array, sums: jax.Array, *_: object) -> jax.Array:
+    return _best(sums + bias)
+
+
 def _explore(greedy: Partial, epsilon: float, counts: jax.Array, *hidden: object) -> jax.Array:
     best = jax.nn.one_hot(greedy(counts, *hidden), counts.shape[1])
     return (1 - epsilon) * best + epsilon * uniform(counts)
@@ -143,7 +165,7 @@ def _skyline(_: jax.Array, taste: jax.Array, world: Hidden) -> jax.Array:
 
 def _best(scores: Array) -> jax.Array:
     """Each row's argmax, by two plain maxima, which XLA vectorises on a CPU."""
-    n_items = scores.shape[1]
+    n_items, scores = scores.shape[1], beside_reduction(scores)
     from_end = jnp.arange(n_items, 0, -1, dtype=jnp.float32)
-    is_beaten = scores < scores.max(1, keepdims=True)
+    is_beaten = scores < beside_reduction(scores.max(1))[:, None]
     return n_items - jnp.where(is_beaten, 0, from_end).max(1).astype(jnp.int32)

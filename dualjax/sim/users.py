@@ -14,7 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from dualjax.base.aliases import Array
-from dualjax.base.backend import matmul, on_cpu
+from dualjax.base.backend import matmul, on_cpu, take
+from dualjax.base.unfused import beside_reduction
 from dualjax.sim import draws
 from dualjax.sim.policies import Actor
 from dualjax.sim.world import Hidden, click_probability
@@ -27,7 +28,7 @@ class Lanes(NamedTuple):
     user: jax.Array  # [lanes]; numbers past the last user only keep the lane busy
     step: jax.Array  # [lanes] steps that this user has taken
     taste: jax.Array  # [latent, lanes]
-    counts: jax.Array  # [lanes, items]
+    counts: jax.Array  # [lanes, items] of the views; or their sum of `Actor.per_view`
     in_run: jax.Array  # [lanes] whether the next event is a recommendation
     drifts: jax.Array  # [lanes] whether the taste moves before the next event
 
@@ -51,16 +52,18 @@ def lane_count(n_items: int) -> int:
     return max(16, min(256, 2**20 // n_items) if on_cpu() else min(4096, 2**25 // n_items))
 
 
-def start(world: Hidden, n_lanes: int) -> Lanes:
+def start(world: Hidden, n_lanes: int, actor: Actor) -> Lanes:
     n_items, latent = world.organic.shape
-    return Lanes(
-        user=jnp.arange(n_lanes, dtype=jnp.int32),
-        step=jnp.zeros(n_lanes, jnp.int32),
-        taste=jnp.zeros((latent, n_lanes), jnp.float32),
-        counts=jnp.zeros((n_lanes, n_items), jnp.float32),
-        in_run=jnp.zeros(n_lanes, bool),
-        drifts=jnp.zeros(n_lanes, bool),
-    )
+    width = n_items if actor.per_view is None else actor.per_view.shape[1]
+    lanes = {
+        "user": np.arange(n_lanes, dtype=np.int32),
+        "step": np.zeros(n_lanes, np.int32),
+        "taste": np.zeros((latent, n_lanes), np.float32),
+        "counts": np.zeros((n_lanes, width), np.float32),
+        "in_run": np.zeros(n_lanes, bool),
+        "drifts": np.zeros(n_lanes, bool),
+    }
+    return Lanes(**jax.device_put(lanes))  # made by NumPy, as JAX would compile a program for each
 
 
 def step(
@@ -70,26 +73,27 @@ def step(
     uniform = partial(draws.uniform, key, lanes.user, lanes.step)
     u_state, u_length, u_click, u_exit = uniform(np.arange(4))
     u_view, u_action = uniform(4 + np.arange(2)), uniform(6 + np.arange(2 * run))
-    noise = jax.scipy.special.erfinv(2 * uniform(6 + 2 * run + np.arange(latent)) - 1) * 2**0.5
+    noise = jax.scipy.special.ndtri(uniform(6 + 2 * run + np.arange(latent)))
 
     is_new = lanes.step == 0
     spread = jnp.where(is_new, world.taste_spread, world.drift * lanes.drifts)
     taste = lanes.taste * ~is_new + spread * noise
 
     views = ~lanes.in_run
-    logits = matmul(world.organic, taste) + world.organic_bias[:, None]
-    [view] = draws.categorical(jnp.exp(logits - logits.max(0)), u_view[None])
+    logits = beside_reduction(matmul(world.organic, taste) + world.organic_bias[:, None])
+    weights = beside_reduction(jnp.exp(logits - beside_reduction(logits.max(0))))
+    [view] = draws.categorical(weights, u_view[None])
     kept = jnp.where(is_new, 0.0, jnp.where(views, actor.decay, 1.0))
-    viewed = (jnp.arange(len(logits)) == view[:, None]) & views[:, None]
-    counts = lanes.counts * kept[:, None] + viewed
+    is_viewed = jnp.arange(len(logits)) == view[:, None]
+    added = is_viewed if actor.per_view is None else take(actor.per_view, view)
+    counts = lanes.counts * kept[:, None] + jnp.where(views[:, None], added, 0)
     turns = views & (u_state < world.organic_to_bandit)
     leaves = views & (u_state >= 1 - world.leave_organic) & ~turns
     shows = lanes.in_run if drift_in_bandit else lanes.in_run | turns
 
     choice = actor.choose(counts, taste.T, world)
     action, propensity, valid = _act(choice, u_action)
-    affinity = (jnp.asarray(world.bandit).T[:, action] * taste[:, None]).sum(0)
-    chance = click_probability(affinity + jnp.asarray(world.bandit_bias)[action])
+    chance = click_probability(_affinity(world, taste, action))
     # A run ends at the first click or the first change of state, each drawn by inverse CDF.
     p_exit = world.bandit_to_organic + world.leave_bandit
     until_exit = jnp.floor(jnp.log(u_length) / jnp.log1p(-p_exit)) + 1
@@ -108,7 +112,7 @@ def step(
         drifts=drift_in_bandit | drew_organic | (views & ~turns),
     )
     times_shown = length if len(chance) == 1 else jnp.arange(run)[:, None] < length
-    expected = (chance * times_shown).sum(0)
+    expected = beside_reduction(chance * times_shown).sum(0)
     view = jnp.where(views, view, -1)
     return following, Events(
         lanes.user, view, length, clicked, action.T, propensity.T, expected, left, valid
@@ -122,6 +126,15 @@ def _act(choice: jax.Array, uniform: jax.Array) -> tuple[jax.Array, jax.Array, j
     action = draws.categorical(choice.T, uniform.reshape(-1, 2, len(choice)))
     valid = (jnp.abs(choice.sum(1) - 1) < 1e-2) & (choice.min(1) >= 0)
     return action, jnp.take_along_axis(choice.T, action, axis=0, mode="clip"), valid
+
+
+def _affinity(world: Hidden, taste: jax.Array, action: jax.Array) -> jax.Array:
+    """Of each lane's user for its [run or 1, lanes] items."""
+    bias, n_lanes = take(world.bandit_bias, action), taste.shape[1]
+    if len(action) == 1:
+        return beside_reduction(take(world.bandit, action[0]).T * taste).sum(0) + bias
+    # To score every item is quicker than to fetch the factors of a whole run.
+    return take(matmul(world.bandit, taste).ravel(), action * n_lanes + jnp.arange(n_lanes)) + bias
 
 
 def _until_click(chance: jax.Array, uniform: jax.Array) -> jax.Array:

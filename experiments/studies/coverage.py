@@ -28,7 +28,7 @@ def true_value(world: sim.World, logger: str, policy: dualjax.Policy, n_users: i
     """The policy's click probability, by the hidden tastes, over the logger's events."""
     actors = as_actor(logger, world.n_items), as_actor(policy, world.n_items)
     key, hidden = draws.stream(0, "truth"), jax.device_put(world.hidden)
-    lanes, total = users.start(hidden, users.lane_count(world.n_items)), np.zeros(2)
+    lanes, total = users.start(hidden, users.lane_count(world.n_items), actors[0]), np.zeros(2)
     while np.asarray(lanes.user).min() < n_users:
         lanes, sums = _advance(key, hidden, *actors, lanes, n_users)
         total += np.asarray(sums, float).sum(0)
