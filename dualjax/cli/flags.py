@@ -82,6 +82,7 @@ FIT: dict[str, Flag] = {
     "solver": (str, f"{', '.join(SOLVERS)}, or an optax optimiser such as adamw, or module:name"),
     "max_iterations": (int, "of a fit without minibatches"),
     "precondition": (bool, "such a fit; by default if it has a penalty, and is linear in counts"),
+    "warm_start": (bool, "a grid's members from each other; by default if penalised and convex"),
     "devices": (int, "how many share the rows of a fit without minibatches"),
     "epochs": (int, "the most passes of minibatch training"),
     "batch_size": (int, "events in a minibatch"),

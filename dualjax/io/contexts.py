@@ -203,8 +203,8 @@ def _features_like(sheet: Sheet, schema: Schema) -> tuple[HostMatrix, Unknown, d
             levels = pd.Index(schema.categorical[name])
             found[name] = Labels(np.full(sheet.n_rows, code, np.int32), levels)
     if missing := [name for name in plain if name not in leaves | found]:
-        there = listing(sheet.columns)
-        cause = f"the policy needs the column {listing(missing)}, but there is only {there}"
+        there = f"only {listing(sheet.columns)}" if len(sheet.columns) else "none"
+        cause = f"the policy needs the column {listing(missing)}, but there is {there}"
         raise sheet.error(cause)
     for name, (leaf, column) in leaves.items():
         if name not in schema.categorical:
