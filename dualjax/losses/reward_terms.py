@@ -21,7 +21,7 @@ def likelihood(scores: Scores, hparams: HParams) -> Scalar:
         >>> round(float(losses.likelihood(params, batch)), 3)
         0.693
     """
-    return scores.mean(_cross_entropy(scores))
+    return scores.mean(cross_entropy(scores))
 
 
 @term(rewards=(0, 1), convex=True)
@@ -37,7 +37,7 @@ def ips_likelihood(scores: Scores, hparams: HParams) -> Scalar:
         >>> round(float(losses.ips_likelihood(params, batch)), 3)
         6.931
     """
-    return scores.mean(_cross_entropy(scores) / scores.propensity)
+    return scores.mean(cross_entropy(scores) / scores.propensity)
 
 
 @term(convex=True)
@@ -56,7 +56,7 @@ def squared_error(scores: Scores, hparams: HParams) -> Scalar:
     return scores.mean((predicted - scores.reward) ** 2) / 2
 
 
-def _cross_entropy(scores: Scores) -> jax.Array:
+def cross_entropy(scores: Scores) -> jax.Array:
     z, reward, seen = scores.logit, scores.reward, scores.seen
     if seen is None:
         return _softplus(z) - reward * z

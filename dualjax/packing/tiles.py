@@ -75,9 +75,10 @@ class Tiled(NamedTuple):
         ends = np.pad(matrix.indptr, (0, n_groups * lanes - matrix.shape[0]), "edge")
         whole = compact(matrix.data), matrix.indices, ends
         strips = sparse.csr_array(whole, (n_groups * lanes, n_columns)).tobsr((lanes, 1))
-        values = np.pad(strips.data[..., 0], ((1, 0), (0, 0)))
+        values, columns, starts = _in_bytes(strips.data[..., 0], strips.indices, strips.indptr)
+        values = np.pad(values, ((1, 0), (0, 0)))
         numbers = np.arange(1, len(values), dtype=np.int32)
-        entries = sparse.csr_array((numbers, strips.indices, strips.indptr), (n_groups, n_columns))
+        entries = sparse.csr_array((numbers, columns, starts), (n_groups, n_columns))
         forward = Tiles.of(entries, values, width, by_column=False)
         return cls(forward, Tiles.of(entries.T.tocsr(), values, 8, by_column=True))
 
@@ -103,6 +104,24 @@ def compact(values: np.ndarray) -> np.ndarray:
     if not np.array_equal(values, np.clip(values, 0, 2**16 - 1).round()):
         return values.astype(np.float32, copy=False)
     return values.astype(np.uint8 if values.max(initial=0) < 2**8 else np.uint16)
+
+
+def _in_bytes(
+    values: np.ndarray, columns: np.ndarray, starts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A CSR matrix's arrays, with a rare count above 255 split among several entries.
+
+    One keen user would otherwise double the bytes of all, and call for a program of its own.
+    """
+    if values.dtype != np.uint16:
+        return values, columns, starts
+    n_parts = np.maximum(-(-values.max(1).astype(np.int32) // 255), 1)
+    if n_parts.mean() > 1.2:
+        return values, columns, starts
+    ends, entry = np.append(0, np.cumsum(n_parts)), np.repeat(np.arange(len(values)), n_parts)
+    taken = (255 * (np.arange(len(entry)) - ends[entry])).astype(np.uint16)[:, None]
+    parts = np.minimum(np.maximum(values[entry], taken) - taken, 255).astype(np.uint8)
+    return parts, columns[entry], ends[starts].astype(starts.dtype)
 
 
 def _bind(tiled: Tiled, table: jax.Array, ends: tuple[int, int]) -> jax.Array:

@@ -14,10 +14,10 @@ from dualjax.base.aliases import HParams
 from dualjax.base.backend import on_cpu
 from dualjax.fitting.method import of_loss
 from dualjax.losses import Loss, Scores
+from dualjax.losses.reward_terms import cross_entropy
 from dualjax.workflows.built_in import METHODS
 from experiments.runner.plan import GRIDS, Run, Value
 
-VALUE = losses.mix(losses.likelihood, losses.ips_likelihood, "ips")
 POLICY = losses.mix(losses.cb, losses.log_cb, "log") + losses.weighted(
     losses.variance_penalty, "svp"
 )
@@ -55,10 +55,17 @@ def _mixture(method: str, value: float) -> Mixture | None:
     return None
 
 
+@losses.term
+def reward_loss(scores: Scores, hparams: HParams) -> jax.Array:
+    """`likelihood` or `ips_likelihood`, in one sum over the rows."""
+    weight = jnp.where(hparams["ips"], 1 / scores.propensity, 1)
+    return scores.mean(weight * cross_entropy(scores))
+
+
 @losses.term(rewards=(0, 1))
 def family(scores: Scores, hparams: HParams) -> jax.Array:
     alpha = hparams["alpha"]
-    return _part(1 - alpha, POLICY, scores, hparams) + _part(alpha, VALUE, scores, hparams)
+    return _part(1 - alpha, POLICY, scores, hparams) + _part(alpha, reward_loss, scores, hparams)
 
 
 FAMILY = of_loss(family)

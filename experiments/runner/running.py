@@ -27,7 +27,7 @@ from experiments.runner.study import REFERENCES, Study, resolved
 
 T = TypeVar("T")
 PROBE_SEED = 2**40
-SHORT = 4096
+SHORT = 4096  # an array of a batch
 CACHE_BYTES = 2 * 2**30
 
 
@@ -169,9 +169,11 @@ def _shared_lengths(study: Study, world: sim.World, logging: str, n_users: int) 
         world, resolved(logging), int(n_users + 6 * n_users**0.5) + 50, seed=PROBE_SEED
     )
     lengths = longest(to_batches([Examples.of(probe)]))
-    # Short arrays vary the most between seeds, and cost the least to pad.
-    roomy = {name: n + 8 * n**0.5 if n < SHORT else n for name, n in lengths.items()}
-    return {name: padded_length(n, per_doubling=32) for name, n in roomy.items()}
+    for name, n in lengths.items():
+        # These vary the most between seeds, and cost the least: few losses read all contexts.
+        is_cheap = n < SHORT or name.startswith(".contexts.tiled")
+        lengths[name] = padded_length(n + 8 * n**0.5 if is_cheap else n, per_doubling=32)
+    return lengths
 
 
 def _reference(

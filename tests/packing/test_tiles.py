@@ -42,6 +42,17 @@ def test_pair_scores_and_their_gradient(n_rows, lanes, values):
     np.testing.assert_allclose(found[1], by_item.sum(0), 1e-4, 1e-3)
 
 
+@pytest.mark.parametrize("largest", [256, 510, 511, 3000])
+def test_a_rare_large_count_leaves_the_values_in_bytes(largest):
+    x = counts(0, (40, 20))
+    x[7, 3] = largest
+    tiled, table = Tiled.of(sparse.csr_array(x)), np.random.default_rng(0).normal(size=(20, 2))
+    assert tiled.backward.value[0].dtype == np.uint8
+    product, back = jax.vjp(lambda table: tiled.times(table, 40), table)
+    np.testing.assert_allclose(product, x @ table, 1e-4, 1e-4)
+    np.testing.assert_allclose(back(product)[0], x.T @ x @ table, 1e-3, 1e-2)
+
+
 def test_members_share_one_pass_or_bring_their_own_matrix():
     x, tables = counts(0, (30, 20)), np.random.default_rng(1).normal(size=(2, 20, 3, 5))
     tiled = Tiled.of(sparse.csr_array(x))
