@@ -26,6 +26,7 @@ from dualjax.solve.minimise import Steps, minimise
 from dualjax.solve.solution import Solution
 
 MOST_MEMBERS = 1024  # in one program on an accelerator
+FEW_FITS = 16  # more would repay a fully optimised program, however small each is
 
 
 def train(
@@ -38,7 +39,7 @@ def train(
 ) -> list[list[Solution]]:
     """A solution for each problem and member. `min_lengths` is passed on to `pad_alike`.
 
-    `if_small` is the compiler's effort on small problems, unless `min_lengths` lets many share it.
+    `if_small` is the compiler's effort on a few small fits, unless `min_lengths` lets more join.
     """
     if options.checkpoint and len(problems) * len(members) > 1:
         raise InputError("a checkpoint holds one fit, not a grid")
@@ -50,7 +51,7 @@ def train(
         is_alike = len(shapes) == 1 and problems[0].examples.source is None
         groups = [problems] if is_alike else [[problem] for problem in problems]
         is_small = not min_lengths and all(problem.examples.is_small for problem in problems)
-        effort: Effort = if_small if is_small else "full"
+        effort = if_small if is_small and len(problems) * len(members) <= FEW_FITS else "full"
         settings = loss, members, options, min_lengths, effort
         return [row for group in groups for row in _whole_batch(group, *settings)]
     return [
