@@ -29,7 +29,8 @@ def find_paths(
     # A lower cap on the iterations may be meant to stop early, at the point where `fit` would.
     is_wanted = options.max_iterations >= Options.max_iterations and options.has_our_solver
     is_wanted = is_wanted if options.warm_start is None else options.warm_start
-    n_values = {name: len({float(h[name]) for h in members}) for name in members[0]}
+    is_wanted = is_wanted and not any(map(np.ndim, members[0].values()))  # a table has no order
+    n_values = {name: len(np.unique([h[name] for h in members])) for name in members[0]}
     axis = max(n_values, key=lambda name: n_values[name], default="")
     paths: dict[Hashable, dict[Job, float]] = {}
     for p, problem in enumerate(problems):

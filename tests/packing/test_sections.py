@@ -99,7 +99,7 @@ def check_kernels():
         if name == "factors":  # its routes are those of `tiles`
             continue
         loss = kernel.loss if name == "tables" else worst_and_spread + losses.ips  # compiles sooner
-        log = kernel.log(1100)
+        log = kernel.log(1300)  # at which the contexts are not as many as the shared items
         value, _ = run_split(jax.value_and_grad(loss), *kernel.problem(log, 4))
         np.testing.assert_allclose(value, jax.jit(loss)(*kernel.problem(log)), 1e-4, err_msg=name)
 

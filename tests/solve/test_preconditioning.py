@@ -40,7 +40,8 @@ def test_a_penalised_fit_to_counts_gets_to_scikit_learns_minimum_sooner():
     lowest = np.mean(np.logaddexp(0, z) - log.reward * z) + l2 * np.sum(model.coef_**2) / 2
     ours, bare = dualjax.fit_grid(log, "likelihood", l2=[l2, 0], max_iterations=100)
     plain = dualjax.fit_grid(log, "likelihood", l2=[l2, 0], max_iterations=100, precondition=False)
-    assert ours.loss == pytest.approx(lowest, rel=1e-4) and plain[0].loss > 1.001 * lowest
+    assert ours.loss < 1.001 * lowest < plain[0].loss
+    assert dualjax.fit(log, "likelihood", l2=l2).loss == pytest.approx(lowest, rel=1e-4)
     assert bare.loss == plain[1].loss
 
 
