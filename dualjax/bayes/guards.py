@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 from scipy import sparse, special
 
 from dualjax.base.errors import InputError, check_choice
@@ -19,7 +20,7 @@ from dualjax.data.sketch import Sketch
 from dualjax.data.times import as_text
 from dualjax.models.terms import Slopes
 from dualjax.solve.likelihood import Likelihood
-from dualjax.solve.posterior import Posterior
+from dualjax.solve.posterior import ItemGaussian, Posterior
 from dualjax.solve.rows import Rows, unscaled
 
 LEVEL, GAP = "level", "gap"
@@ -86,14 +87,16 @@ def check_gap(seen: Sketch | None, log: Log, accept: Collection[str]) -> None:
         )
 
 
-def levelled(old: Posterior, log: Log, rows: Rows, accept: Collection[str]) -> Posterior:
+def levelled(
+    encoder: Encoder, old: Posterior, log: Log, rows: Rows, accept: Collection[str]
+) -> Posterior:
     """At the log's own level of rewards, where that differs clearly. Otherwise the items that were
     shown would answer for a good or a bad day, and the others would not."""
     fit, score, count = old.likelihood, rows.scores(unscaled(old.model)).astype(float), log.count
     seen = 1.0 if old.position_bias is None else old.position_bias.take(rows.position, mode="clip")
     expected = fit.reward(score) * seen
     if LEVEL not in accept:
-        check_level(log, expected, fit, _evidence(old))
+        check_level(log, expected, fit, *_evidence(encoder, old, log))
     # An item may also change by itself, so the most shown one must not speak for all.
     curvature = count * (expected * (1 - expected) if fit.is_logistic else 1.0) / _share(log)
     trust = 1 / (1 + OWN_CHANGE**2 * np.bincount(log.action, curvature))[log.action]
@@ -111,27 +114,33 @@ def levelled(old: Posterior, log: Log, rows: Rows, accept: Collection[str]) -> P
 
 
 def check_level(
-    log: Log, expected: np.ndarray, fit: Likelihood, n_known: float, may_rise: bool = False
+    log: Log,
+    expected: np.ndarray,
+    fit: Likelihood,
+    n_known: float,
+    of_items: np.ndarray | float = np.inf,
+    may_rise: bool = False,
 ) -> None:
     """Refuses a log whose rewards are far from those `expected` of each event, by a model that
-    has seen about `n_known` rewards."""
+    has seen about `n_known` rewards, and so many `of_items`."""
     count, unit = log.count, fit.reward_scale
     total, seen, n = expected @ count, log.reward @ count, count.sum()
     is_rate = fit.is_logistic or (fit.level > 0 and total > 0 and log.reward.min() >= 0)
     size = _share(log) * (1 if fit.is_logistic else unit / max(fit.level, 1e-9))  # of one reward
-
-    def margin(rewards: float) -> float:
-        return Z * np.sqrt(size * rewards + rewards**2 / max(n_known, 1))
-
+    of_items = np.broadcast_to(1 + of_items, log.n_items)  # the prior is worth about one
     if is_rate:
-        low, high = total / FACTOR - margin(total / FACTOR), total * FACTOR + margin(total * FACTOR)
+        # A day may show little but a few items, and then it is their rewards that count.
+        share = np.bincount(log.action, expected * count, log.n_items) / total
+        factor = FACTOR * np.exp(Z * max(1 / max(n_known, 1), share**2 @ (1 / of_items)) ** 0.5)
+        low, high = total / factor, total * factor
+        low, high = low - Z * np.sqrt(size * low), high + Z * np.sqrt(size * high)
     else:
         low, high = total + np.array([-1, 1]) * unit * (n + Z * np.sqrt(n * _share(log)))
     is_blank = not log.reward.any() and n > 100 and not is_rate
     is_off = seen < low or (seen > high and not may_rise) or is_blank
     parts = [("", np.ones(len(log), bool))] if is_off else []
-    if is_rate and 0 < seen < total - margin(total) / 2:
-        parts += _empty_parts(log, expected * count / size, seen / total)
+    if is_rate and 0 < seen < total - Z / 2 * np.sqrt(size * total + total**2 / max(n_known, 1)):
+        parts += _empty_parts(log, expected * count / size, seen / total, of_items)
     for where, rows in parts[:1]:
         real, due = (np.average(each[rows], weights=count[rows]) for each in (log.reward, expected))
         raise InputError(
@@ -140,7 +149,9 @@ def check_level(
         )
 
 
-def _empty_parts(log: Log, due: np.ndarray, ratio: float) -> Iterator[tuple[str, np.ndarray]]:
+def _empty_parts(
+    log: Log, due: np.ndarray, ratio: float, of_items: np.ndarray
+) -> Iterator[tuple[str, np.ndarray]]:
     """A stretch of time, an item or a kind of visitor that lacks the rewards that were `due`."""
     won, order = log.reward != 0, in_time_order(log)
     stretch = np.empty(len(log), int)
@@ -157,6 +168,7 @@ def _empty_parts(log: Log, due: np.ndarray, ratio: float) -> Iterator[tuple[str,
     items = sparse.csr_array((np.ones(len(log)), (np.arange(len(log)), log.action)))
     levels = sparse.csr_array(log.contexts[:, len(schema.numeric) :])[log.context] != 0
     columns = schema.columns[len(schema.numeric) :]
+    due = due / np.exp(Z / np.sqrt(of_items))[log.action]  # a little-known item may be a dud
     for members, names in ((items, [("item", item) for item in log.items]), (levels, columns)):
         for j in np.flatnonzero((1.0 * won @ members == 0) & (due @ members > 2 * least))[:1]:
             yield " for {} = {}".format(*names[j]), members[:, [j]].toarray()[:, 0] > 0
@@ -167,12 +179,18 @@ def _share(log: Log) -> float:
     return 1.0 if log.declared.weight_kind == "count" else log.count @ log.count / log.count.sum()
 
 
-def _evidence(posterior: Posterior) -> float:
-    """About how many rewards stand behind its level."""
-    for name, gaussian in posterior.gaussians.items():
-        if gaussian.hessian.ndim == 3 or name == "bias":
-            return float(gaussian.hessian[(..., 0, 0) if gaussian.hessian.ndim else ()].sum())
-    return np.inf
+def _evidence(encoder: Encoder, posterior: Posterior, log: Log) -> tuple[float, np.ndarray | float]:
+    """About how many rewards stand behind its level, and behind that of each of the log's items."""
+    gaussians = posterior.gaussians
+    for gaussian in gaussians.values():
+        if isinstance(gaussian, ItemGaussian):
+            return float(gaussian.hessian[:, 0, 0].sum()), gaussian.hessian[:, 0, 0]
+    n_known = float(gaussians["bias"].hessian) if "bias" in gaussians else np.inf
+    if "item" not in gaussians:
+        return n_known, np.inf
+    columns = np.append(encoder.item.place[encoder.item_schema.width :], -1)  # -1 is for no id
+    own = pd.Index(encoder.ids).get_indexer(log.items.astype(str))
+    return n_known, np.append(gaussians["item"].hessian, 0)[columns[own]]
 
 
 def _shifted(old: Posterior, shift: float) -> Posterior:

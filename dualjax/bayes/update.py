@@ -54,7 +54,7 @@ def update(
 ) -> Posterior:
     """Of what `extend` gave. `kept` is the share of the earlier logs' weight that remains."""
     rows = Rows.of_log(log, encoder)
-    old = levelled(old, log, rows, accept)
+    old = levelled(encoder, old, log, rows, accept)
     start = rows if log.origin is None else rows._replace(count=at_its_worth(log).count)
     solver = BlockNewton(old, start, kept)
     before = solver.posterior.gaussians.get("item")

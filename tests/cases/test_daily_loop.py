@@ -146,3 +146,23 @@ def test_a_policy_remembers_which_reward_it_learnt(reward, tmp_path):
     policy = dualjax.load_policy(tmp_path / "policy")
     told = policy.update(dualjax.read_log(two, reward=reward))
     np.testing.assert_array_equal(policy.update(two).scores(two), told.scores(two))
+
+
+@pytest.mark.parametrize("has_features", [False, True])
+@pytest.mark.parametrize("rate, n_events", [(0.4, 400), (0.0, 20_000)])
+def test_an_item_that_was_hardly_shown_may_turn_out_a_hit_or_a_dud(rate, n_events, has_features):
+    random = np.random.default_rng(0)
+    items = pd.DataFrame({"item": np.arange(200), "price": random.random(200)})
+
+    def log(shown, rates):
+        columns = {"item": shown, "age": random.random(len(shown)), "propensity": 0.005}
+        table = pd.DataFrame(columns | {"click": 1 * (random.random(len(shown)) < rates)})
+        return dualjax.read_log(table, items=items if has_features else None)
+
+    policy = dualjax.recipe.regression(log(np.arange(2000) % 200, 0.02))
+    shown = np.where(np.arange(n_events) % 2, 7, random.integers(200, size=n_events))
+    later = policy.update(log(shown, np.where(shown == 7, rate, 0.02)))
+    scores = later.scores({"age": 0.5}).ravel()
+    assert later.items[scores.argmax() if rate else scores.argmin()] == 7
+    with pytest.raises(InputError, match="mean reward is 0,"):
+        policy.update(log(np.arange(4000) % 200, 0.0))
