@@ -27,6 +27,8 @@ Function: TypeAlias = Callable[[PyTree], jax.Array]
 Solver: TypeAlias = Callable[[Function, PyTree, Array | int, PyTree], Solution]
 
 FIRST_ROUND = 5  # iterations. Each round is twice as long as the last
+NEAR_ROUND = 30  # the shortest near the minimum, as after a warm start: the curvature lasts there
+NEAR = 0.01  # a point is near if a step should gain less than this share of the loss
 REACH = 1e-3  # of a probe, along each weight
 FLOOR = 1e-4  # of the mean curvature: a weight that no row feels must not fly off
 
@@ -37,8 +39,9 @@ def in_rounds(
     """`solve`, with a `scale` of its own. `start` is a pytree of floats."""
 
     def play(old: Solution) -> Solution:
-        length = jnp.minimum(FIRST_ROUND + old.iterations, max_iterations - old.iterations)
-        new = solve(loss, old.params, length, _units(loss, old.params))
+        units, is_near = _probe(loss, old.params)
+        length = jnp.maximum(FIRST_ROUND + old.iterations, NEAR_ROUND * is_near)
+        new = solve(loss, old.params, jnp.minimum(length, max_iterations - old.iterations), units)
         evaluations = old.evaluations + new.evaluations + len(old.parts.weights) + 1
         return replace(new, iterations=old.iterations + new.iterations, evaluations=evaluations)
 
@@ -49,15 +52,17 @@ def in_rounds(
     return jax.lax.while_loop(goes_on, play, Solution(Parts.of(start), unknown, *counts))
 
 
-def _units(loss: Function, params: PyTree) -> PyTree:
-    """One over the root of each weight's curvature, from a probe for each array of weights."""
+def _probe(loss: Function, params: PyTree) -> tuple[PyTree, jax.Array]:
+    """One over the root of each weight's curvature, from a probe for each array of weights; and
+    whether the minimum is near."""
     point, unravel = ravel_pytree(params)
     probes = block_diag(*map(_signs, jax.tree.leaves(params))).astype(point.dtype)
     points = point + REACH * jnp.pad(probes, ((1, 0), (0, 0)))
-    slopes = jax.lax.map(lambda at: ravel_pytree(jax.grad(loss)(unravel(at)))[0], points)
+    values, slopes = jax.lax.map(jax.value_and_grad(lambda at: loss(unravel(at))), points)
     curvature = jnp.abs(((slopes[1:] - slopes[0]) * probes).sum(0)) / REACH
     units = (curvature + FLOOR * curvature.mean()) ** -0.5
-    return unravel(jnp.where(jnp.isfinite(units), units, 1))
+    units = jnp.where(jnp.isfinite(units), units, 1)
+    return unravel(units), jnp.sum((units * slopes[0]) ** 2) / 2 < NEAR * jnp.abs(values[0])
 
 
 def _signs(weights: Array) -> jax.Array:

@@ -28,6 +28,23 @@ def _solved(curvature, best):
     return in_rounds(lbfgs.minimise, loss, jnp.zeros_like(best), 10, None)
 
 
+def test_near_the_minimum_the_curvature_is_probed_only_once():
+    random = np.random.default_rng(0)
+    factor, best = random.random((60, 40)).astype("f"), random.normal(0, 0.01, 40).astype("f")
+
+    @jax.jit
+    def spare_evaluations(height):
+        def loss(weights):
+            return height + jnp.sum((factor @ (weights - best)) ** 2)
+
+        found = in_rounds(lbfgs.minimise, loss, jnp.zeros(40), 12, None)
+        return found.iterations, found.evaluations - found.iterations
+
+    (n_far, far), (n_near, near) = spare_evaluations(0.0), spare_evaluations(1.0)
+    assert n_far == n_near == 12
+    assert near < far
+
+
 @pytest.mark.slow
 def test_a_penalised_fit_to_counts_gets_to_scikit_learns_minimum_sooner():
     peer = pytest.importorskip("sklearn.linear_model")
