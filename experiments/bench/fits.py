@@ -10,6 +10,7 @@ import numpy as np
 
 import dualjax
 from dualjax import losses, sim
+from dualjax.base.backend import compiler_options
 from dualjax.data.examples import Examples
 from dualjax.data.merge import merge_events
 from experiments.bench import peers
@@ -107,12 +108,13 @@ def limits() -> Iterator[str]:
         jax.device_put(dualjax.models.Linear.start(log.n_features, log.n_items)),
     )
     assert batch.clicked is not None
+    jit = partial(jax.jit, compiler_options=compiler_options())  # as in a fit
     big = jax.device_put(np.ones((2, 2**26), np.float32))
     bandwidth = big.nbytes / timed(partial(jax.jit(jnp.vdot), *big), 5)[0]
     yield f"one core reads {bandwidth / 1e9:.0f} GB/s from memory"
     n_scores = len(batch.clicked.contexts.block) * log.n_items
     read = batch.pairs or batch.contexts, batch.reward, batch.count
-    exponentials = partial(jax.jit(jnp.exp), jnp.zeros(n_scores))
+    exponentials = partial(jit(jnp.exp), jnp.zeros(n_scores))
     floors = {
         "likelihood": (
             sum(x.nbytes for x in jax.tree.leaves(read)) / bandwidth,
@@ -123,7 +125,7 @@ def limits() -> Iterator[str]:
     members = jax.tree.map(lambda x: jnp.stack([x] * len(ALPHAS)), start)
     for name, (floor, cause) in floors.items():
         gradient = jax.value_and_grad(getattr(losses, name))
-        seconds = timed(partial(jax.jit(gradient), start, batch), 30)[0]
+        seconds = timed(partial(jit(gradient), start, batch), 30)[0]
         yield f"{name}'s gradient: {1e3 * seconds:.2f} ms, {seconds / floor:.1f} times {cause}"
-        together = timed(partial(jax.jit(jax.vmap(gradient, (0, None))), members, batch), 5)[0]
+        together = timed(partial(jit(jax.vmap(gradient, (0, None))), members, batch), 5)[0]
         yield f"with 16 members in one pass: {1e3 * together / len(ALPHAS):.2f} ms each"

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from dualjax import Status, losses, minimise, models, pack
 from dualjax.base.backend import on_cpu
-from dualjax.losses import scores
+from dualjax.losses import forward
 from dualjax.packing import bands
 from dualjax.solve import minimise as minimising
 from dualjax.solve.implicit import conjugate_residuals
@@ -95,7 +95,7 @@ def test_a_held_out_loss_matches_finite_differences_under_vmap(recogym_log):
 def test_second_derivatives_pass_through_the_kernels(density, monkeypatch):
     monkeypatch.setattr(bands, "BANDS_FROM", 20)
     monkeypatch.setattr(bands, "CONTEXTS_PER_BAND", 30)
-    monkeypatch.setattr(scores, "BLOCKS_FROM", 70)
+    monkeypatch.setattr(forward, "BLOCKS_FROM", 70)
     log, loss = made_up(600, 70, density), losses.likelihood + losses.log_cb
     start, batch = models.Linear.start(log.n_features, 70), pack(log)
     assert density == 1 or not on_cpu() or None not in (batch.pairs, batch.clicked.bands)
