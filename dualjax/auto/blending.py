@@ -7,9 +7,11 @@ import numpy as np
 from dualjax.auto.folds import FoldedLog
 from dualjax.auto.paths import INTERCEPT_WIDTH, PathFit
 from dualjax.base.errors import InputError
+from dualjax.bayes.niches import niche_terms
 from dualjax.models.additive import Additive
 from dualjax.models.terms import Slopes
 from dualjax.policy import Policy, provenance
+from dualjax.solve.rows import Rows
 from dualjax.solve.stacking import stack
 
 EVENNESS = 50.0  # the precision of the weights' prior, around equal shares
@@ -24,7 +26,8 @@ def blend(folded: FoldedLog, fits: Sequence[PathFit], caution: float = 1.0) -> P
         folded: From `make_folds`.
         fits: From `fit_path`, of any families.
         caution: How many posterior deviations to take off each item's intercept. Held-out events
-            cannot show the risk in an item that was hardly shown.
+            cannot show the risk in an item that was hardly shown. Unless it is 0, an item that was
+            shown only in a niche is also kept to that.
 
     Example:
         >>> folded = recipe.make_folds(log)
@@ -37,12 +40,16 @@ def blend(folded: FoldedLog, fits: Sequence[PathFit], caution: float = 1.0) -> P
     bias = level - caution * _intercept_deviations(folded)
     bias = bias + weights @ [fit.model.bias for fit in fits]
     terms: dict[str, Slopes] = {}
+    n_inputs = folded.inputs.shape[1]
     for key in dict.fromkeys(id(fit.features) for fit in fits):  # a term for each set of features
         own = [(w, fit) for w, fit in zip(weights, fits, strict=True) if id(fit.features) == key]
         head, first = np.float32(sum(w * fit.model.head for w, fit in own)), own[0][1]
         name = f"{first.name} {len(terms)}" if first.name in terms else first.name
         own_bias = np.zeros(len(bias), np.float32) if terms else bias.astype(np.float32)
-        terms[name] = Slopes(head, own_bias, first.features, 0, folded.inputs.shape[1])  # type: ignore[arg-type]
+        terms[name] = Slopes(head, own_bias, first.features, 0, n_inputs)  # type: ignore[arg-type]
+    plain = Slopes(np.zeros((n_inputs, len(bias)), np.float32), 0 * bias, None, 0, n_inputs)
+    rows = Rows.of_log(folded.log, folded.encoder)
+    terms |= niche_terms(Additive(terms), rows, folded.likelihood.level, plain) if caution else {}
     model, notes = Additive(terms, folded.likelihood.reward_scale), _notes(folded, fits, weights)
     loss, stamp = loss / folded.examples.count.sum(), provenance(folded.log, folded.log.schema)
     return Policy(folded.encoder, model, "blend", loss=loss, notes=notes, **stamp)

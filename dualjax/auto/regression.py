@@ -14,6 +14,7 @@ from dualjax.bayes import designs
 from dualjax.bayes.designs import Design
 from dualjax.bayes.enriching import enriched
 from dualjax.bayes.every_event import measured_on_parts, of_every_event
+from dualjax.bayes.niches import niche_terms
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.encoder import Encoder
 from dualjax.data.log import Log
@@ -87,6 +88,10 @@ def regression(log: LogSource, seed: int = 0, terms: str | None = None) -> Polic
             best = best._replace(posterior=measured_on_parts(encoder, uncapped, parts))
         else:
             best = best._replace(posterior=BlockNewton(uncapped, rows, kept=0).measure())
+    if log.schema.kind != "views":  # whose prior knows from the views who likes an item
+        model, level = best.posterior.model, best.posterior.likelihood.level
+        niches = niche_terms(model, rows, level, model.terms["slopes"])
+        best = best._replace(posterior=best.posterior.with_terms(**niches))
     spreads = ", ".join(f"{spread:.2g}" for spread in best.spreads)
     notes = (
         f"chose {best.posterior.likelihood.name} regression on {name}",

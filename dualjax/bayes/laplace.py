@@ -7,6 +7,7 @@ import numpy as np
 from scipy import linalg, sparse
 
 from dualjax.bayes.designs import principal_axes
+from dualjax.bayes.niches import NICHES
 from dualjax.data.arrays import dense
 from dualjax.data.encoder import Encoder
 from dualjax.data.log import Log
@@ -64,7 +65,8 @@ def laplace(
         terms = priors.pair_terms(encoder, shift) | terms
         start = priors.of_terms(terms, fit, encoder.fields, log_seen)
     else:
-        slopes, gaussian = _correction(Additive(terms), rows, fit, rank, shift, is_anchor)
+        fitted = Additive({n: t for n, t in terms.items() if n != NICHES})
+        slopes, gaussian = _correction(fitted, rows, fit, rank, shift, is_anchor)
         start = priors.of_terms({}, fit, (), log_seen).with_terms(**terms, **{CORRECTION: slopes})
         start = start.with_gaussians({CORRECTION: gaussian})
     solver = BlockNewton(replace(start, model=replace(start.model, scale=1 / factor)), rows)

@@ -13,6 +13,7 @@ from dualjax.bayes.extension import extended, with_all_names
 from dualjax.bayes.growth import grown
 from dualjax.bayes.guards import LEVEL, check_level, levelled
 from dualjax.bayes.laplace import TABLE, laplace
+from dualjax.bayes.niches import revised
 from dualjax.bayes.shaping import with_new_things
 from dualjax.checks.overlap import Overlap
 from dualjax.data.encoder import Encoder
@@ -54,7 +55,7 @@ def update(
 ) -> Posterior:
     """Of what `extend` gave. `kept` is the share of the earlier logs' weight that remains."""
     rows = Rows.of_log(log, encoder)
-    old = levelled(encoder, old, log, rows, accept)
+    old = levelled(encoder, revised(old, rows), log, rows, accept)
     start = rows if log.origin is None else rows._replace(count=at_its_worth(log).count)
     solver = BlockNewton(old, start, kept)
     before = solver.posterior.gaussians.get("item")
