@@ -98,7 +98,8 @@ def exposure(rows: Rows, n_items: int, sample: HostMatrix) -> tuple[Linear, np.n
     mean = _weighted(share[None], x)[0]
     shift = (_weighted(table, x) - np.outer(shown, mean)) / np.maximum(shown, 1e-30)[:, None]
     distance = np.maximum((shift**2).sum(axis=1), 1e-30)  # these two are squared
-    apart = (x * x).sum(axis=1, dtype=float) - 2 * (x @ np.float32(mean)) + mean @ mean
+    lengths = (x * x).sum(axis=1) if sparse.issparse(x) else np.einsum("ci,ci->c", x, x)
+    apart = lengths - 2 * (x @ np.float32(mean)) + mean @ mean
     n_effective = shown**2 / np.maximum(np.bincount(action, count**2, n_items), 1e-30)
     is_niche = n_effective * distance > BEYOND_CHANCE * (share @ apart)
     is_niche &= (n_effective >= MIN_EVENTS) & (distance > ROUNDING * (mean @ mean))
