@@ -86,11 +86,12 @@ def excess(sample: Sample, subsets: sparse.csr_array, tolerance: float) -> Exces
     subset, item = np.append(np.arange(n_subsets), subset), np.append(np.full(n_subsets, -1), item)
     squares = sums[2] - 2 * sums[1] + size_noise[subset]
     squares[:n_subsets] += size_noise  # an item may be missing from a subset by chance
-    variance = squares * _design_effect(sample)
-    z = (sums[0] - size[subset]) / np.sqrt(np.maximum(variance, 1e-12))
+    z = (sums[0] - size[subset]) / np.sqrt(np.maximum(squares, 1e-12))
     ratio = sums[0] / np.maximum(size[subset], 1e-12)
     limit = np.where(item < 0, tolerance, 2 * tolerance - 1)
-    failed = np.flatnonzero((z > -special.ndtri(FALSE_ALARMS / max(len(z), 1))) & (ratio > limit))
+    critical = -special.ndtri(FALSE_ALARMS / max(len(z), 1))
+    if len(failed := np.flatnonzero((z > critical) & (ratio > limit))):
+        failed = failed[z[failed] > critical * _design_effect(sample) ** 0.5]
     found = Excess(np.zeros(n_subsets), np.full(n_subsets, -1))
     for cell in failed[np.argsort(z[failed])][-10_000:]:  # the clearest is written last
         found.ratio[subset[cell]], found.item[subset[cell]] = ratio[cell], item[cell]
