@@ -45,8 +45,9 @@ def in_stages(
     fit = (Likelihood.of if is_binary else Likelihood.linear)(log.reward, log.count)
     found = Stages(names, tuple(parts), float(size), fit)
     note = f"the reward is learnt in stages: {', then '.join(names)}"
+    notes = (n for n in first.notes if len(names) == 1 or not n.startswith("no policy term"))
     stamp: dict[str, Any] = provenance(log, first.schema) | {"likelihood": fit}
-    return replace(first, params=found.model, posterior=found, notes=(note, *first.notes), **stamp)
+    return replace(first, params=found.model, posterior=found, notes=(note, *notes), **stamp)
 
 
 def _regression(encoder: Encoder, log: Log, fit: Likelihood, seed: int) -> Posterior:

@@ -2,8 +2,11 @@
 
 import difflib
 import numbers
+import sys
 import warnings
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
+from traceback import walk_stack
 
 
 class InputError(ValueError):
@@ -37,10 +40,12 @@ class DualjaxWarning(UserWarning):
     """
 
 
-def warn_of(messages: Iterable[str], depth: int = 1) -> None:
-    """Each message once, as from the line `depth` calls above the caller."""
+def warn_of(messages: Iterable[str]) -> None:
+    """Each message once, as from the user's line that called the library."""
     for message in dict.fromkeys(messages):
-        warnings.warn(message, DualjaxWarning, stacklevel=2 + depth)
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe()))
+        depth = len(list(takewhile(lambda name: name.split(".")[0] == "dualjax", modules)))
+        warnings.warn(message, DualjaxWarning, stacklevel=1 + depth)
 
 
 def check_choice(what: str, value: object, choices: Iterable[str]) -> None:

@@ -34,7 +34,7 @@ def unseen(policy: Learnt, log: Log, accept: Sequence[str]) -> Log | None:
     """The usable events that it has not learnt from; None if there are none."""
     audit = examine(log, for_verdict=False)
     log = audit.for_fitting()
-    warn_of((str(f) for f in audit.findings if f.check == "late outcomes"), depth=2)
+    warn_of(str(f) for f in audit.findings if f.check == "late outcomes")
     check_gap(policy.training_hashes, log, accept)
     overlap = overlap_with(log, policy.training_hashes, policy.schema, policy.trained_on)
     return update.without_overlap(log, overlap)
@@ -54,7 +54,7 @@ def updated(
     if seen.common is not None and (log.user is not None or len(log) >= 1000):
         seen = seen._replace(common=seen.common | common_levels(log))
     of_slots = slot_notes(sample, new.position_bias)
-    warn_of(of_slots[1:], depth=3)
+    warn_of(of_slots[1:])
     last = f"updates: {seen.n_logs - 1:,}, the last with {np.sum(log.count):,.0f} events"
     notes = [*policy.notes, *pair_notes(encoder, first), *of_slots[:1]]
     latest = {note.partition(":")[0]: note for note in notes if not note.startswith("updates: ")}

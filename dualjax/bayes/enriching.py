@@ -42,7 +42,7 @@ def _tamed(log: Log) -> Log:
 
     def own(table: FeatureTable) -> FeatureTable:
         values, notes = tamed(table, learn_ranges(table))
-        warn_of((note.replace(" was ", " is ").replace(" in training", "") for note in notes), 5)
+        warn_of(note.replace(" was ", " is ").replace(" in training", "") for note in notes)
         return table._replace(values=values)
 
     log = replace(log, contexts=own(FeatureTable(log.contexts, log.schema)).values)

@@ -104,10 +104,10 @@ def without_overlap(log: Log, overlap: Overlap | None) -> Log | None:
         said += "; more may have been, which the policy no longer remembers one by one"
     # Where events wait for their outcomes, yesterday's files are meant to come again.
     if log.declared.held_from is None or overlap.shared.all() or not overlap.is_complete:
-        warn_of([said], depth=3)
+        warn_of([said])
     if is_sample(log) and not overlap.shared.all():
         said = "the log's new events are learnt from its sample alone; leave out the old files"
-        warn_of([said], depth=3)
+        warn_of([said])
     return None if overlap.shared.all() else log.select(~overlap.shared)
 
 

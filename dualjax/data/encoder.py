@@ -113,7 +113,7 @@ class Encoder:
         if side >= len(self.ranges):
             return raw
         values, notes = tamed(FeatureTable(raw, self.schemas[side]), self.ranges[side])
-        warn_of(notes, depth=4)
+        warn_of(notes)
         return values
 
     @property

@@ -45,7 +45,7 @@ def screened(logs: Sequence[Log]) -> list[Log]:
     """The logs as fits should see them, all with the same features."""
     found = [None if log.declared.screened else examine(log, for_verdict=False) for log in logs]
     findings = [f for each in found if each for f in each.findings if f.check in FIT_CHECKS]
-    warn_of(map(str, findings), depth=2)
+    warn_of(map(str, findings))
     unused = {name for each in found if each for name in each.unasked_leaks}
     settled = [each.for_fitting() if each else log for each, log in zip(found, logs, strict=True)]
     outcomes = {finding.column for finding in findings if finding.check == "outcome"}

@@ -245,7 +245,7 @@ def examined_for_verdict(log: Log, options: EvaluateOptions) -> Examination:
     log.side.refuse_sets("a verdict")
     model = options.reward_model
     if isinstance(model, Policy) and model.trained_on == log.fingerprint:
-        warn_of(["the reward_model has seen this log, which biases dr; give a learner instead"], 3)
+        warn_of(["the reward_model has seen this log, which biases dr; give a learner instead"])
     log = one_user_per_context(with_table(log, model) if is_table(model) else log)
     if options.estimate_propensity:
         audit = examine(replace(log, propensity=None, logging=None))

@@ -88,7 +88,7 @@ def plot_bars(panels: Sequence[Panel], axis_label: str, path: FilePath | None) -
         with atomic_write(path) as file:
             file.write(_drawn(figure, kind, 150))
         if lacking and kind != "svg":
-            warn_of([f"{path}: no installed font has {lacking[:5]!r}; an .svg needs none"], 2)
+            warn_of([f"{path}: no installed font has {lacking[:5]!r}; an .svg needs none"])
     return figure
 
 

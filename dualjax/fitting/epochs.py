@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,7 +9,7 @@ import jax
 import numpy as np
 
 from dualjax.base.aliases import HParams, PyTree
-from dualjax.base.errors import DualjaxWarning, InputError
+from dualjax.base.errors import InputError, warn_of
 from dualjax.base.options import Options
 from dualjax.base.passes import Folder
 from dualjax.base.trees import Parts
@@ -58,7 +57,7 @@ def by_minibatches(
         message = (
             f"{as_loss(loss).name} is not a sum over events, so its minibatch gradient is biased"
         )
-        warnings.warn(message, DualjaxWarning, stacklevel=2)
+        warn_of([message])
     if negatives and examples.allowed is not None:
         raise InputError("a sampled softmax (negatives) cannot respect allowed items")
     if negatives and (examples.source is not None or examples.listed is not None):

@@ -100,7 +100,7 @@ def read(path: FilePath, model: object) -> dict[str, Any]:
         if lacking := privacy.lacking_keys(trees["encoder"], keys):
             cause = f"{path}: without {key_path(path, min(lacking.values()))}"
             note = f"{cause}, its ids and rare values of {', '.join(lacking)} count as unknown"
-            warn_of([note], 2)
+            warn_of([note])
         return trees | details | {"training_hashes": seen} | _rules_in(header)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None

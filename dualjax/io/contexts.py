@@ -1,7 +1,6 @@
 """Contexts to serve a policy on, in the columns that it was trained with."""
 
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -12,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 from scipy import sparse
 
-from dualjax.base.errors import DualjaxWarning, listing, warn_of
+from dualjax.base.errors import listing, warn_of
 from dualjax.data.arrays import HostMatrix
 from dualjax.data.catalogue import FeatureTable, Offered
 from dualjax.data.encoder import Encoder
@@ -81,7 +80,7 @@ def read_contexts(
             levels = [*schema.categorical.values(), items.astype(str)]
             sheet = joined([*without_totals(parts, levels)], name)
             sheet.require_rows()
-            warn_of([note for note in sheet.notes if note.endswith(TOTALS)], 2)
+            warn_of([note for note in sheet.notes if note.endswith(TOTALS)])
             is_stream = stream.VIEWS in schema.forms and not sheet.find(stream.VIEWS)
             read = _from_table if schema.kind == "table" and not is_stream else _from_views
             contexts, unknown = read(sheet, schema, items)
@@ -125,7 +124,7 @@ def read_sides(
 def _warn_of_unknown(name: str, unknown: Unknown) -> None:
     if found := [f"{where} {listing(names, 3)}" for where, names in unknown.items() if len(names)]:
         message = f"{name}: passed over what training never saw: {'; '.join(found)}"
-        warnings.warn(message, DualjaxWarning, stacklevel=3)
+        warn_of([message])
 
 
 def _from_vw(
@@ -179,7 +178,7 @@ def _rich_features(sheet: Sheet, schema: Schema) -> dict[str, Feature]:
     names = schema.named("date", "set", "history", "text")
     columns = _feature_columns(sheet, names)
     if absent := [name for name in names if name not in columns]:
-        warn_of([f"{sheet.name}: there is no column {listing(absent)}; it counts as empty"], 5)
+        warn_of([f"{sheet.name}: there is no column {listing(absent)}; it counts as empty"])
     for name in names:
         leaf, column = columns.get(name, (_blank(sheet), ""))
         alone = replace(leaf, columns=(name,), fetch=lambda _, cells=leaf[column]: cells)  # type: ignore[misc]

@@ -2,7 +2,6 @@
 
 import gzip
 import os
-import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from pathlib import Path
@@ -15,7 +14,7 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from dualjax.base.atomic import atomic_write
-from dualjax.base.errors import DualjaxWarning, InputError, listing
+from dualjax.base.errors import InputError, listing, warn_of
 from dualjax.data.log import Log
 from dualjax.data.views import Views
 
@@ -48,7 +47,7 @@ def write_log(log: Log, path: str | os.PathLike[str]) -> None:
     with_logging = log.logging is not None and len(log) * log.n_items <= MAX_LOGGING
     if log.logging is not None and not with_logging:
         message = f"{path}: ps-a is left out, as it would hold over {MAX_LOGGING:,} numbers"
-        warnings.warn(message, DualjaxWarning, stacklevel=2)
+        warn_of([message])
     blocks = _blocks(log, log.views, log.user, with_logging)
     suffix = Path(path).suffix.lower()
     with atomic_write(path) as file:

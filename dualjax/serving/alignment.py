@@ -79,7 +79,7 @@ def _absent(given: Schema, schema: Schema, what: str) -> list[str]:
                 "with like= the policy"
             )
     absent = [n for n, f in schema.forms.items() if f not in IMPLIED and n.casefold() not in theirs]
-    warn_of([f"the log has no {what} {name!r}; it counts as empty" for name in absent[:1]], 3)
+    warn_of([f"the log has no {what} {name!r}; it counts as empty" for name in absent[:1]])
     # A key that no row of an object has is a gap, as it is where only some rows lack it.
     objects = {name.partition(".")[0] for name in theirs if "." in name and schema.kind == "table"}
     keys = (n for n in schema.starts if n.casefold().partition(".")[0] in objects)

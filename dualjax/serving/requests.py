@@ -220,7 +220,7 @@ def _check_scorable(assortment: Assortment, offered: Offered, encoder: Encoder) 
         return
     if encoder.reads_items and offered.features is None:
         raise InputError(f"the candidate {lost[0]!r} is new, so it needs a row in items=")
-    warn_of([f"passed over items that the policy has no features to score: {listing(lost, 3)}"], 4)
+    warn_of([f"passed over items that the policy has no features to score: {listing(lost, 3)}"])
 
 
 def _rows(values: Any, name: str) -> HostMatrix:

@@ -54,7 +54,7 @@ class Rulebook:
         book._check_pins()
         if not book._is_open.any():
             raise InputError(f"the rules {listing([*of_kind(rules, 'exclude')])} leave no item")
-        warn_of(book._doubts(), depth=2)
+        warn_of(book._doubts())
         return book
 
     def opened(self, items: Any) -> Any:
@@ -69,7 +69,7 @@ class Rulebook:
             return columns.overwritten(self.facts, columns.facts_in_log(source, self.facts))
         new = columns.facts_in_table(source, self.encoder.keys, self.facts)
         note = "{} has no column {!r}, so the rules go by the values that it had before"
-        warn_of((note.format(source.name, name) for name in self.facts if name not in new), 3)
+        warn_of(note.format(source.name, name) for name in self.facts if name not in new)
         return columns.overwritten(self.facts, new)
 
     def limits(self, items: np.ndarray, requests: Any, today: Any) -> Limits:

@@ -2,14 +2,13 @@
 
 import itertools
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from dualjax.base.errors import DualjaxWarning, InputError
+from dualjax.base.errors import InputError, warn_of
 from dualjax.base.options import Options, is_optimiser
 from dualjax.data.log import Log
 from dualjax.evaluation.auditing import screened
@@ -51,7 +50,7 @@ def fit(log: LogSource, method: MethodLike = "auto", **settings: Any) -> Policy:
     policy = fit_grid(_read(log, settings), method, **settings)[0]
     if policy.status == "failed":
         message = f"{policy.method} is not finite on this log, so the policy has learnt nothing"
-        warnings.warn(message, DualjaxWarning, stacklevel=2)
+        warn_of([message])
     return policy
 
 

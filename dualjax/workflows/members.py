@@ -120,7 +120,7 @@ def _of_sample(problem: Problem, method: Method, options: Options, found: Soluti
     assert method.loss is not None
     cause = why_sampled(as_loss(method.loss), options)
     note = f"only the log's sample is learnt from, as {cause}"
-    warn_of([note], 2)
+    warn_of([note])
     return note
 
 

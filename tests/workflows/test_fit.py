@@ -199,3 +199,12 @@ def test_a_linear_model_that_cannot_fit_is_refused_with_the_way_out():
     log = Log.from_arrays(np.ones((2, 10_000)), [0, 9999], [1, 0], [0.5, 0.5])
     with pytest.raises(InputError, match="low_rank"):
         fit(log, "log_dual_bandit")
+
+
+def test_a_warning_points_at_the_users_line_however_deep_its_cause():
+    action = np.arange(600) % 3
+    log = dualjax.Log.from_arrays(np.ones((600, 1)), action, action == 0, np.full(600, 0.05))
+    for call in (dualjax.fit, dualjax.fit_grid):
+        with pytest.warns(dualjax.DualjaxWarning, match="propensities") as caught:
+            call(log, "best_item")
+        assert {warning.filename for warning in caught} == {__file__}
