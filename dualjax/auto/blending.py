@@ -26,8 +26,8 @@ def blend(folded: FoldedLog, fits: Sequence[PathFit], caution: float = 1.0) -> P
         folded: From `make_folds`.
         fits: From `fit_path`, of any families.
         caution: How many posterior deviations to take off each item's intercept. Held-out events
-            cannot show the risk in an item that was hardly shown. Unless it is 0, an item that was
-            shown only in a niche is also kept to that.
+            cannot show the risk in an item that was hardly shown. Unless it is 0, an item that only
+            one kind of visitor was shown also gets a lower score for all others.
 
     Example:
         >>> folded = recipe.make_folds(log)
@@ -40,16 +40,15 @@ def blend(folded: FoldedLog, fits: Sequence[PathFit], caution: float = 1.0) -> P
     bias = level - caution * _intercept_deviations(folded)
     bias = bias + weights @ [fit.model.bias for fit in fits]
     terms: dict[str, Slopes] = {}
-    n_inputs = folded.inputs.shape[1]
     for key in dict.fromkeys(id(fit.features) for fit in fits):  # a term for each set of features
         own = [(w, fit) for w, fit in zip(weights, fits, strict=True) if id(fit.features) == key]
         head, first = np.float32(sum(w * fit.model.head for w, fit in own)), own[0][1]
         name = f"{first.name} {len(terms)}" if first.name in terms else first.name
         own_bias = np.zeros(len(bias), np.float32) if terms else bias.astype(np.float32)
-        terms[name] = Slopes(head, own_bias, first.features, 0, n_inputs)  # type: ignore[arg-type]
-    plain = Slopes(np.zeros((n_inputs, len(bias)), np.float32), 0 * bias, None, 0, n_inputs)
-    rows = Rows.of_log(folded.log, folded.encoder)
-    terms |= niche_terms(Additive(terms), rows, folded.likelihood.level, plain) if caution else {}
+        terms[name] = Slopes(head, own_bias, first.features, 0, folded.inputs.shape[1])  # type: ignore[arg-type]
+    if caution:
+        rows = Rows.of_log(folded.log, folded.encoder)
+        terms |= niche_terms(Additive(terms), rows, folded.likelihood.level)
     model, notes = Additive(terms, folded.likelihood.reward_scale), _notes(folded, fits, weights)
     loss, stamp = loss / folded.examples.count.sum(), provenance(folded.log, folded.log.schema)
     return Policy(folded.encoder, model, "blend", loss=loss, notes=notes, **stamp)

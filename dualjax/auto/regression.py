@@ -88,9 +88,8 @@ def regression(log: LogSource, seed: int = 0, terms: str | None = None) -> Polic
             best = best._replace(posterior=measured_on_parts(encoder, uncapped, parts))
         else:
             best = best._replace(posterior=BlockNewton(uncapped, rows, kept=0).measure())
-    if log.schema.kind != "views":  # whose prior knows from the views who likes an item
-        model, level = best.posterior.model, best.posterior.likelihood.level
-        niches = niche_terms(model, rows, level, model.terms["slopes"])
+    if log.schema.kind != "views":  # views already tell the prior who likes an item
+        niches = niche_terms(best.posterior.model, rows, best.posterior.likelihood.level)
         best = best._replace(posterior=best.posterior.with_terms(**niches))
     spreads = ", ".join(f"{spread:.2g}" for spread in best.spreads)
     notes = (

@@ -65,6 +65,7 @@ def laplace(
         terms = priors.pair_terms(encoder, shift) | terms
         start = priors.of_terms(terms, fit, encoder.fields, log_seen)
     else:
+        # The niches' term was not fitted to rewards, so the prior must not pull it back to 0.
         fitted = Additive({n: t for n, t in terms.items() if n != NICHES})
         slopes, gaussian = _correction(fitted, rows, fit, rank, shift, is_anchor)
         start = priors.of_terms({}, fit, (), log_seen).with_terms(**terms, **{CORRECTION: slopes})

@@ -1,7 +1,8 @@
 """Keeping an item to its niche, if the logger showed it nowhere else.
 
 An item that only its fans saw has a high click rate, which a regression takes for everyone's.
-Held-out events cannot correct that, as they come from the same logger.
+Held-out events cannot correct that, as they come from the same logger. An *ordinary* visitor is one
+who is far nearer to the mean of all visitors than to the mean of the item's own.
 """
 
 from dataclasses import replace
@@ -22,21 +23,22 @@ BEYOND_CHANCE = 3.0  # times the squared distance between the means that random 
 ROUNDING = 1e-4  # of the squared mean: a smaller distance may come from sums in float32
 MIN_EVENTS = 5  # of an item with a niche, which would otherwise describe a single visitor
 ENOUGH = 6.0  # events among ordinary visitors, from which the model's own score stands
-UNTRIED = -3.0  # the score of an item without any, from that of the mean reward
+UNTRIED = -3.0  # the score of an item without any, relative to that of the mean reward
 EDGE = 0.5  # of a niche, between the mean of all visitors at 0 and that of its own at 1
 RAMP = 0.2  # the width of that edge
 DAILY_CHANGE = 1.0  # the prior deviation of an update to an item's drop
 NEWTON_STEPS = 10
 MAX_SAMPLED, MAX_NICHES = 2000, 512  # visitors; items
-MAX_NUMBERS = 2_000_000  # either of those x items
+MAX_NUMBERS = 2_000_000  # in a table of those visitors, or niches, by all items
 
 
-def niche_terms(model: Additive, rows: Rows, level: float, like: Slopes) -> dict[str, Slopes]:
-    """What to add to the model's terms; for most logs, nothing. It reads the features of `like`.
+def niche_terms(model: Additive, rows: Rows, level: float) -> dict[str, Slopes]:
+    """What to add to the model's terms; for most logs, nothing. `level` is the mean reward's score.
 
     The term is 0 within an item's niche. Beyond its edge it takes the score down to that of an
-    untried item.
+    untried item; that fall is the item's drop. It reads the features of the model's first term.
     """
+    like = model.parts[0]
     inputs, n_items = rows.inputs[0], like.head.shape[1]
     x = inputs if like.features is None else embedded(like, inputs)
     chance, size = rows.count.astype(float), min(MAX_SAMPLED, 1 + MAX_NUMBERS // n_items)
@@ -105,7 +107,7 @@ def exposure(rows: Rows, n_items: int, sample: HostMatrix) -> tuple[Linear, np.n
     is_niche &= (n_effective >= MIN_EVENTS) & (distance > ROUNDING * (mean @ mean))
     weights = shift.T * is_niche / distance
     nearness = Linear(weights.astype(np.float32), (-mean @ weights).astype(np.float32))
-    # Each event is measured along the line of the others: among many features it sways its own.
+    # Each event's own share of its item's mean is taken out, or it would seem nearer than it is.
     own = rows.scores(nearness) - (count * apart[rows.context]) / (shown * distance + 1e-30)[action]
     spread = np.std(sample @ nearness.weights, axis=0) + 1e-9
     is_ordinary = (own < EDGE) * np.exp(-((np.maximum(own, 0) / spread[action]) ** 2) / 2)
